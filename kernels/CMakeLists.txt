@@ -8,7 +8,8 @@ target_compile_options(heed_kernels PRIVATE
   "$<$<COMPILE_LANGUAGE:CXX>:-O3;-fopenmp-simd;-fno-math-errno;-fno-trapping-math;-ffp-contract=fast>")
 target_link_libraries(heed_kernels PUBLIC heed_core)
 if("90a" IN_LIST HEED_CUDA_ARCHS)
-  set_source_files_properties(attention/softmax/hopper.cu PROPERTIES COMPILE_DEFINITIONS HEED_HAS_HOPPER)
+  set_source_files_properties(attention/softmax/hopper.cu attention/lightning/plan.cpp
+    PROPERTIES COMPILE_DEFINITIONS HEED_HAS_HOPPER)
 endif()
 
 if(HEED_TRAINER)

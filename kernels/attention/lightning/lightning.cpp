@@ -214,7 +214,10 @@ void launch(const LightningBackward& kernel) {
 
 AttentionKernel lightning_kernel(const LightningCall& call) {
   if (call.q.device() == Device::cpu) return {"cpu", "the tensors are on the CPU"};
-  const ScanPlan plan = plan_scans(sizes_of({.out = call.q, .q = call.q, .k = call.k, .v = call.v}), 1);
+  ScanSizes sizes = sizes_of({.out = call.q, .q = call.q, .k = call.k, .v = call.v});
+  sizes.suits_hopper &= call.causal && !call.normalize;
+  const ScanPlan plan = plan_scans(sizes, 1);
+  if (plan.tile == ScanPlan::kHopper) return {"hopper", plan.reason};
   return {plan.tile == ScanPlan::kPlain ? "plain" : "portable", plan.reason};
 }
 

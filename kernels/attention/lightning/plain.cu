@@ -1,151 +1,209 @@
-// The scan without tensor cores. A block takes 32 columns of one head through its segment, and keeps
-// their state in registers. Every operand passes through shared memory as tiles of 32 × 32 floats, of which a
-// warp owns four rows and a lane one column: under 28 KiB for any head size.
+// The scan without tensor cores. A block takes 64 columns of one head through its segment, and keeps their
+// state in registers. Operands pass through shared memory 64 features at a time, so any head size fits. A
+// thread owns four columns: in two rows of the chunk, and in four of every 64 rows of the state.
 #include "kernels/attention/lightning/segment.cuh"
+#include "kernels/attention/strided.cuh"
+#include "kernels/attention/tensor_core.cuh"
 
 namespace heed {
 namespace {
 
-constexpr int kSide = ScanProblem::kChunk;
-constexpr int kRows = kSide * kSide / kThreads;
-constexpr int kDepthTiles = ceil_div(Scan::kLargestDepth, kSide);
-static_assert(kSide == 32, "a lane stands for a token of the chunk");
+constexpr int kChunk = ScanProblem::kChunk, kSide = ScanPlan::kPlainColumns;
+static_assert(kThreads * kPack == kChunk * kSide && kThreads * 16 == kSide * kSide);
 
-// With this padding rows stay aligned, and 16-byte reads down a column meet in no bank.
-using Tile = float[kSide][kSide + 4];
+struct alignas(16) Four {
+  float at[4];
 
-// One head of an operand. Past its edges, or if it is absent, it reads as 0 and takes no writes.
-struct Matrix {
-  const ScanProblem::Operand& x;
-  int64_t start;
-
-  __device__ Matrix(const ScanProblem::Operand& operand, int64_t b, int64_t h)
-      : x(operand), start(operand ? operand.offset(b, h / operand.group, 0) : 0) {}
-
-  __device__ float load(int64_t row, int column) const {
-    return row < x.rows && column < x.columns ? x.load(start + x.offset(0, 0, row, column)) : 0;
+  HEED_DEVICE void add(float factor, const Four& x) {
+    unrolled<4>([&](int i) { at[i] += factor * x.at[i]; });
   }
-  __device__ void store(int64_t row, int column, float value) const {
-    if (row < x.rows && column < x.columns) x.store(start + x.offset(0, 0, row, column), value);
+  HEED_DEVICE void add_dot_to(float& sum, const Four& x) const {
+    unrolled<4>([&](int i) { sum += at[i] * x.at[i]; });
   }
 };
 
-// With kByDistance there is a second, far state, which has each term times its distance.
-template <bool kByDistance>
-__global__ __launch_bounds__(kThreads) void scan(const __grid_constant__ ScanWork work) {
-  constexpr int kStates = kByDistance ? 2 : 1;
-  __shared__ __align__(16) Tile q_tile, k_tile, v_tile, weights, state_tile[kStates];
-  __shared__ float decays[kSide + 1], writes[kStates][kSide];
+// Tiles that are read down their columns are padded, so that the reads meet in no bank.
+struct Shared {
+  Four q[kChunk][kSide / 4 + 1], k[kChunk][kSide / 4 + 1], v[kChunk][kSide / 4];
+  Four state[kSide][kSide / 4];
+  Four weights[kChunk][kChunk / 4 + 1];
+  float writes[2][kChunk], decays[kChunk + 1];
+};
 
-  const int lane = threadIdx.x % kSide;
-  const int top = threadIdx.x / kSide * kRows;
+// The state has up to kTiles · kSide rows. A second plane has each term times its distance.
+template <int kTiles, int kPlanes>
+class Scanner {
+ public:
+  HEED_DEVICE Scanner(Shared& shared, const Segment& segment)
+      : shared_(shared), segment_(segment), p_(segment.p), first_column_(segment.part * kSide) {}
+
+  HEED_DEVICE void run() {
+    if (threadIdx.x <= kChunk) shared_.decays[threadIdx.x] = decay_over(threadIdx.x, segment_.slope);
+    for_each_state([&](int plane) { return segment_.first_state(plane); },
+                   [](float& x, const StateView& view, int row, int column) { x = view.load(row, column); });
+    bool is_broken = false;
+    for (int first = segment_.begin; first < segment_.end; first += kChunk) {
+      const Chunk chunk = segment_.chunk(first, shared_.decays);
+      is_broken |= chunk.starts != 0;
+      take(chunk, first);
+    }
+    segment_.note_loss(is_broken);
+    for_each_state([&](int plane) { return segment_.last_state(plane); },
+                   [](float x, const StateView& view, int row, int column) { view.store(row, column, x); });
+  }
+
+ private:
+  template <class View, class Body>
+  HEED_DEVICE void for_each_state(const View& view_of, const Body& body) {
+    unrolled<kPlanes>([&](int plane) {
+      const StateView own = view_of(plane).from(4 * down_, first_column_ + 4 * across_);
+      unrolled<kTiles * 16>([&](int i) {
+        body(state_[plane][i / 16][i / 4 % 4].at[i % 4], own, i / 16 * kSide + i / 4 % 4, i % 4);
+      });
+    });
+  }
+
+  HEED_DEVICE int64_t offset(const ScanProblem::Operand& x, int row, int column) const {
+    return x.offset(segment_.b, segment_.h / x.group, row, column);
+  }
+
+  // This thread's pack of a tile. Past the operand's edges it is 0.
+  HEED_DEVICE void fetch(Pack& pack, const ScanProblem::Operand& x, int first, int first_column) const {
+    const int row = first + threadIdx.x / kPack, column = first_column + threadIdx.x % kPack * kPack;
+    load(pack, x, offset(x, row, column), row < x.rows ? x.columns - column : 0);
+  }
+
+  template <class Tile>
+  HEED_DEVICE static void post(Tile& tile, const Pack& x) {
+    Four* to = &tile[threadIdx.x / kPack][threadIdx.x % kPack * 2];
+    to[0] = {x[0], x[1], x[2], x[3]}, to[1] = {x[4], x[5], x[6], x[7]};
+  }
+
+  HEED_DEVICE void take(const Chunk& chunk, int first) {
+    const float loss = chunk.loss(segment_.slope);
+    float scores[2][2] = {};
+    Four read[kPlanes][2] = {};
+#pragma unroll
+    for (int tile = 0; tile < kTiles; ++tile) {
+      const int depth = min(p_.q.columns - tile * kSide, kSide);
+      if (depth <= 0) break;
+      Pack q = {}, k, v;
+      if (segment_.answers) fetch(q, p_.q, first, tile * kSide);
+      fetch(k, p_.k, first, tile * kSide);
+      if (tile == 0) fetch(v, p_.v, first, first_column_);
+      __syncthreads();  // The decays are written, and the last tiles have been read.
+      post(shared_.q, q), post(shared_.k, k);
+      if (tile == 0) post(shared_.v, v);
+      if (const int j = threadIdx.x; tile == 0 && j < kChunk) {
+        shared_.writes[0][j] = chunk.write(j);
+        shared_.writes[1][j] = chunk.write(j) * chunk.write_distance(j);
+      }
+#pragma unroll
+      for (int plane = 0; plane < kPlanes; ++plane) {
+        if (plane > 0) __syncthreads();
+        unrolled<4>([&](int r) { shared_.state[4 * down_ + r][across_] = state_[plane][tile][r]; });
+        __syncthreads();
+        if (segment_.answers) read_tile(read[plane], plane == 0 ? scores : nullptr, depth);
+      }
+      if (4 * down_ < depth) advance(tile, chunk.rows, loss);
+    }
+    if (segment_.answers) answer(chunk, first, scores, read);
+  }
+
+  // Adds the tile's share of q · state, and of q · k.
+  HEED_DEVICE void read_tile(Four (&read)[2], float (*scores)[2], int depth) const {
+#pragma unroll 2
+    for (int d = 0; 4 * d < depth; ++d) {
+      const Four q[2] = {shared_.q[2 * down_][d], shared_.q[2 * down_ + 1][d]};
+      unrolled<4>([&](int e) {
+        const Four state = shared_.state[4 * d + e][across_];
+        unrolled<2>([&](int r) { read[r].add(q[r].at[e], state); });
+      });
+      if (scores == nullptr) continue;
+      unrolled<2>([&](int c) {
+        const Four k = shared_.k[across_ + 16 * c][d];
+        unrolled<2>([&](int r) { q[r].add_dot_to(scores[r][c], k); });
+      });
+    }
+  }
+
+  HEED_DEVICE void advance(int tile, int rows, float loss) {
+#pragma unroll
+    for (int plane = kPlanes - 1; plane >= 0; --plane) {
+      Four written[4] = {};
+#pragma unroll 4
+      for (int j = 0; j < kChunk; ++j) {
+        const Four k = shared_.k[j][down_], v = shared_.v[j][across_];
+        unrolled<4>([&](int r) { written[r].add(shared_.writes[plane][j] * k.at[r], v); });
+      }
+      unrolled<4>([&](int r) {
+        Four& state = state_[plane][tile][r];
+        if (plane == 1) state.add(rows, state_[0][tile][r]);
+        state.add(-loss, state);
+        state.add(1, written[r]);
+      });
+    }
+  }
+
+  HEED_DEVICE void answer(const Chunk& chunk, int first, float (&scores)[2][2], Four (&read)[kPlanes][2]) {
+    Four sums[2] = {};
+    unrolled<2>([&](int r) {
+      const int i = 2 * down_ + r;
+      unrolled<2>([&](int c) {
+        const int j = across_ + 16 * c;
+        const float weight = chunk.pair(i, j);
+        shared_.weights[i][j / 4].at[j % 4] = weight == 0 ? 0 : weight * scores[r][c];
+      });
+      if constexpr (kPlanes == 2) read[1][r].add(chunk.read_distance(i), read[0][r]);
+      sums[r].add(chunk.read(i), read[kPlanes - 1][r]);
+    });
+    __syncwarp();  // A warp reads only its own four rows of the weights, and no key after them.
+    for (int j = 0; j <= down_ / 2; ++j) {
+      const Four weights[2] = {shared_.weights[2 * down_][j], shared_.weights[2 * down_ + 1][j]};
+      unrolled<4>([&](int e) {
+        const Four v = shared_.v[4 * j + e][across_];
+        unrolled<2>([&](int r) { sums[r].add(weights[r].at[e], v); });
+      });
+    }
+
+    // Two neighbours trade halves, so that each has a pack of one row.
+    const bool is_second = across_ % 2 == 1;
+    const int row = first + 2 * down_ + is_second, column = first_column_ + across_ / 2 * kPack;
+    const int count = row < p_.out.rows ? p_.out.columns - column : 0;
+    Pack pack = {};
+    if (p_.addend) load(pack, p_.addend, offset(p_.addend, row, column), count);
+    unrolled<4>([&](int i) {
+      const float got = exchange(is_second ? sums[0].at[i] : sums[1].at[i], 2);
+      pack[i] += is_second ? got : sums[0].at[i];
+      pack[4 + i] += is_second ? sums[1].at[i] : got;
+    });
+    store(p_.out, offset(p_.out, row, column), pack, count);
+  }
+
+  Shared& shared_;
+  const Segment& segment_;
+  const ScanProblem& p_;
+  int first_column_;
+  // Lanes that are one or two apart read the same 16 bytes, which halves the cost of a read.
+  int down_ = threadIdx.x / 32 * 2 + threadIdx.x % 2, across_ = threadIdx.x % 32 / 2;
+  Four state_[kPlanes][kTiles][4];
+};
+
+template <int kTiles, int kPlanes>
+__global__ __launch_bounds__(kThreads, kTiles <= 2 ? 2 : 1) void scan(const __grid_constant__ ScanWork work) {
+  __shared__ Shared shared;
   const Segment segment(work);
-  const ScanProblem& p = segment.p;
-  const int column = segment.part * kSide + lane;
-  const int64_t b = segment.b, h = segment.h;
-  const Matrix q(p.q, b, h), k(p.k, b, h), v(p.v, b, h), addend(p.addend, b, h), out(p.out, b, h);
-  const float slope = segment.slope;
-  if (threadIdx.x <= kSide) decays[threadIdx.x] = decay_over(threadIdx.x, slope);
-
-  float state[kStates][kDepthTiles][kRows];
-#pragma unroll
-  for (int s = 0; s < kStates; ++s) {
-    const StateView first_state = segment.first_state(s);
-#pragma unroll
-    for (int i = 0; i < kDepthTiles * kRows; ++i)
-      state[s][i / kRows][i % kRows] = first_state.load(i / kRows * kSide + top + i % kRows, column);
-  }
-
-  bool is_broken = false;
-  for (int first = segment.begin; first < segment.end; first += kSide) {
-    const Chunk chunk = segment.chunk(first, decays);
-    is_broken |= chunk.starts != 0;
-    const float loss = chunk.loss(slope);
-    __syncthreads();  // The decays are written, and the last chunk's tiles have been read.
-#pragma unroll
-    for (int r = 0; r < kRows; ++r) v_tile[top + r][lane] = v.load(first + top + r, column);
-    if (threadIdx.x < kSide) {
-      writes[0][lane] = chunk.write(lane);
-      if constexpr (kByDistance) writes[1][lane] = chunk.write(lane) * chunk.write_distance(lane);
-    }
-
-    float scores[kRows] = {};
-    float read[kStates][kRows] = {};
-#pragma unroll
-    for (int tile = 0; tile < kDepthTiles; ++tile) {
-      if (tile * kSide >= p.q.columns) continue;
-#pragma unroll
-      for (int r = 0; r < kRows; ++r) {
-        if (segment.answers) q_tile[top + r][lane] = q.load(first + top + r, tile * kSide + lane);
-        k_tile[top + r][lane] = k.load(first + top + r, tile * kSide + lane);
-#pragma unroll
-        for (int s = 0; s < kStates; ++s) state_tile[s][top + r][lane] = state[s][tile][r];
-      }
-      __syncthreads();
-      if (segment.answers) {
-#pragma unroll 4
-        for (int d = 0; d < kSide; ++d) {
-#pragma unroll
-          for (int r = 0; r < kRows; ++r) {
-            scores[r] += q_tile[top + r][d] * k_tile[lane][d];
-#pragma unroll
-            for (int s = 0; s < kStates; ++s) read[s][r] += q_tile[top + r][d] * state_tile[s][d][lane];
-          }
-        }
-      }
-      float written[kStates][kRows] = {};
-#pragma unroll 4
-      for (int j = 0; j < kSide; ++j) {
-#pragma unroll
-        for (int r = 0; r < kRows; ++r) {
-#pragma unroll
-          for (int s = 0; s < kStates; ++s)
-            written[s][r] += k_tile[j][top + r] * (writes[s][j] * v_tile[j][lane]);
-        }
-      }
-#pragma unroll
-      for (int r = 0; r < kRows; ++r) {
-        if constexpr (kByDistance) state[1][tile][r] += chunk.rows * state[0][tile][r];
-#pragma unroll
-        for (int s = 0; s < kStates; ++s)
-          state[s][tile][r] = (state[s][tile][r] - loss * state[s][tile][r]) + written[s][r];
-      }
-      __syncthreads();  // before the next tiles replace these
-    }
-    if (!segment.answers) continue;
-
-#pragma unroll
-    for (int r = 0; r < kRows; ++r) {
-      const float weight = chunk.pair(top + r, lane);
-      weights[top + r][lane] = weight == 0 ? 0 : weight * scores[r];
-    }
-    __syncwarp();  // A warp reads only its own rows of the weights.
-#pragma unroll
-    for (int r = 0; r < kRows; ++r) {
-      const int i = top + r;
-      float sum = read[0][r];
-      if constexpr (kByDistance) sum = sum * chunk.read_distance(i) + read[1][r];
-      sum *= chunk.read(i);
-#pragma unroll 8
-      for (int j = 0; j < kSide; ++j) sum += weights[i][j] * v_tile[j][lane];
-      out.store(first + i, column, sum + addend.load(first + i, column));
-    }
-  }
-
-  segment.note_loss(is_broken);
-#pragma unroll
-  for (int s = 0; s < kStates; ++s) {
-    const StateView last_state = segment.last_state(s);
-#pragma unroll
-    for (int i = 0; i < kDepthTiles * kRows; ++i)
-      last_state.store(i / kRows * kSide + top + i % kRows, column, state[s][i / kRows][i % kRows]);
-  }
+  Scanner<kTiles, kPlanes>(shared, segment).run();
 }
 
 }  // namespace
 
 void start_plain_scans(const ScanWork& work, dim3 blocks) {
-  start("lightning scan", work.planes == 2 ? scan<true> : scan<false>, {blocks, kThreads}, work);
+  constexpr int kMostTiles = ceil_div(Scan::kLargestDepth, kSide);
+  const auto kernel = work.planes == 2                       ? scan<kMostTiles, 2>
+                      : work.scans[0].q.columns <= 2 * kSide ? scan<2, 1>
+                                                             : scan<kMostTiles, 1>;
+  start("lightning scan", kernel, {blocks, kThreads}, work);
 }
 
 }  // namespace heed

@@ -10,12 +10,33 @@ namespace {
 constexpr int kChunk = ScanProblem::kChunk;
 constexpr int64_t kBlocksWhenSplit = 2;  // for each multiprocessor
 
+#ifdef HEED_HAS_HOPPER
+constexpr bool kHasHopper = true;
+#else
+constexpr bool kHasHopper = false;
+#endif
+
+// Whether the copy engine can read and write x, once its rows are aligned.
+bool is_tileable(const Tensor& x) {
+  return x.dtype() == DType::bf16 && x.size(2) >= HopperTile::kSide && x.size(3) % 8 == 0 &&
+         x.stride(2) > 0 && x.stride(1) >= 0 && x.stride(0) >= 0;
+}
+
+bool suits_hopper(const Scan& scan) {
+  return !scan.by_distance && !scan.addend && scan.q.size(3) > 32 && scan.q.size(3) <= 128 &&
+         std::ranges::all_of(std::array{&scan.q, &scan.k, &scan.v, &scan.out},
+                             [](const Tensor* x) { return is_tileable(*x); }) &&
+         Strided(scan.out).has_aligned_rows();
+}
+
 ScanPlan plain(const std::string& reason) { return {.reason = reason}; }
 
 ScanPlan choose_tile(const ScanSizes& sizes, const GpuInfo& gpu) {
   if (sizes.dtype == DType::f32) return plain("tensor cores do not take fp32");
   if (gpu.arch < (sizes.dtype == DType::f16 ? 75 : 80))
     return plain(message("sm_", gpu.arch, " has no tensor cores for ", sizes.dtype));
+  if (sizes.suits_hopper && gpu.arch == 90 && gpu.shared_memory >= HopperTile{128}.shared_bytes(4))
+    return {.tile = ScanPlan::kHopper};
   const auto* tile = std::ranges::find_if(kScanTiles, [&](const ScanTile& t) {
     return t.depth >= sizes.depth && t.by_distance == sizes.by_distance &&
            t.shared_bytes(1) <= gpu.shared_memory;
@@ -42,29 +63,42 @@ ScanSizes sizes_of(const Scan& scan) {
           .length = std::max(scan.q.size(2), scan.k.size(2)),
           .depth = scan.q.size(3),
           .width = scan.v.size(3),
-          .by_distance = scan.by_distance};
+          .by_distance = scan.by_distance,
+          .suits_hopper = suits_hopper(scan)};
 }
 
 ScanPlan plan_scans(const ScanSizes& sizes, int count, const GpuInfo& gpu, bool wants_plain) {
   ScanPlan plan = wants_plain ? plain("HEED_ATTENTION is plain") : choose_tile(sizes, gpu);
-  const int columns = plan.tile == ScanPlan::kPlain ? kChunk : kScanTiles[plan.tile].columns();
+  const bool is_hopper = plan.tile == ScanPlan::kHopper;
+  const int chunk = is_hopper ? HopperTile::kSide : kChunk;
+  const int columns = is_hopper                       ? HopperTile::kSide
+                      : plan.tile == ScanPlan::kPlain ? ScanPlan::kPlainColumns
+                                                      : kScanTiles[plan.tile].columns();
   plan.parts = static_cast<int>(ceil_div(sizes.width, columns));
 
   // A split reads k and v twice, which only pays if some multiprocessors would have nothing to do. A
   // segment's state passes through memory, so it must be small beside the segment.
   const int64_t blocks = std::max<int64_t>(1, sizes.sequences * count * plan.parts);
   const int64_t shortest = std::max<int64_t>(256, 4 * sizes.depth);
-  const int64_t most = std::min(kBlocksWhenSplit * gpu.multiprocessors / blocks, sizes.length / shortest);
+  const int64_t most =
+      std::min((is_hopper ? 1 : kBlocksWhenSplit) * gpu.multiprocessors / blocks, sizes.length / shortest);
   const int64_t length = std::max<int64_t>(1, sizes.length);
-  plan.segment_length = static_cast<int>(round_up(ceil_div(length, std::max<int64_t>(1, most)), kChunk));
+  plan.segment_length = static_cast<int>(round_up(ceil_div(length, std::max<int64_t>(1, most)), chunk));
   plan.segments = static_cast<int>(ceil_div(length, plan.segment_length));
+  if (!is_hopper) return plan;
+
+  const HopperTile tile = {sizes.depth <= 64 ? 64 : 128};
+  plan.stages = tile.depth == 64 && blocks > gpu.multiprocessors ? 2 : HopperTile::kMostStages;
+  plan.shared_bytes = tile.shared_bytes(plan.stages);
   return plan;
 }
 
-ScanPlan plan_scans(const ScanSizes& sizes, int count) {
+ScanPlan plan_scans(ScanSizes sizes, int count) {
   GpuInfo gpu = gpu_info();
   if constexpr (kHasCuda) gpu.arch = std::min(gpu.arch, loaded_arch());
-  return plan_scans(sizes, count, gpu, requested_kernel() == "plain");
+  const std::string_view wanted = requested_kernel();
+  sizes.suits_hopper &= kHasHopper && (wanted.empty() || wanted == "hopper");
+  return plan_scans(sizes, count, gpu, wanted == "plain");
 }
 
 }  // namespace heed

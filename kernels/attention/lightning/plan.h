@@ -38,12 +38,28 @@ inline constexpr std::array<ScanTile, 6> kScanTiles = {{
     {.depth = 128, .by_distance = true, .warps = 4, .warp_columns = 16, .most_stages = 3, .resident = 2},
 }};
 
+// The shape of the Hopper kernel, whose chunk has kSide tokens and whose block has kSide columns.
+struct HopperTile {
+  static constexpr int kSide = 64, kMostStages = 4;
+
+  int depth;  // 64 or 128
+
+  // Blocks whose registers a multiprocessor holds.
+  constexpr int resident() const { return depth == 64 ? 3 : 2; }
+
+  // Each stage has q, k and v; the output and 2 KiB of factors are there once.
+  constexpr int64_t shared_bytes(int64_t stages) const {
+    return (stages * (2 * depth + kSide) + kSide) * kSide * 2 + 2048;
+  }
+};
+
 // All that a plan knows of a scan. Scans that agree in it share a launch.
 struct ScanSizes {
   DType dtype;        // of q, k and v; fp32 if they differ
   int64_t sequences;  // batch × heads
   int64_t length, depth, width;
   bool by_distance = false;
+  bool suits_hopper = false;
 
   bool operator==(const ScanSizes&) const = default;
 };
@@ -51,12 +67,13 @@ struct ScanSizes {
 ScanSizes sizes_of(const Scan& scan);
 
 struct ScanPlan {
-  static constexpr int kPlain = -1;
+  static constexpr int kPlain = -1, kHopper = -2;
+  static constexpr int kPlainColumns = 64;  // of a block
 
-  int tile = kPlain;   // an index of kScanTiles
+  int tile = kPlain;   // one of those, or an index of kScanTiles
   std::string reason;  // why it is plain
   int stages = 1;
-  int64_t shared_bytes = 0;  // The plain kernel's, under 28 KiB, are static.
+  int64_t shared_bytes = 0;  // The plain kernel's, under 48 KiB, are static.
   int parts = 1;             // blocks that share a head's columns
   int segments = 1;          // blocks that share a head's tokens
   int segment_length = 0;    // a multiple of the chunk
@@ -65,6 +82,6 @@ struct ScanPlan {
 // The plan for `count` scans in one launch.
 ScanPlan plan_scans(const ScanSizes& sizes, int count, const GpuInfo& gpu, bool wants_plain);
 // The same for the current GPU and HEED_ATTENTION.
-ScanPlan plan_scans(const ScanSizes& sizes, int count);
+ScanPlan plan_scans(ScanSizes sizes, int count);
 
 }  // namespace heed

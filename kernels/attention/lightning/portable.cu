@@ -105,7 +105,7 @@ class Scanner {
   HEED_DEVICE float sum_scale() const {
     return std::is_same_v<T, Float16> && fabsf(p_.scale) > 1e-12F ? p_.scale : 1;
   }
-  HEED_DEVICE float state_scale() const { return p_.lag == 0 ? sum_scale() : 1; }
+  HEED_DEVICE float state_scale() const { return p_.is_reverse() ? sum_scale() : 1; }
 
   template <class View, class Body>
   HEED_DEVICE void for_each_state(const View& view_of, const Body& body) {

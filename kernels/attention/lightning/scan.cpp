@@ -205,7 +205,8 @@ ScanProblem::ScanProblem(const Scan& scan)
       by_distance(scan.by_distance) {
   const auto operand = [&](const Tensor& x) {
     if (!x || heads == 0) return Operand{};
-    return Operand{Strided(x), static_cast<int>(heads / x.size(1)), x.size(2), static_cast<int>(x.size(3))};
+    return Operand{Strided(x), static_cast<int16_t>(x.size(3)), static_cast<int>(heads / x.size(1)),
+                   x.size(2)};
   };
   out = operand(scan.out), addend = operand(scan.addend);
   q = operand(scan.q), k = operand(scan.k), v = operand(scan.v);

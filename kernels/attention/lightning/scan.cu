@@ -36,8 +36,9 @@ void start_alike(const Scan* scans, int count, const ScanSizes& sizes) {
   const auto scan_segments = [&](int segments, bool is_summing) {
     const dim3 blocks(block_count(sequences * plan.parts), segments);
     work.is_summing = is_summing;
-    plan.tile == ScanPlan::kPlain ? start_plain_scans(work, blocks)
-                                  : start_portable_scans(work, blocks, plan);
+    if (plan.tile == ScanPlan::kPlain) return start_plain_scans(work, blocks);
+    if (plan.tile == ScanPlan::kHopper) return start_hopper_scans(scans, work, blocks, plan);
+    start_portable_scans(work, blocks, plan);
   };
   if (plan.segments == 1) return scan_segments(1, false);
 

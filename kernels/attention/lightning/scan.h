@@ -46,10 +46,11 @@ struct Scans {
 struct ScanProblem {
   static constexpr int kChunk = 32;
 
+  // Packed, as CUDA 12.0 allows a kernel only 4 KiB of arguments.
   struct Operand : Strided {
+    int16_t columns;
     int group;  // the heads of `out` that share one of its own
     int64_t rows;
-    int columns;
   };
 
   Operand out, last_state, q, k, v, first_state, addend;
@@ -63,6 +64,8 @@ struct ScanProblem {
 
   ScanProblem() = default;
   explicit ScanProblem(const Scan& scan);
+
+  HEED_HOST_DEVICE bool is_reverse() const { return lag == 0; }
 
   HEED_HOST_DEVICE float slope(int64_t h) const {
     return slopes ? slopes.load(slopes.offset(0, 0, 0, h)) : 0;
@@ -87,12 +90,12 @@ HEED_HOST_DEVICE float decay_over(int distance, float slope) {
 // The weights of one chunk, whose queries are i and whose keys are j.
 struct Chunk {
   const ScanProblem& p;
-  const float* decays;  // decay_over() of 0 to kChunk
+  const float* decays;  // decay_over() of 0 to a whole chunk's rows
   int rows;
   uint64_t starts;  // bit i is set if token i starts a document
 
   HEED_HOST_DEVICE bool is_unbroken(int begin, int end) const {
-    return (starts >> begin & ((uint64_t{1} << (end - begin)) - 1)) == 0;
+    return begin == end || starts << (64 - end) >> (64 - end + begin) == 0;
   }
 
   HEED_HOST_DEVICE float pair(int i, int j) const {

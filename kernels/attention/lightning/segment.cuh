@@ -1,4 +1,4 @@
-// What a block of either GPU kernel scans: some columns of one segment of one head of one scan.
+// What a block of any GPU kernel scans: some columns of one segment of one head of one scan.
 // A sequence of several segments takes three launches. The first sums what each segment adds to the state,
 // the second carries those sums along, and the third scans each segment from the state before it.
 #pragma once
@@ -39,26 +39,38 @@ struct StateView {
   }
 };
 
+// Calls body(element, view, row) for a lane's share of a warp's transposed tile of a state.
+template <class Tile, class Body>
+__device__ __forceinline__ void for_each_element(Tile& tile, const StateView& state, const Body& body) {
+  if (state.columns <= 0) return;
+  const StateView own[2] = {state.from(Tile::column(0), Tile::row(0)),
+                            state.from(Tile::column(0), Tile::row(1))};
+  tile.for_each([&](float& x, int i, int j) { body(x, own[i], j / 2 * 8 + j % 2); });
+}
+
 // Neighbouring blocks differ in their columns or their scan, so that they find each other's reads in the
 // cache.
 struct Segment {
   static constexpr int kChunk = ScanProblem::kChunk;
 
   const ScanWork& work;
+  unsigned scan;
   const ScanProblem& p;
   unsigned part, sequence, b, h;
   int index, begin, end;
   float slope;
   bool answers;  // If not, it only advances the state.
 
-  __device__ explicit Segment(const ScanWork& all)
-      : work(all), p(work.scans[blockIdx.x / work.parts % work.count]) {
+  // With `follows_memory`, a reverse scan has a forward one's chunks, so it may begin before its token 0.
+  __device__ explicit Segment(const ScanWork& all, int chunk = kChunk, bool follows_memory = false)
+      : work(all), scan(blockIdx.x / work.parts % work.count), p(work.scans[scan]) {
     part = blockIdx.x % work.parts;
     sequence = blockIdx.x / work.parts;
     b = sequence / work.count / static_cast<unsigned>(p.heads);
     h = sequence / work.count % static_cast<unsigned>(p.heads);
     index = blockIdx.y;
     begin = index * work.segment_length;
+    if (follows_memory && p.is_reverse()) begin -= static_cast<unsigned>(-p.length) % chunk;
     end = min(begin + work.segment_length, static_cast<int>(p.length));
     slope = p.slope(h);
     answers = !work.is_summing && p.q.rows > 0;
@@ -66,21 +78,25 @@ struct Segment {
       begin = end;
     } else if (work.is_summing && slope * work.segment_length > kForgotten) {
       // Tokens that the decay has wiped out by the segment's end need not be read.
-      begin = max(begin, end - (static_cast<int>(kForgotten / slope) / kChunk + 1) * kChunk);
+      begin = max(begin, end - (static_cast<int>(kForgotten / slope) / chunk + 1) * chunk);
     }
   }
 
   __device__ bool is_last() const { return index == work.segments - 1; }
 
   // The whole warp calls it.
-  __device__ Chunk chunk(int first, const float* decays) const {
-    const unsigned starts = __ballot_sync(~0U, p.starts_document(b, first + threadIdx.x % kChunk));
-    return {p, decays, min(end - first, int{kChunk}), starts};
+  template <int kRows = kChunk>
+  __device__ Chunk chunk(int top, const float* decays) const {
+    const int first = max(top, 0);
+    uint64_t starts = 0;
+    for (int i = 0; i < kRows && p.documents; i += 32)
+      starts |= uint64_t{__ballot_sync(~0U, p.starts_document(b, first + i + threadIdx.x % 32))} << i;
+    return {p, decays, min(end, top + kRows) - first, starts};
   }
 
   __device__ StateView first_state(int plane) const {
     if (index > 0) return work.is_summing ? StateView() : carried(index - 1, plane);
-    return plane == 0 && begin == 0 ? given(p.first_state) : StateView();
+    return plane == 0 && begin <= 0 ? given(p.first_state) : StateView();
   }
 
   __device__ StateView last_state(int plane) const {
@@ -109,5 +125,6 @@ struct Segment {
 
 void start_plain_scans(const ScanWork& work, dim3 blocks);
 void start_portable_scans(const ScanWork& work, dim3 blocks, const ScanPlan& plan);
+void start_hopper_scans(const Scan* scans, const ScanWork& work, dim3 blocks, const ScanPlan& plan);
 
 }  // namespace heed

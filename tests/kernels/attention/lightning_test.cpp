@@ -72,7 +72,8 @@ struct LightningTrial : LightningBackward {
 
   // Tensor cores round the factors of each product. The other kernels round only a 16-bit result.
   double tolerance(const Tensor& result) const {
-    if (lightning_kernel(call).name == "portable") return 2 * rounding_tolerance(call.q.dtype());  // 4ε
+    const std::string kernel = lightning_kernel(call).name;
+    if (kernel == "portable" || kernel == "hopper") return 2 * rounding_tolerance(call.q.dtype());  // 4ε
     return 1e-4 + (result.dtype() == DType::f32 ? 0 : rounding_tolerance(result.dtype()) / 2);
   }
 
@@ -174,6 +175,29 @@ TEST_P(Lightning, SanitizerCaseWithSegments) {
     LightningTrial cross({1, 1, 1, 800, 1300, 8, 16}, dtype, device());
     cross.call.causal = false;
     EXPECT_TRUE(cross.is_right()) << dtype;
+  }
+}
+
+// What an H100 gives to its own kernel: chunks that are cut short, segments, and several blocks for a head.
+TEST_P(Lightning, SanitizerCaseWithDeepHeads) {
+  constexpr std::array<size_t, 6> kStarts = {20, 63, 64, 128, 150, 1070};
+  for (const Sizes& s : {Sizes{2, 2, 1, 64, 64, 64, 64},
+                         {1, 2, 2, 129, 129, 128, 128},
+                         {1, 2, 1, 191, 191, 40, 136},
+                         {1, 2, 2, 1100, 1100, 40, 40},
+                         {1, 2, 2, 1601, 1601, 72, 40}}) {
+    LightningTrial trial(s, DType::bf16, device());
+    trial.call.scale = 0.3F;
+    trial.set_slopes({0.002F, 0.5F});
+    trial.d_slopes = {};
+    trial.set_states();
+    EXPECT_TRUE(trial.is_right()) << s.keys;
+    std::vector<int64_t> ids(s.batch * s.keys);
+    for (size_t i = 0; i < ids.size(); ++i)
+      ids[i] = std::ranges::count_if(kStarts, [&](size_t t) { return t <= i; });
+    trial.call.documents = Tensor::from(ids, {s.batch, s.keys}, device());
+    EXPECT_TRUE(trial.is_right()) << s.keys;
+    EXPECT_EQ(trial.run(), trial.run());
   }
 }
 
@@ -287,6 +311,21 @@ TEST(LightningPlan, EveryHeadSizeFitsEveryGpu) {
   EXPECT_NE(reason(DType::f16, gpu_with(90, 32768)).find("32768 bytes"), std::string::npos);
 }
 
+TEST(LightningPlan, HopperTakesWhatSuitsItOnAnH100) {
+  for (const int64_t depth : {40, 64, 128}) {
+    for (const int64_t heads : {1, 80, 4096}) {
+      const ScanSizes sizes = {DType::bf16, heads, 3000, depth, 136, false, true};
+      const ScanPlan plan = plan_scans(sizes, 3, gpu_with(90, 232448), false);
+      EXPECT_EQ(plan.tile, ScanPlan::kHopper);
+      EXPECT_EQ(plan.parts, 3);
+      EXPECT_EQ(plan.segment_length % HopperTile::kSide, 0);
+      EXPECT_LE(plan.shared_bytes, 232448);
+      for (const GpuInfo& gpu : {gpu_with(90, 101376), gpu_with(100, 232448)})
+        EXPECT_GE(plan_scans(sizes, 3, gpu, false).tile, 0);
+    }
+  }
+}
+
 TEST(LightningPlan, SplitsOnlyWhatLeavesTheGpuIdle) {
   for (const int64_t heads : {1, 16, 80, 133, 4096}) {
     for (const int64_t length : {1, 1023, 4097, 131072, 1 << 29}) {
@@ -301,7 +340,7 @@ TEST(LightningPlan, SplitsOnlyWhatLeavesTheGpuIdle) {
   }
 }
 
-LightningTrial random_trial(Dice& dice, Device device, unsigned seed) {
+Sizes random_sizes(Dice& dice) {
   const auto length = [&] { return dice.between(1, dice.among({4, 70, 70, 200, 600, 2000})); };
   const auto dim = [&] {
     return dice.one_in(2) ? dice.between(1, dice.among({40, 256})) : dice.among({8, 8, 32, 64, 128, 256});
@@ -315,10 +354,22 @@ LightningTrial random_trial(Dice& dice, Device device, unsigned seed) {
   while (is_slow() && std::max(s.queries, s.keys) > 70)
     s.queries = s.queries / 2 + 1, s.keys = s.keys / 2 + 1;
   if (is_slow()) s.heads = s.key_heads = 1;
-  const bool is_cross = dice.one_in(8);
+  return s;
+}
+
+Sizes sizes_for_hopper(Dice& dice) {
+  const int64_t length = dice.between(64, dice.among({70, 200, 200, 800})), most = length > 200 ? 8 : 16;
+  return {length > 70 ? 1 : 2,          2, dice.between(1, 2), length, length, 8 * dice.between(5, most),
+          8 * dice.between(1, most + 1)};
+}
+
+LightningTrial random_trial(Dice& dice, Device device, unsigned seed, bool for_hopper) {
+  Sizes s = for_hopper ? sizes_for_hopper(dice) : random_sizes(dice);
+  const bool is_cross = !for_hopper && dice.one_in(8);
   if (!is_cross) s.keys = s.queries;
 
-  LightningTrial t(s, dice.among({DType::f32, DType::bf16, DType::f16}), device, dice.layout(), seed);
+  const DType dtype = for_hopper ? DType::bf16 : dice.among({DType::f32, DType::bf16, DType::f16});
+  LightningTrial t(s, dtype, device, dice.layout(), seed);
   t.call.causal = !is_cross && !dice.one_in(3);
   t.call.normalize = dice.one_in(4);
   t.call.scale = dice.among({1.0F, 0.125F, t.call.normalize ? 2.0F : -0.5F});
@@ -351,10 +402,12 @@ TEST_P(Lightning, ASweepMatchesTheRecurrence) {
   const int64_t first = environment_number("HEED_SWEEP_SEED", 1);
   for (int64_t seed = first; seed < first + environment_number("HEED_SWEEP_CASES", 60); ++seed) {
     Dice dice(seed);
-    const ScopedVariable tier("HEED_ATTENTION", dice.among({"", "", "", "", "", "plain"}));
-    const ScopedVariable memory("HEED_MAX_SHARED_MEMORY", dice.among({"", "", "101376", "65536"}));
-    const ScopedVariable arch("HEED_MAX_ARCH", dice.among({"", "", "", "", "86", "75"}));
-    const LightningTrial trial = random_trial(dice, device(), seed);
+    const bool for_hopper = dice.one_in(6);  // which few other cases would reach
+    const auto limit = [&](const char* value) { return for_hopper ? "" : value; };
+    const ScopedVariable tier("HEED_ATTENTION", limit(dice.among({"", "", "", "", "portable", "plain"})));
+    const ScopedVariable memory("HEED_MAX_SHARED_MEMORY", limit(dice.among({"", "", "101376", "65536"})));
+    const ScopedVariable arch("HEED_MAX_ARCH", limit(dice.among({"", "", "", "", "86", "75"})));
+    const LightningTrial trial = random_trial(dice, device(), seed, for_hopper);
     EXPECT_TRUE(trial.is_right()) << "HEED_SWEEP_SEED=" << seed << ": q " << trial.call.q << ", v "
                                   << trial.call.v << ", causal " << trial.call.causal << ", normalize "
                                   << trial.call.normalize;

@@ -1,0 +1,245 @@
+// The scan on warpgroup products, 64 tokens at a time. A block is one warpgroup and owns 64 columns of the
+// state and of the output. As in portable.cu it works on their transposes, so that the state stays in
+// registers. The copy engine cannot turn rows over, so a reverse scan counts a tile's tokens from its end.
+#include "kernels/attention/lightning/segment.cuh"
+#include "kernels/attention/softmax/hopper_ptx.cuh"
+
+namespace heed {
+namespace hopper {
+namespace {
+
+constexpr int kSide = HopperTile::kSide;
+static_assert(kSide == kGroupRows);
+
+struct ScanMaps {
+  struct {
+    TileMap q, k, v, out;
+  } of[ScanWork::kMostScans];
+};
+
+template <int kDepth>
+struct Stage {
+  Tile<kSide, kDepth> q, k;
+  Tile<kSide, kSide> v;  // and then the weights, keys by queries
+};
+
+// The stages come last, so that those which the plan leaves out take no room.
+template <int kDepth>
+struct Shared {
+  Tile<kSide, kSide> out;
+  Barrier full[HopperTile::kMostStages];
+  float reads[kSide], writes[kSide];  // by row
+  int documents[kSide];
+  float decays[kSide + 1];
+  float pairs[2 * kSide];  // by a query's row less a key's, plus kSide
+  Stage<kDepth> stages[HopperTile::kMostStages];
+};
+
+// d = a · bᵀ, plus d if kAdds, over 16 terms.
+template <bool kAdds, class T, int kColumns>
+HEED_DEVICE void wgmma_along(WarpTile<T, 16, kColumns>& d, const Fragment& a, uint64_t b) {
+#define HEED_INPUTS \
+  "r"(a.quarter[0]), "r"(a.quarter[1]), "r"(a.quarter[2]), "r"(a.quarter[3]), "l"(b), "n"(int{kAdds})
+  HEED_WGMMA(64, HEED_NAMES32, "{%32,%33,%34,%35}, %36, %37, 1, 1, 0", HEED_SUMS16(0), HEED_SUMS16(16));
+#undef HEED_INPUTS
+}
+
+// Starts out = a · bᵀ, with a in registers.
+template <class Out, int kSteps, class Right>
+HEED_DEVICE void start_dots(Out& out, Fragment (&a)[kSteps], const Right& b) {
+  unrolled<4 * kSteps>([&](int i) { asm volatile("" : "+r"(a[i / 4].quarter[i % 4])::"memory"); });
+  asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
+  wgmma_along<false>(out, a[0], b.descriptor(0, 0));
+#pragma unroll
+  for (int i = 1; i < kSteps; ++i) wgmma_along<true>(out, a[i], b.descriptor(0, 16 * i));
+  asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
+}
+
+template <int kDepth, bool kAnswers>
+class Scanner {
+ public:
+  HEED_DEVICE Scanner(Shared<kDepth>& shared, const Segment& segment, const ScanMaps& maps)
+      : shared_(shared),
+        segment_(segment),
+        p_(segment.p),
+        maps_(maps.of[segment.scan]),
+        first_column_(segment.part * kSide),
+        own_(16 * warp()) {}
+
+  HEED_DEVICE void run() {
+    const int stages = segment_.work.stages;
+    if (threadIdx.x == 0) {
+      for (Barrier& full : shared_.full) full.init(1);
+      publish_shared();
+#pragma unroll 1
+      for (int i = 0; i < stages; ++i) fetch(i, segment_.begin + i * kSide);
+    }
+    if (threadIdx.x <= kSide) shared_.decays[threadIdx.x] = decay_over(threadIdx.x, segment_.slope);
+    const int distance = p_.is_reverse() ? kSide - threadIdx.x : threadIdx.x - kSide;
+    shared_.pairs[threadIdx.x] =
+        distance < (p_.diagonal ? 0 : 1) ? 0 : p_.scale * decay_over(distance, segment_.slope);
+    for_each_element(state_, segment_.first_state(0).from(0, first_column_ + own_),
+                     [](float& x, const StateView& view, int row) { x = view.load(row, 0); });
+    __syncthreads();
+
+    int weighed_rows = 0;
+    uint64_t weighed_starts = 0;
+    bool is_broken = false;
+    for (int top = segment_.begin, slot = 0, phase = 0; top < segment_.end; top += kSide) {
+      const Chunk chunk = segment_.chunk<kSide>(top, shared_.decays);
+      if (chunk.rows != weighed_rows || chunk.starts != weighed_starts) weigh(chunk);
+      weighed_rows = chunk.rows, weighed_starts = chunk.starts;
+      is_broken |= chunk.starts != 0;
+
+      shared_.full[slot].wait(phase);
+      take(shared_.stages[slot], chunk);
+      __syncthreads();  // The stage has been read, and the output is complete.
+      if (threadIdx.x == 0) {
+        if (kAnswers) shared_.out.write(maps_.out, segment_.b, segment_.h, row_of(top), first_column_);
+        fetch(slot, top + stages * kSide);
+      }
+      if (++slot == stages) slot = 0, ++phase;
+    }
+
+    segment_.note_loss(is_broken);
+    for_each_element(state_, segment_.last_state(0).from(0, first_column_ + own_),
+                     [](float x, const StateView& view, int row) { view.store(row, 0, x); });
+    if (threadIdx.x == 0) wait_for_stores();
+  }
+
+ private:
+  using T = BFloat16;
+  using Square = WarpTile<T, 16, kSide>;
+  static constexpr int kSteps = kSide / 16;
+
+  HEED_DEVICE int row_of(int top) const {
+    return p_.is_reverse() ? static_cast<int>(p_.length) - kSide - top : top;
+  }
+
+  HEED_DEVICE void fetch(int slot, int top) {
+    if (top >= segment_.end) return;
+    Stage<kDepth>& stage = shared_.stages[slot];
+    Barrier& full = shared_.full[slot];
+    full.expect(sizeof(stage) - (kAnswers ? 0 : sizeof(stage.q)));
+    if (kAnswers) stage.q.fill(maps_.q, segment_.b, q_head_, row_of(top), 0, full);
+    stage.k.fill(maps_.k, segment_.b, k_head_, row_of(top), 0, full);
+    stage.v.fill(maps_.v, segment_.b, v_head_, row_of(top), first_column_, full);
+  }
+
+  // Rows past the chunk's lie outside the tensors: they read as 0 and are not written.
+  HEED_DEVICE void weigh(const Chunk& chunk) {
+    if (const int row = threadIdx.x; row < kSide) {
+      const int token = p_.is_reverse() && row < chunk.rows ? chunk.rows - 1 - row : row;
+      shared_.reads[row] = chunk.read(token);
+      shared_.writes[row] = chunk.write(token);
+      shared_.documents[row] = __popcll(chunk.starts << (kSide - 1 - token));
+    }
+    loss_ = chunk.loss(segment_.slope);
+    __syncthreads();
+  }
+
+  HEED_DEVICE void take(Stage<kDepth>& stage, const Chunk& chunk) {
+    Square sums;
+    Fragment values[kSteps], written[kSteps];
+    const auto load_values = [&] {
+      unrolled<kSteps>([&](int c) { values[c] = stage.v.template load<Order::across, true>(16 * c, own_); });
+    };
+    if constexpr (kAnswers) {
+      Square scores;
+      Fragment rounded[kDepth / 16];
+      unrolled<kDepth / 16>([&](int c) { rounded[c] = state_.fragment(0, c); });
+      start_product(scores, stage.q, 0, stage.k);
+      start_dots(sums, rounded, stage.q);
+      load_values();
+      wait_for_products<1>(scores);
+      post_weights(stage, scores, chunk);
+      wait_for_products<0>(sums);
+      sums.for_each([&](float& x, int, int j) {
+        const float2 by = factors(shared_.reads, j / 2);
+        x *= j % 2 == 0 ? by.x : by.y;
+      });
+    } else {
+      load_values();
+    }
+
+    unrolled<4 * kSteps>([&](int i) {
+      const float2 pair = unpack_pair<T>(values[i / 4].quarter[i % 4]), by = factors(shared_.writes, i / 2);
+      written[i / 4].quarter[i % 4] = pack_pair<T>(pair.x * by.x, pair.y * by.y);
+    });
+    state_.for_each([&](float& x, int, int) { x -= loss_ * x; });
+    pin(state_);
+    if constexpr (kAnswers) {
+      if (threadIdx.x == 0) wait_for_stores();
+      __syncthreads();  // The weights are complete, and the last output has left.
+      start_sum(sums, values, stage.v);
+    }
+    start_sum(state_, written, stage.k);
+    if constexpr (kAnswers) {
+      wait_for_products<1>(sums);
+      unrolled<kSteps>([&](int c) { shared_.out.store_transposed(16 * c, own_, sums.fragment(0, c)); });
+      publish_shared();
+    }
+    wait_for_products<0>(state_);
+  }
+
+  // A warp overwrites only the values that it has taken.
+  HEED_DEVICE void post_weights(Stage<kDepth>& stage, Square& scores, const Chunk& chunk) {
+    const float* pairs = shared_.pairs + (kSide + own_ + Square::row(0) - Square::column(0));
+    scores.for_each([&](float& x, int i, int j) { x *= pairs[8 * (i - j / 2) - j % 2]; });
+    Fragment weights[kSteps];
+    unrolled<kSteps>([&](int c) { weights[c] = scores.fragment(0, c); });
+    if (chunk.starts != 0) hide_other_documents(weights);
+    unrolled<kSteps>([&](int c) { stage.v.store_transposed(16 * c, own_, weights[c]); });
+    publish_shared();
+  }
+
+  // Of this lane's two tokens in a group of eight.
+  HEED_DEVICE static float2 factors(const float* of_rows, int group) {
+    return *reinterpret_cast<const float2*>(of_rows + Square::column(2 * group));
+  }
+
+  HEED_DEVICE void hide_other_documents(Fragment (&weights)[kSteps]) const {
+    unrolled<4 * kSteps>([&](int i) {
+      const int own = shared_.documents[own_ + Square::row(i % 2)];
+      const int* keys = shared_.documents + Square::column(i / 2 * 2);
+      weights[i / 4].quarter[i % 4] &= (keys[0] == own ? 0xffffU : 0) | (keys[1] == own ? 0xffff0000U : 0);
+    });
+  }
+
+  Shared<kDepth>& shared_;
+  const Segment& segment_;
+  const ScanProblem& p_;
+  const std::remove_extent_t<decltype(ScanMaps::of)>& maps_;
+  int first_column_;
+  int own_;  // the first of the warp's 16 columns, and of its 16 queries
+  int q_head_ = segment_.h / p_.q.group, k_head_ = segment_.h / p_.k.group, v_head_ = segment_.h / p_.v.group;
+  WarpTile<T, 16, kDepth> state_;
+  float loss_ = 0;
+};
+
+template <int kDepth, bool kAnswers>
+__global__ void __launch_bounds__(kGroupThreads, HopperTile{kDepth}.resident())
+    scan(const __grid_constant__ ScanWork work, const __grid_constant__ ScanMaps maps) {
+  static_assert(sizeof(Shared<kDepth>) == HopperTile{kDepth}.shared_bytes(HopperTile::kMostStages));
+  if constexpr (kIsTarget) {
+    extern __shared__ __align__(1024) char memory[];
+    const Segment segment(work, kSide, true);
+    Scanner<kDepth, kAnswers>(*reinterpret_cast<Shared<kDepth>*>(memory), segment, maps).run();
+  }
+}
+
+}  // namespace
+}  // namespace hopper
+
+void start_hopper_scans(const Scan* scans, const ScanWork& work, dim3 blocks, const ScanPlan& plan) {
+  using namespace hopper;
+  ScanMaps maps;
+  const auto map = [](const Tensor& x) { return TileMap(x, kSide, kSide); };
+  for (int i = 0; i < work.count; ++i)
+    maps.of[i] = {map(scans[i].q), map(scans[i].k), map(scans[i].v), map(scans[i].out)};
+  const auto kernel = scans[0].q.size(3) <= 64 ? (work.is_summing ? scan<64, false> : scan<64, true>)
+                                               : (work.is_summing ? scan<128, false> : scan<128, true>);
+  start("lightning scan", kernel, {blocks, kGroupThreads, plan.shared_bytes}, work, maps);
+}
+
+}  // namespace heed
