@@ -13,115 +13,221 @@ struct Layout {
   int64_t rows;
   int width;
   bool centered;
-
-  __device__ int column(int pack) const { return (pack * blockDim.x + threadIdx.x) * kPack; }
-  __device__ int count(int64_t row, int pack) const { return row < rows ? width - column(pack) : 0; }
 };
 
-template <class T, int kPacks>
+// A thread's packs of one row. With kWhole each is aligned and whole, or else absent, which spares these
+// kernels half of their instructions. Rows are taken last first, and what nothing reads soon is marked for
+// eviction, so that the cache still holds the end of the last product's result and the start of the next's
+// input.
+template <bool kWhole>
+struct Row {
+  int64_t index, start;
+  int width;
+
+  __device__ Row(const Layout& layout, int64_t row)
+      : index(layout.rows - 1 - row),
+        start(index * layout.width),
+        width(row < layout.rows ? layout.width : 0) {}
+
+  __device__ static int column(int pack) { return (pack * blockDim.x + threadIdx.x) * kPack; }
+  __device__ bool has(int pack, int element = 0) const {
+    return column(pack) + (kWhole ? 0 : element) < width;
+  }
+
+  // `from` is the row's first element.
+  template <bool kIsLastUse = false, class T>
+  __device__ Stored<T> fetch(const T* from, int pack) const {
+    if (!kWhole) return heed::fetch(from + column(pack), width - column(pack));
+    Stored<T> stored = {};
+    for (int i = 0; has(pack) && i < sizeof(stored) / 16; ++i) {
+      const uint4* at = reinterpret_cast<const uint4*>(from + column(pack)) + i;
+      reinterpret_cast<uint4*>(&stored)[i] = kIsLastUse ? __ldcs(at) : *at;
+    }
+    return stored;
+  }
+
+  template <class T>
+  __device__ void store(T* to, int pack, const Stored<T>& stored, bool is_for_later = false) const {
+    if (!kWhole) {
+      Pack values;
+      unpack(values, stored);
+      heed::store(to + column(pack), values, width - column(pack));
+    }
+    for (int i = 0; kWhole && has(pack) && i < sizeof(stored) / 16; ++i) {
+      uint4* at = reinterpret_cast<uint4*>(to + column(pack)) + i;
+      const uint4 bytes = reinterpret_cast<const uint4*>(&stored)[i];
+      is_for_later ? __stcs(at, bytes) : void(*at = bytes);
+    }
+  }
+};
+
+template <class T>
+__device__ __forceinline__ Stored<T> rounded(const Pack& values) {
+  Stored<T> stored;
+  for (int i = 0; i < kPack; i += 2) {
+    if constexpr (std::is_same_v<T, BFloat16>) {
+      reinterpret_cast<__nv_bfloat162&>(stored.element[i]) = __floats2bfloat162_rn(values[i], values[i + 1]);
+    } else {
+      stored.element[i] = T(values[i]), stored.element[i + 1] = T(values[i + 1]);
+    }
+  }
+  return stored;
+}
+
+// Reads the mask's state once. With kWhole a pack is one draw.
+template <bool kWhole>
+struct Dropper {
+  const DropoutMask& mask;
+  int64_t seed = 0, first = 0;
+  uint32_t step = 0;
+
+  __device__ explicit Dropper(const DropoutMask& dropout) : mask(dropout) {
+    if (mask.is_active()) seed = mask.state[0], step = mask.state[1], first = mask.batch_index(0);
+  }
+
+  __device__ void drop(Pack& values, int64_t index) const {
+    Pack factors;
+    if (kWhole) {
+      const RandomBits bits = philox(seed, step, mask.site, static_cast<uint64_t>(first + index) / kPack);
+      for (int i = 0; i < kPack; ++i) factors[i] = bits.half_word(i) >= mask.threshold ? mask.scale : 0;
+    } else {
+      mask.factors(index, factors);
+    }
+    for (int i = 0; i < kPack; ++i) values[i] *= factors[i];
+  }
+};
+
+template <class T, int kPacks, bool kWhole>
 __global__ void __launch_bounds__(kBlock)
     add_norm(T* sum, T* out, float2* statistics, const T* residual, const T* branch, const T* weight,
-             const T* bias, Layout layout, DropoutMask mask, float epsilon) {
-  const int64_t row = row_index();
+             const T* bias, Layout layout, const __grid_constant__ DropoutMask mask, float epsilon) {
+  const Row<kWhole> row(layout, row_index());
+  Stored<T> added[kPacks], before[kPacks] = {};
+#pragma unroll
+  for (int p = 0; p < kPacks; ++p) {
+    added[p] = row.template fetch<true>(branch + row.start, p);
+    if (residual != nullptr) before[p] = row.template fetch<true>(residual + row.start, p);
+  }
+  const Dropper<kWhole> dropper(mask);
   Pack x[kPacks];
   float total = 0;
 #pragma unroll
   for (int p = 0; p < kPacks; ++p) {
-    const int count = layout.count(row, p);
-    const int64_t at = row * layout.width + layout.column(p);
-    const Stored<T> added = fetch(branch + at, count);
-    Pack before = {};
-    if (residual != nullptr) load(before, residual + at, count);
-    unpack(x[p], added);
-    if (mask.is_active()) {
-      Pack factors;
-      mask.factors(at, factors);
-      for (int i = 0; i < kPack; ++i) x[p][i] *= factors[i];
-    }
+    unpack(x[p], added[p]);
+    if (mask.is_active()) dropper.drop(x[p], row.start + row.column(p));
+    for (int i = 0; i < kPack; ++i) x[p][i] += static_cast<float>(before[p].element[i]);
     // Backward sees the sum as it is stored, so that is what gets normalised.
-    for (int i = 0; i < kPack; ++i) total += x[p][i] = static_cast<float>(T(x[p][i] + before[i]));
-    store(sum + at, x[p], count);
+    const Stored<T> stored = rounded<T>(x[p]);
+    row.store(sum + row.start, p, stored, /*is_for_later=*/true);
+    unpack(x[p], stored);
+    for (const float value : x[p]) total += value;
   }
+  const float share = __fdividef(1, layout.width);
   const float mean = layout.centered ? reduce_row(total, Plus()) / layout.width : 0;
 
   float squares = 0;
 #pragma unroll
   for (int p = 0; p < kPacks; ++p) {
     for (int i = 0; i < kPack; ++i) {
-      x[p][i] = i < layout.count(row, p) ? x[p][i] - mean : 0;
-      squares += x[p][i] * x[p][i];
+      x[p][i] -= mean;
+      if (row.has(p, i)) squares += x[p][i] * x[p][i];
     }
   }
-  const float inverse = rsqrtf(reduce_row(squares, Plus()) / layout.width + epsilon);
-  if (threadIdx.x == 0 && row < layout.rows) statistics[row] = {mean, inverse};
+  const float inverse = rsqrtf(reduce_row(squares, Plus()) * share + epsilon);
+  if (threadIdx.x == 0 && row.has(0)) statistics[row.index] = {mean, inverse};
 
 #pragma unroll
   for (int p = 0; p < kPacks; ++p) {
-    const int count = layout.count(row, p);
     Pack scale, shift = {};
-    load(scale, weight + layout.column(p), count);
-    if (bias != nullptr) load(shift, bias + layout.column(p), count);
+    unpack(scale, row.fetch(weight, p));
+    if (bias != nullptr) unpack(shift, row.fetch(bias, p));
     for (int i = 0; i < kPack; ++i) x[p][i] = x[p][i] * inverse * scale[i] + shift[i];
-    store(out + row * layout.width + layout.column(p), x[p], count);
+    row.store(out + row.start, p, rounded<T>(x[p]));
   }
 }
 
+// Adds up the packs of the threads that share threadIdx.x, in a fixed order, into `count` sums at most.
+__device__ __forceinline__ void sum_down(float* sums, int count, const Pack& values) {
+  __shared__ Stored<float> of_thread[kBlock];
+  const int self = threadIdx.y * blockDim.x + threadIdx.x, columns = blockDim.x * kPack;
+  __syncthreads();  // The previous call's readers must be done.
+  of_thread[self] = rounded<float>(values);
+  __syncthreads();
+  for (int column = self; column < min(count, columns); column += blockDim.x * blockDim.y) {
+    float sum = 0;
+#pragma unroll 8
+    for (int row = 0; row < blockDim.y; ++row)
+      sum += reinterpret_cast<const float*>(of_thread)[row * columns + column];
+    sums[column] = sum;
+  }
+}
+
+// Keeps the compiler from holding on to floats that it has made of these.
+template <class T>
+__device__ __forceinline__ void forget_conversions(Stored<T>& stored) {
+  for (int i = 0; i < sizeof(stored) / 4; ++i)
+    asm volatile("" : "+r"(reinterpret_cast<uint32_t*>(&stored)[i]));
+}
+
 // A block takes many rows, so that each thread can sum the parameters' gradients for its own columns.
-template <class T, int kPacks>
+template <class T, int kPacks, bool kWhole>
 __global__ void __launch_bounds__(kBlock, kPacks == 1 ? 2 : 1)
     add_norm_backward(T* d_residual, T* d_branch, float* partial, const T* d_sum, const T* d_out,
                       const T* sum, const float2* statistics, const T* weight, Layout layout,
-                      DropoutMask mask) {
+                      const __grid_constant__ DropoutMask mask) {
+  const float share = __fdividef(1, layout.width);
   Pack d_scale[kPacks] = {}, d_shift[kPacks] = {};
-  for (int64_t row = row_index(); row - threadIdx.y < layout.rows; row += gridDim.x * blockDim.y) {
-    const float2 moments = row < layout.rows ? statistics[row] : float2{};
-    const float inverse = moments.y;
-    Pack normal[kPacks], dy[kPacks];
-    Stored<T> passed[kPacks];
+  for (int64_t index = row_index(); index - threadIdx.y < layout.rows; index += gridDim.x * blockDim.y) {
+    const Row<kWhole> row(layout, index);
+    const float2 moments = index < layout.rows ? statistics[row.index] : float2{};
+    Stored<T> x[kPacks], arrived[kPacks], passed[kPacks] = {};
+#pragma unroll
+    for (int p = 0; p < kPacks; ++p) {
+      x[p] = row.template fetch<true>(sum + row.start, p);
+      arrived[p] = row.template fetch<true>(d_out + row.start, p);
+      if (d_sum != nullptr) passed[p] = row.template fetch<true>(d_sum + row.start, p);
+    }
+    // Calls use(element, normalised x, d_out, weight). Floats would not fit the registers, so both walks
+    // convert.
+    const auto walk = [&](int p, const auto& use) {
+      const Stored<T> scale = row.fetch(weight, p);
+      for (int i = 0; i < kPack; ++i) {
+        use(i, (static_cast<float>(x[p].element[i]) - moments.x) * moments.y,
+            static_cast<float>(arrived[p].element[i]), static_cast<float>(scale.element[i]));
+      }
+    };
     float2 along = {};  // the gradient's parts along the vector of ones and along the normalised row
 #pragma unroll
     for (int p = 0; p < kPacks; ++p) {
-      const int count = layout.count(row, p);
-      const int64_t at = row * layout.width + layout.column(p);
-      const Stored<T> x = fetch(sum + at, count);
-      const Stored<T> arrived = fetch(d_out + at, count);
-      passed[p] = fetch(d_sum + at, d_sum != nullptr ? count : 0);
-      Pack scale;
-      load(scale, weight + layout.column(p), count);
-      unpack(normal[p], x);
-      unpack(dy[p], arrived);
-      for (int i = 0; i < kPack; ++i) {
-        normal[p][i] = (normal[p][i] - moments.x) * inverse;
-        d_scale[p][i] += dy[p][i] * normal[p][i];
-        d_shift[p][i] += dy[p][i];
-        dy[p][i] *= scale[i];
-        along.x += dy[p][i];
-        along.y += dy[p][i] * normal[p][i];
-      }
+      walk(p, [&](int i, float normal, float dy, float scale) {
+        d_scale[p][i] += dy * normal;
+        d_shift[p][i] += dy;
+        along.x += dy * scale;
+        along.y += dy * scale * normal;
+      });
     }
     along = reduce_row(along, Plus());
-    along = {layout.centered ? along.x / layout.width : 0, along.y / layout.width};
+    along = {layout.centered ? along.x * share : 0, along.y * share};
+    const Dropper<kWhole> dropper(mask);
 #pragma unroll
     for (int p = 0; p < kPacks; ++p) {
-      const int64_t at = row * layout.width + layout.column(p);
+      if (kPacks > 1) forget_conversions(x[p]), forget_conversions(arrived[p]);
       Pack dx;
       unpack(dx, passed[p]);
-      for (int i = 0; i < kPack; ++i) dx[i] += inverse * (dy[p][i] - along.x - normal[p][i] * along.y);
-      store(d_residual + at, dx, layout.count(row, p));
+      walk(p, [&](int i, float normal, float dy, float scale) {
+        dx[i] += moments.y * (dy * scale - along.x - normal * along.y);
+      });
+      row.store(d_residual + row.start, p, rounded<T>(dx), mask.is_active());
       if (!mask.is_active()) continue;
-      Pack factors;
-      mask.factors(at, factors);
-      for (int i = 0; i < kPack; ++i) dx[i] *= factors[i];
-      store(d_branch + at, dx, layout.count(row, p));
+      dropper.drop(dx, row.start + row.column(p));
+      row.store(d_branch + row.start, p, rounded<T>(dx));
     }
   }
 #pragma unroll
   for (int p = 0; p < kPacks; ++p) {
-    reduce_column<kBlock>(d_scale[p]);
-    reduce_column<kBlock>(d_shift[p]);
-    const int count = threadIdx.y == 0 ? layout.count(0, p) : 0;
-    store(partial + blockIdx.x * layout.width + layout.column(p), d_scale[p], count);
-    store(partial + (gridDim.x + blockIdx.x) * layout.width + layout.column(p), d_shift[p], count);
+    const int first = p * blockDim.x * kPack;
+    sum_down(partial + blockIdx.x * layout.width + first, layout.width - first, d_scale[p]);
+    sum_down(partial + (gridDim.x + blockIdx.x) * layout.width + first, layout.width - first, d_shift[p]);
   }
 }
 
@@ -129,32 +235,60 @@ Layout layout_of(const Tensor& sum, NormKind kind) {
   return {rows_of(sum), static_cast<int>(sum.size(-1)), kind == NormKind::layer};
 }
 
-bool is_wide(const Layout& layout) { return layout.width > kBlock * kPack; }
+dim3 block_for(const Layout& layout, int packs, int threads = kThreads) {
+  return row_block(ceil_div(layout.width, packs * kPack), kBlock, threads);
+}
+
+// Calls body.operator()<T, kPacks, kWhole>(). Several packs to a thread keep a row within a warp, where
+// sums need no barrier, and leave fewer threads idle.
+template <class Body>
+void with_variant(const Layout& layout, const DropoutMask& mask, std::initializer_list<Tensor> tensors,
+                  const Body& body) {
+  const bool is_whole = layout.width % kPack == 0 && (!mask.is_active() || mask.per_example % kPack == 0) &&
+                        std::ranges::all_of(tensors, [](const Tensor& x) {
+                          return reinterpret_cast<uintptr_t>(x.raw()) % 16 == 0;
+                        });
+  with_float(tensors.begin()->dtype(), [&]<class T>(T) {
+    if constexpr (sizeof(T) == 2) {
+      const auto room = [&](int packs) { return packs * block_for(layout, packs).x; };
+      if (is_whole && layout.width > 16 * kPack && layout.width <= 2 * kBlock * kPack) {
+        return room(3) <= room(2) ? body.template operator()<T, 3, true>()
+                                  : body.template operator()<T, 2, true>();
+      }
+    }
+    if (layout.width > kBlock * kPack) return body.template operator()<T, kWidePacks, false>();
+    is_whole ? body.template operator()<T, 1, true>() : body.template operator()<T, 1, false>();
+  });
+}
 
 }  // namespace
 
 void AddNorm::cuda() const {
   const Layout layout = layout_of(sum, kind);
-  const Grid grid = grid_of_rows(layout.rows, row_block(ceil_div(layout.width, kPack), kBlock));
-  with_float(sum.dtype(), [&]<class T>(T) {
-    start("norm", is_wide(layout) ? add_norm<T, kWidePacks> : add_norm<T, 1>, grid, sum.data<T>(),
-          out.data<T>(), static_cast<float2*>(statistics.raw()), residual.data<T>(), branch.data<T>(),
-          weight.data<T>(), bias.data<T>(), layout, DropoutMask(dropout, sum.count()), epsilon);
-  });
+  const DropoutMask mask(dropout, sum.count());
+  with_variant(
+      layout, mask, {sum, out, residual, branch, weight, bias}, [&]<class T, int kPacks, bool kWhole>() {
+        start("norm", add_norm<T, kPacks, kWhole>, grid_of_rows(layout.rows, block_for(layout, kPacks, 128)),
+              sum.data<T>(), out.data<T>(), static_cast<float2*>(statistics.raw()), residual.data<T>(),
+              branch.data<T>(), weight.data<T>(), bias.data<T>(), layout, mask, epsilon);
+      });
 }
 
 void AddNormBackward::cuda() const {
   const Layout layout = layout_of(sum, kind);
-  Grid grid = grid_of_rows(layout.rows, row_block(ceil_div(layout.width, kPack), kBlock, kBlock));
-  grid.blocks.x = std::min<unsigned>(grid.blocks.x, 2 * gpu_info().multiprocessors);
-  const Tensor partial = Tensor::empty({2, grid.blocks.x, layout.width}, DType::f32, Device::cuda);
-  with_float(sum.dtype(), [&]<class T>(T) {
-    start("norm backward", is_wide(layout) ? add_norm_backward<T, kWidePacks> : add_norm_backward<T, 1>, grid,
-          d_residual.data<T>(), d_branch.data<T>(), partial.data<float>(), d_sum.data<T>(), d_out.data<T>(),
-          sum.data<T>(), static_cast<const float2*>(statistics.raw()), weight.data<T>(), layout,
-          DropoutMask(dropout, sum.count()));
-  });
-  add_parameter_gradients(partial);
+  const DropoutMask mask(dropout, sum.count());
+  with_variant(
+      layout, mask, {sum, d_residual, d_branch, d_sum, d_out, weight},
+      [&]<class T, int kPacks, bool kWhole>() {
+        Grid grid = grid_of_rows(layout.rows, block_for(layout, kPacks));
+        const int resident = (kPacks == 1 ? 2 : 1) * kBlock / (grid.threads.x * grid.threads.y);
+        grid.blocks.x = std::min<unsigned>(grid.blocks.x, resident * gpu_info().multiprocessors);
+        const Tensor partial = Tensor::empty({2, grid.blocks.x, layout.width}, DType::f32, Device::cuda);
+        start("norm backward", add_norm_backward<T, kPacks, kWhole>, grid, d_residual.data<T>(),
+              d_branch.data<T>(), partial.data<float>(), d_sum.data<T>(), d_out.data<T>(), sum.data<T>(),
+              static_cast<const float2*>(statistics.raw()), weight.data<T>(), layout, mask);
+        add_parameter_gradients(partial);
+      });
 }
 
 }  // namespace heed
