@@ -46,13 +46,16 @@ __global__ void update(float4* master, T* working, float4* first_moment, float4*
   const bool decays = decay_flags[i * 4 / kDecayGroup] != 0;
   const float4 g = gradients[i];
   float4 w = master[i], m = first_moment[i], v = second_moment[i];
-  gradients[i] = {};
-  if (step.skipped != 0) return;
+  if (step.skipped != 0) {
+    gradients[i] = {};
+    return;
+  }
   settings.update(w.x, m.x, v.x, g.x, decays, step);
   settings.update(w.y, m.y, v.y, g.y, decays, step);
   settings.update(w.z, m.z, v.z, g.z, decays, step);
   settings.update(w.w, m.w, v.w, g.w, decays, step);
   master[i] = w, first_moment[i] = m, second_moment[i] = v;
+  gradients[i] = {};  // Only now: a store to a line that is still being loaded stalls the cache.
   if constexpr (sizeof(T) == 2) {
     const auto pair = [](float low, float high) { return T(low).bits | uint32_t{T(high).bits} << 16; };
     reinterpret_cast<uint2*>(working)[i] = {pair(w.x, w.y), pair(w.z, w.w)};
@@ -67,9 +70,9 @@ void AdamW::cuda() const {
   auto* step = static_cast<StepNumbers*>(numbers.raw());
   if (stage != Stage::update) {
     const Tensor scratch = Tensor::zeros({sizeof(NormScratch)}, DType::u8, Device::cuda);
-    start("gradient norm", measure, {kNormBlocks, kThreads}, step,
-          static_cast<UpdateCounters*>(counters.raw()), static_cast<NormScratch*>(scratch.raw()),
-          as_quads(gradients), quads, settings);
+    const auto blocks = static_cast<unsigned>(std::clamp<int64_t>(quads / (4 * kThreads), 1, kNormBlocks));
+    start("gradient norm", measure, {blocks, kThreads}, step, static_cast<UpdateCounters*>(counters.raw()),
+          static_cast<NormScratch*>(scratch.raw()), as_quads(gradients), quads, settings);
   }
   if (stage == Stage::decide) return;
   with_float(working.dtype(), [&]<class T>(T) {
