@@ -1,5 +1,7 @@
 // Short sequences with heads of 4 or 8 features, as forecasters have them, would leave a tile almost empty.
-// Here a thread owns the four rows of a dropout patch, keeps them in registers, and shares nothing.
+// Here a thread keeps the four rows of a dropout patch in registers, and walks over all the other side's
+// tokens, which lie in shared memory. threadIdx.x counts heads, as they are neighbours in memory, and y
+// patches.
 #include <cfloat>
 
 #include "kernels/attention/softmax/tiers.h"
@@ -9,31 +11,47 @@ namespace heed {
 namespace {
 
 constexpr int kSlots = 4;
-constexpr int kBlock = 64;  // small, as there are few threads to spread over the GPU
+constexpr int kBlock = 128;  // small, as there are few threads to spread over the GPU
+
+// Unlike fast_exp(), it spends nothing on results below 2^-126.
+__device__ __forceinline__ float weight_of(float exponent) {
+  float weight;
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(weight) : "f"(exponent * 1.44269504F));
+  return weight;
+}
 
 template <int kDim>
-struct Row {
-  float at[kDim] = {};
+struct alignas(16) Row {
+  float at[kDim];
 
   template <class T>
-  __device__ static Row load(const Strided& x, unsigned b, int h, int index) {
-    struct alignas(std::min<size_t>(kDim * sizeof(T), 16)) Elements {
-      T at[kDim];
-    };
-    const auto elements = *reinterpret_cast<const Elements*>(x.at<T>(x.offset(b, h, index)));
+  struct alignas(std::min<size_t>(kDim * sizeof(T), 16)) Elements {
+    T at[kDim];
+  };
+
+  template <class T>
+  __device__ static Row load(const Strided& x, unsigned b, int h, int index, float factor = 1) {
+    const auto elements = *reinterpret_cast<const Elements<T>*>(x.at<T>(x.offset(b, h, index)));
     Row row;
-    for (int d = 0; d < kDim; ++d) row.at[d] = static_cast<float>(elements.at[d]);
+    for (int d = 0; d < kDim; ++d) row.at[d] = static_cast<float>(elements.at[d]) * factor;
     return row;
   }
 
   template <class T>
   __device__ void store(const Strided& x, unsigned b, int h, int index, float factor) const {
-    for (int d = 0; d < kDim; ++d) *x.at<T>(x.offset(b, h, index, d)) = T(at[d] * factor);
+    Elements<T> elements;
+    for (int d = 0; d < kDim; ++d) elements.at[d] = T(at[d] * factor);
+    T* const first = x.at<T>(x.offset(b, h, index));
+    if (x.has_aligned_rows(alignof(Elements<T>))) {
+      *reinterpret_cast<Elements<T>*>(first) = elements;
+    } else {
+      for (int d = 0; d < kDim; ++d) first[d * x.stride[3]] = elements.at[d];
+    }
   }
 
   __device__ float dot(const Row& other) const {
-    float sum = 0;
-    for (int d = 0; d < kDim; ++d) sum += at[d] * other.at[d];
+    float sum = at[0] * other.at[0];
+    for (int d = 1; d < kDim; ++d) sum = fmaf(at[d], other.at[d], sum);
     return sum;
   }
 
@@ -42,144 +60,167 @@ struct Row {
   }
 };
 
-// A thread's rows: keys of one key head if kByKeys, and otherwise queries of one head.
-template <bool kByKeys>
-struct Patch {
-  const Problem& p;
-  unsigned b;
-  int h, patch;
-  int length;
-  Span spans[kSlots];
-  Span seen = {Pattern::kLongest, 0};
-
-  __device__ explicit Patch(const Problem& problem) : p(problem) {
-    const auto index = static_cast<unsigned>(thread_index());
-    const unsigned patches = kByKeys ? p.dropout.key_patches : p.dropout.query_patches;
-    const unsigned heads = kByKeys ? p.key_heads : p.heads;
-    patch = index % patches;
-    h = index / patches % heads;
-    b = index / patches / heads;
-    length = kByKeys ? p.pattern.keys : p.pattern.queries;
-
-    if (b >= p.batch) return;
-#pragma unroll
-    for (int s = 0; s < kSlots; ++s) {
-      const bool is_live = row(s) < (kByKeys ? p.pattern.key_count(b) : length);
-      spans[s] = !is_live  ? Span{0, 0}
-                 : kByKeys ? p.pattern.queries_of(b, row(s))
-                           : p.pattern.keys_of(b, row(s));
-      if (!spans[s].is_empty()) seen = {min(seen.begin, spans[s].begin), max(seen.end, spans[s].end)};
-    }
-  }
-
-  __device__ int row(int slot) const { return WeightDropout::index_of(patch, slot); }
-  __device__ int row_to_read(int slot) const { return min(row(slot), length - 1); }
-
-  // Calls visit(index, index to read, factor), where factor(slot) is dropout's. There is no branch within a
-  // patch, so that the loads overlap: an index past the end is visited too, and hidden.
-  template <class Visit>
-  __device__ void walk(int head, const Visit& visit) const {
-    for (int other = seen.begin / 16 * 4; WeightDropout::index_of(other, 0) < seen.end; ++other) {
-      const uint32_t kept =
-          p.dropout ? p.dropout.kept(b, head, kByKeys ? other : patch, kByKeys ? patch : other) : ~0U;
-#pragma unroll
-      for (int slot = 0; slot < kSlots; ++slot) {
-        const int index = WeightDropout::index_of(other, slot);
-        visit(index, min(index, seen.end - 1),
-              [&](int s) { return p.dropout.factor(kept, kByKeys ? slot : s, kByKeys ? s : slot); });
-      }
-    }
-  }
-};
-
-// Two walks, for the largest score and then the sums, cost less here than rescaling the sums.
-template <class T, int kDim>
-__global__ void __launch_bounds__(kBlock)
-    forward_kernel(const __grid_constant__ Problem p, const __grid_constant__ Strided out, float* lse) {
-  using R = Row<kDim>;
-  const Patch<false> own(p);
-  if (own.b >= p.batch) return;
-  const int key_head = own.h / p.group;
-  R q[kSlots], sums[kSlots];
-  float largest[kSlots], total[kSlots] = {};
-#pragma unroll
-  for (int s = 0; s < kSlots; ++s) {
-    q[s].add(p.scale, R::template load<T>(p.q, own.b, own.h, own.row_to_read(s)));
-    largest[s] = -FLT_MAX;
-  }
-#pragma unroll 4
-  for (int key = own.seen.begin; key < own.seen.end; ++key) {
-    const R k = R::template load<T>(p.k, own.b, key_head, key);
-#pragma unroll
-    for (int s = 0; s < kSlots; ++s)
-      largest[s] = own.spans[s].holds(key) ? fmaxf(largest[s], q[s].dot(k)) : largest[s];
-  }
-  own.walk(own.h, [&](int key, int to_read, const auto& factor) {
-    const R k = R::template load<T>(p.k, own.b, key_head, to_read),
-            v = R::template load<T>(p.v, own.b, key_head, to_read);
-#pragma unroll
-    for (int s = 0; s < kSlots; ++s) {
-      const float weight = fast_exp(own.spans[s].holds(key) ? q[s].dot(k) - largest[s] : -kInfinity);
-      total[s] += weight;
-      sums[s].add(weight * factor(s), v);
-    }
-  });
-#pragma unroll
-  for (int s = 0; s < kSlots; ++s) {
-    if (own.row(s) >= own.length) break;
-    sums[s].template store<T>(out, own.b, own.h, own.row(s), total[s] == 0 ? 0 : 1 / total[s]);
-    lse[p.row_index(own.b, own.h, own.row(s))] = largest[s] + logf(total[s]);
-  }
-}
-
-// What backward reads of a query or of a key: q and d_out, or k and v.
-template <class T, int kDim>
+// A key's k and v, or a query's q × the scores' scale and d_out × dropout's.
+template <int kDim>
 struct Token {
   Row<kDim> first, second;
   RowTerms terms;
 
-  __device__ void load(const Problem& p, const Gradients& g, bool is_key, unsigned b, int h, int index) {
-    first = Row<kDim>::template load<T>(is_key ? p.k : p.q, b, h, index);
-    second = Row<kDim>::template load<T>(is_key ? p.v : g.d_out, b, h, index);
-    if (!is_key)
-      terms = row_terms(p, g, b, h, index, second.dot(Row<kDim>::template load<T>(g.out, b, h, index)));
+  template <class T>
+  __device__ static Token key(const Problem& p, unsigned b, int h, int index) {
+    return {Row<kDim>::template load<T>(p.k, b, h, index), Row<kDim>::template load<T>(p.v, b, h, index)};
+  }
+
+  template <class T>
+  __device__ static Token query(const Problem& p, const Gradients& g, unsigned b, int h, int index) {
+    const auto load = [&](const Strided& x, float factor) {
+      return Row<kDim>::template load<T>(x, b, h, index, factor);
+    };
+    return {load(p.q, p.scale), load(g.d_out, p.dropout.mask.scale),
+            row_terms(p, g, b, h, index, load(g.d_out, 1).dot(load(g.out, 1)))};
   }
 };
 
+// An odd count, so that neighbouring heads start in different banks.
+HEED_HOST_DEVICE int tokens_held(int length) { return length | 1; }
+
+// A thread's rows: keys of one key head if kByKeys, and otherwise queries of one head.
+template <int kDim, bool kByKeys>
+struct Patch {
+  const Problem& p;
+  unsigned b;
+  int h;
+  int length, others;
+  Token<kDim>* tokens;  // the head's others
+  Span spans[kSlots];
+  Span some = {Pattern::kLongest, 0}, all = {0, Pattern::kLongest};  // what some slot sees, and what all see
+
+  __device__ explicit Patch(const Problem& problem)
+      : p(problem),
+        length(kByKeys ? p.pattern.keys : p.pattern.queries),
+        others(kByKeys ? p.pattern.queries : p.pattern.keys) {
+    extern __shared__ float4 shared[];
+    tokens = reinterpret_cast<Token<kDim>*>(shared) + threadIdx.x * tokens_held(others);
+    const unsigned head = blockIdx.x * blockDim.x + threadIdx.x, heads = kByKeys ? p.key_heads : p.heads;
+    b = head / heads, h = head % heads;
+#pragma unroll
+    for (int s = 0; s < kSlots; ++s) {
+      spans[s] = {0, 0};
+      if (!has(s)) continue;
+      if (!kByKeys) spans[s] = p.pattern.keys_of(b, row(s));
+      if (kByKeys && row(s) < p.pattern.key_count(b)) spans[s] = p.pattern.queries_of(b, row(s));
+      all = all & spans[s];
+      if (!spans[s].is_empty()) some = {min(some.begin, spans[s].begin), max(some.end, spans[s].end)};
+    }
+  }
+
+  __device__ int row(int slot) const { return WeightDropout::index_of(threadIdx.y, slot); }
+  __device__ bool has(int slot) const { return b < p.batch && row(slot) < length; }
+
+  // The whole block calls it.
+  template <class Load>
+  __device__ void fill_tokens(const Load& load) const {
+#pragma unroll 4
+    for (int index = threadIdx.y; index < others && b < p.batch; index += blockDim.y)
+      tokens[index] = load(index);
+    __syncthreads();
+  }
+
+  // Calls visit(slot, token, whether the slot sees it, whether dropout keeps that weight).
+  template <bool kDrops, class Visit>
+  __device__ void walk(int head, const Visit& visit) const {
+    for (int other = some.begin / 16 * 4; WeightDropout::index_of(other, 0) < some.end; ++other) {
+      uint32_t kept = ~0U;
+      if (kDrops && p.dropout)
+        kept = p.dropout.kept(b, head, kByKeys ? other : threadIdx.y, kByKeys ? threadIdx.y : other);
+      const auto meet = [&](int slot, bool is_seen_by_all) {
+        const int index = WeightDropout::index_of(other, slot);
+        const Token<kDim> token = tokens[index];
+#pragma unroll
+        for (int s = 0; s < kSlots; ++s) {
+          visit(s, token, is_seen_by_all || spans[s].holds(index),
+                (kept >> (kByKeys ? 8 * s + slot : 8 * slot + s) & 1) != 0);
+        }
+      };
+      if (all.holds(Span{WeightDropout::index_of(other, 0), WeightDropout::index_of(other, 3) + 1})) {
+#pragma unroll
+        for (int slot = 0; slot < kSlots; ++slot) meet(slot, true);
+      } else {
+#pragma unroll
+        for (int slot = 0; slot < kSlots; ++slot) {
+          if (WeightDropout::index_of(other, slot) < some.end) meet(slot, false);
+        }
+      }
+    }
+  }
+};
+
+// Two walks, for the largest score and then the sums, cost little more here than rescaling the sums.
+template <class T, int kDim>
+__global__ void __launch_bounds__(kBlock)
+    forward_kernel(const __grid_constant__ Problem p, const __grid_constant__ Strided out, float* lse) {
+  const Patch<kDim, false> own(p);
+  Row<kDim> q[kSlots] = {}, sums[kSlots] = {};
+  float largest[kSlots], total[kSlots] = {};
+#pragma unroll
+  for (int s = 0; s < kSlots; ++s) {
+    if (own.has(s)) q[s] = Row<kDim>::template load<T>(p.q, own.b, own.h, own.row(s), p.scale);
+    largest[s] = -FLT_MAX;
+  }
+  const int key_head = own.h / p.group;
+  own.fill_tokens([&](int key) { return Token<kDim>::template key<T>(p, own.b, key_head, key); });
+  own.template walk<false>(own.h, [&](int s, const Token<kDim>& key, bool is_seen, bool) {
+    if (is_seen) largest[s] = fmaxf(largest[s], q[s].dot(key.first));
+  });
+  own.template walk<true>(own.h, [&](int s, const Token<kDim>& key, bool is_seen, bool is_kept) {
+    const float weight = weight_of(is_seen ? q[s].dot(key.first) - largest[s] : -kInfinity);
+    total[s] += weight;
+    sums[s].add(is_kept ? weight : 0, key.second);
+  });
+#pragma unroll
+  for (int s = 0; s < kSlots; ++s) {
+    if (!own.has(s)) break;
+    sums[s].template store<T>(out, own.b, own.h, own.row(s),
+                              total[s] == 0 ? 0 : p.dropout.mask.scale / total[s]);
+    lse[p.row_index(own.b, own.h, own.row(s))] = largest[s] + logf(total[s]);
+  }
+}
+
 template <class T, int kDim, bool kByKeys>
 __device__ void differentiate(const Problem& p, const Gradients& g) {
-  const Patch<kByKeys> own(p);
-  if (own.b >= p.batch) return;
-  Token<T, kDim> rows[kSlots];
-  Row<kDim> d_first[kSlots], dv[kSlots];
+  const Patch<kDim, kByKeys> own(p);
+  const auto load = [&](bool is_key, int h, int index) {
+    return is_key ? Token<kDim>::template key<T>(p, own.b, h, index)
+                  : Token<kDim>::template query<T>(p, g, own.b, h, index);
+  };
+  Token<kDim> rows[kSlots] = {};
+  Row<kDim> d_first[kSlots] = {}, dv[kSlots] = {};
 #pragma unroll
-  for (int s = 0; s < kSlots; ++s) rows[s].load(p, g, kByKeys, own.b, own.h, own.row_to_read(s));
+  for (int s = 0; s < kSlots; ++s) {
+    if (own.has(0)) rows[s] = load(kByKeys, own.h, min(own.row(s), own.length - 1));
+  }
   for (int member = 0; member < (kByKeys ? p.group : 1); ++member) {
     const int h = kByKeys ? own.h * p.group + member : own.h, other_head = kByKeys ? h : h / p.group;
-    own.walk(h, [&](int index, int to_read, const auto& factor) {
-      Token<T, kDim> other;
-      other.load(p, g, !kByKeys, own.b, other_head, to_read);
-#pragma unroll
-      for (int s = 0; s < kSlots; ++s) {
-        const RowTerms terms = kByKeys ? other.terms : rows[s].terms;
-        const float exponent = rows[s].first.dot(other.first) * p.scale - terms.lse;
-        const float weight = fast_exp(own.spans[s].holds(index) ? exponent : -kInfinity);
-        d_first[s].add(weight * (rows[s].second.dot(other.second) * factor(s) - terms.delta), other.first);
-        if (kByKeys) dv[s].add(weight * factor(s), other.second);
-      }
+    if (member > 0) __syncthreads();
+    own.fill_tokens([&](int index) { return load(!kByKeys, other_head, index); });
+    own.template walk<true>(h, [&](int s, const Token<kDim>& other, bool is_seen, bool is_kept) {
+      const RowTerms terms = kByKeys ? other.terms : rows[s].terms;
+      const float weight = weight_of(is_seen ? rows[s].first.dot(other.first) - terms.lse : -kInfinity);
+      d_first[s].add(weight * ((is_kept ? rows[s].second.dot(other.second) : 0) - terms.delta), other.first);
+      if (kByKeys) dv[s].add(is_kept ? weight : 0, other.second);
     });
   }
   const Strided& to = kByKeys ? g.dk : g.dq;
 #pragma unroll
   for (int s = 0; s < kSlots; ++s) {
-    if (own.row(s) >= own.length) break;
-    if (to) d_first[s].template store<T>(to, own.b, own.h, own.row(s), p.scale);
+    if (!own.has(s)) break;
+    if (to) d_first[s].template store<T>(to, own.b, own.h, own.row(s), kByKeys ? 1 : p.scale);
     if (kByKeys && g.dv) dv[s].template store<T>(g.dv, own.b, own.h, own.row(s), 1);
   }
 }
 
 template <class T, int kDim>
-__global__ void __launch_bounds__(kBlock)
+__global__ void __launch_bounds__(kBlock, kDim == 4 ? 4 : 2)
     backward_kernel(const __grid_constant__ Problem p, const __grid_constant__ Gradients g) {
   blockIdx.y == 0 ? differentiate<T, kDim, true>(p, g) : differentiate<T, kDim, false>(p, g);
 }
@@ -195,9 +236,13 @@ void with_row_type(const Problem& p, const Body& body) {
   });
 }
 
-unsigned blocks_for(const Problem& p) {
-  return block_count(
-      ceil_div(p.batch * p.heads * std::max(p.dropout.query_patches, p.dropout.key_patches), kBlock));
+// As many heads to a block as its threads and 32 KiB hold.
+template <int kDim>
+Grid grid_for(const Problem& p, unsigned sides) {
+  const auto patches = static_cast<unsigned>(std::max(p.dropout.query_patches, p.dropout.key_patches));
+  const unsigned bytes = tokens_held(std::max(p.pattern.queries, p.pattern.keys)) * sizeof(Token<kDim>);
+  const unsigned heads = std::bit_floor(std::min(kBlock / patches, 32 * 1024 / bytes));
+  return {{block_count(ceil_div(p.batch * p.heads, heads)), sides}, {heads, patches}, heads * bytes};
 }
 
 }  // namespace
@@ -216,7 +261,7 @@ bool is_narrow(const AttentionCall& call) {
 void narrow_forward(const AttentionForward& forward) {
   const Problem p(forward.call);
   with_row_type(p, [&]<class T>(T, auto dim) {
-    start("attention", forward_kernel<T, dim()>, {blocks_for(p), kBlock}, p, Strided(forward.out),
+    start("attention", forward_kernel<T, dim()>, grid_for<dim()>(p, 1), p, Strided(forward.out),
           forward.lse.data<float>());
   });
 }
@@ -225,7 +270,7 @@ void narrow_backward(const AttentionBackward& backward) {
   if (!has_whole_rows(backward.out) || !has_whole_rows(backward.d_out)) return plain_backward(backward);
   const Problem p(backward.call);
   with_row_type(p, [&]<class T>(T, auto dim) {
-    start("attention's gradients", backward_kernel<T, dim()>, {{blocks_for(p), 2}, kBlock}, p,
+    start("attention's gradients", backward_kernel<T, dim()>, grid_for<dim()>(p, 2), p,
           Gradients(backward, {}));
   });
 }
