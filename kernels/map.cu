@@ -46,8 +46,14 @@ __global__ void map_packs(const __grid_constant__ MapLayout layout, int64_t pack
 #pragma unroll
   for (int i = 1; i < MapLayout::kOperands; ++i)
     load_operand(x[i], layout, i, at[i] + column * layout.strides[i][0], count);
+  const auto compute = [&](MapOp chosen) {
 #pragma unroll
-  for (int i = 0; i < kPack; ++i) x[0][i] = evaluate(op, x[1][i], x[2][i], x[3][i], scale, shift);
+    for (int i = 0; i < kPack; ++i) x[0][i] = evaluate(chosen, x[1][i], x[2][i], x[3][i], scale, shift);
+  };
+  // The common ops are told apart once, and not for each element.
+  const auto specialised = [&](auto... ops) { return ((op == ops && (compute(ops), true)) || ...); };
+  using enum MapOp;
+  if (!specialised(copy, affine, add, subtract, multiply, multiply_add)) compute(op);
 
   if (layout.dtypes[0] == DType::f32) {
     store(static_cast<float*>(layout.data[0]) + at[0] + column, x[0], count);

@@ -40,7 +40,7 @@ void Sum::cuda() const {
     if (x.size(2) != 1 || rows == 0)
       return start_column_sums(out, terms, accumulate, Read<T>{x.data<T>(), x.size(2)});
     Grid grid = grid_of_rows(rows, row_block(ceil_div(terms, kPack), kThreads));
-    const int64_t parts = grid.blocks.y = parts_for(grid.blocks.x, terms, 32768);
+    const int64_t parts = grid.blocks.y = parts_for(grid.blocks.x, terms, terms > 32768 ? 4096 : 32768);
     const Tensor partial = parts > 1 ? Tensor::empty({rows, parts, 1}, DType::f32, Device::cuda) : out;
     start("row sums", sum_rows<T>, grid, partial.data<float>(), x.data<T>(), rows, terms,
           accumulate && parts == 1);
