@@ -2,6 +2,7 @@
 
 #include <utility>
 
+#include "core/side_streams.h"
 #include "kernels/cpu.h"
 #include "kernels/map.h"
 
@@ -40,7 +41,8 @@ void Sum::cpu() const {
 }
 
 void add_column_sums(const Tensor& out, const Tensor& x) {
-  launch(Sum{.out = out.view({1, x.size(-1)}), .x = x.view({1, rows_of(x), x.size(-1)}), .accumulate = true});
+  const Sum sum = {out.view({1, x.size(-1)}), x.view({1, rows_of(x), x.size(-1)}), true};
+  add_aside(out, [sum] { launch(sum); });
 }
 
 Tensor sum_to(const Tensor& x, const Shape& shape) {

@@ -52,7 +52,8 @@ void start_column_sums(const Tensor& out, int64_t terms, bool accumulate, const 
   const Tensor partial = parts > 1 ? Tensor::empty({1, parts, out.count()}, DType::f32, Device::cuda) : out;
   start("column sums", sum_columns<Yield>, {dim3(blocks, parts), block}, partial.data<float>(), outer, terms,
         inner, accumulate && parts == 1, yield);
-  if (parts > 1) launch(Sum{.out = out.view({1, -1}), .x = partial, .accumulate = accumulate});
+  if (parts == 1) return;
+  accumulate ? add_column_sums(out.view({-1}), partial) : launch(Sum{.out = out.view({1, -1}), .x = partial});
 }
 
 }  // namespace heed

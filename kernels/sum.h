@@ -15,7 +15,7 @@ struct Sum {
   void cuda() const;
 };
 
-// Adds the sum of x's rows to `out`, an fp32 vector as long as x's last axis.
+// Adds the sum of x's rows to `out`, an fp32 vector as long as x's last axis, by add_aside().
 void add_column_sums(const Tensor& out, const Tensor& x);
 
 // Undoes broadcasting: sums x over the axes along which `shape` broadcasts to it. A sum comes in fp32.

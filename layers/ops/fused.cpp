@@ -2,6 +2,7 @@
 
 #include <utility>
 
+#include "core/side_streams.h"
 #include "kernels/map.h"
 #include "kernels/matmul.h"
 #include "kernels/rotary.h"
@@ -43,7 +44,8 @@ Var linear(const Var& x, const Var& weight, const Var& bias, std::optional<Activ
     }
     add_gradient(bias_grad, d_bias);
     if (const Tensor d_weight = gradient_accumulator(weight.grad)) {
-      launch(Matmul{.out = d_weight, .a = dy.transpose(0, 1), .b = input, .accumulate = true});
+      const Matmul product = {.out = d_weight, .a = dy.transpose(0, 1), .b = input, .accumulate = true};
+      add_aside(d_weight, [product] { launch(product); });
       add_gradient(weight.grad, d_weight);
     }
     if (!x_grad) return;

@@ -2,6 +2,7 @@
 
 #include <utility>
 
+#include "core/side_streams.h"
 #include "kernels/map.h"
 #include "kernels/sum.h"
 
@@ -11,6 +12,8 @@ namespace {
 thread_local std::function<void(const Tensor&)> watcher;
 
 void add_part(const GradientPtr& grad, const Tensor& part) {
+  finish_adding_to(part);
+  finish_adding_to(grad->sum);
   const Tensor reduced = sum_to(part, grad->shape);
   if (!grad->sum) {
     grad->sum = cast(reduced, grad->dtype);
@@ -34,7 +37,9 @@ void add_gradient(const GradientPtr& grad, const Tensor& part) {
 
 Tensor gradient_accumulator(const GradientPtr& grad) {
   if (!grad) return {};
-  return grad->is_fixed ? grad->sum : Tensor::zeros(grad->shape, DType::f32, grad->device);
+  if (!grad->is_fixed) return Tensor::zeros(grad->shape, DType::f32, grad->device);
+  finish_adding_to(grad->sum);
+  return grad->sum;
 }
 
 Tensor gradient_destination(const GradientPtr& grad) {

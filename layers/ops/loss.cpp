@@ -21,8 +21,9 @@ Tensor flat_targets(const Tensor& targets, const Var& x) {
 void add_scaled(const GradientPtr& grad, const Tensor& part, const Tensor& factor) {
   if (!grad) return;
   if (grad->is_fixed) {
-    launch(Map{.op = MapOp::multiply_add, .out = grad->sum, .a = part, .b = factor, .c = grad->sum});
-    return add_gradient(grad, grad->sum);
+    const Tensor total = gradient_accumulator(grad);
+    launch(Map{.op = MapOp::multiply_add, .out = total, .a = part, .b = factor, .c = total});
+    return add_gradient(grad, total);
   }
   launch(Map{.op = MapOp::multiply, .out = part, .a = part, .b = factor});
   add_gradient(grad, part);

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "core/side_streams.h"
 #include "kernels/adamw.h"
 #include "layers/ops/gradient.h"
 #include "train/ranks/collectives.h"
@@ -66,6 +67,7 @@ void Reducer::send_due(int64_t additions) {
     forked_.record();
     const StreamScope scope(stream_);
     forked_.wait();
+    wait_for_side_streams();
     if (sent_ == 0) {
       for (const Tensor& total : totals_) team_.collectives->all_reduce(total);
     }

@@ -9,6 +9,7 @@
 #include "core/stream.h"
 #include "data/feed.h"
 #include "kernels/fp8.h"
+#include "kernels/map.h"
 #include "train/step/network.h"
 #include "train/step/schedule.h"
 
@@ -30,6 +31,11 @@ struct QueuedStep {
   Event start, end;
   std::vector<std::pair<Event, Event>> waits;  // before and after the arrival of each pass
 };
+
+// A kernel moves a few bytes of pinned memory sooner than the GPU's copy engine starts.
+Tensor seen_by(Device device, const Tensor& pinned) {
+  return Tensor::borrow(pinned.raw(), pinned.shape(), pinned.strides(), pinned.dtype(), device);
+}
 
 // A split's passes. A graph is bound to the addresses that its feed fills, so the two stay together.
 struct Passes {
@@ -119,7 +125,8 @@ const Model& Engine::model() const { return state_->network.model(); }
 Device Engine::device() const { return state_->device; }
 
 int64_t Engine::peak_memory_bytes() const {
-  return state_->lasting.reserved_bytes(state_->device) + state_->passing.reserved_bytes(state_->device);
+  return state_->lasting.reserved_bytes(state_->device) + state_->passing.reserved_bytes(state_->device) +
+         state_->network.scratch_bytes();
 }
 
 NamedTensors Engine::weights() const {
@@ -167,7 +174,7 @@ void Engine::queue_step(bool wants_to_stop) {
       std::array<int64_t, 3>{static_cast<int64_t>(s.config.run.seed), s.queued, passes.first_example},
       step.random_state.data<int64_t>());
   step.start.record();
-  s.network.begin_step(step.random_state,
+  s.network.begin_step(seen_by(s.device, step.random_state),
                        learning_rate(s.config.optimizer, s.queued + 1, s.config.train.steps), wants_to_stop);
   for (int64_t pass = 1; pass <= passes.count; ++pass) {
     if (std::ssize(step.waits) < pass) step.waits.emplace_back(Event(s.device), Event(s.device));
@@ -181,8 +188,8 @@ void Engine::queue_step(bool wants_to_stop) {
           passes.last, [&] { s.network.last_pass(batch); }, true);
     }
   }
-  step.numbers.copy_from(s.network.step_numbers());
-  if (s.team.size > 1) step.stop_votes.copy_from(s.network.stop_votes());
+  copy(seen_by(s.device, step.numbers), s.network.step_numbers());
+  if (s.team.size > 1) copy(seen_by(s.device, step.stop_votes), s.network.stop_votes());
   step.end.record();
   ++s.queued;
 }

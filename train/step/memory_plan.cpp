@@ -40,8 +40,9 @@ Measurement measure(const Config& config, const Hardware& hardware, const Bluepr
   if (purpose == Purpose::training) network.train_pass(batch, std::exchange(reports, nullptr));
   network.evaluation_pass(Tensor::empty({2 + blueprint.sums}, DType::f32, hardware.device), batch, reports);
   const int64_t pass_bytes = passing.reserved_bytes(hardware.device);
+  const int streams = 1 + (purpose == Purpose::training ? SideStreams::kLanes : 0);
   plan.bytes = lasting.reserved_bytes(hardware.device) + pass_bytes +
-               (hardware.device == Device::cuda ? kBlasWorkspaceBytes : 0);
+               (hardware.device == Device::cuda ? streams * kBlasWorkspaceBytes : 0);
   // A dry run does not see the kernels' scratch, nor the batches that the feeds hold.
   int64_t needed = plan.bytes + plan.bytes / 10;
   for (const Tensor& field : batch) needed += kBatchesHeld * field.bytes();

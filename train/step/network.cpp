@@ -13,7 +13,7 @@ namespace {
 constexpr int64_t kFirstLossScaleExponent = 4;
 
 void add_to(const Tensor& total, const Tensor& part) {
-  launch(Map{.op = MapOp::add, .out = total, .a = total, .b = part});
+  add_aside(total, [=] { launch(Map{.op = MapOp::add, .out = total, .a = total, .b = part}); });
 }
 
 }  // namespace
@@ -101,7 +101,7 @@ void Network::share_state(Purpose purpose) const {
 
 void Network::begin_step(const Tensor& random_state, double lr, bool wants_to_stop) const {
   if (stop_votes_) fill(stop_votes_, wants_to_stop ? 1 : 0);
-  random_state_.copy_from(random_state);
+  copy(random_state_, random_state);
   fill(number(&StepNumbers::lr), static_cast<float>(lr));
 }
 
@@ -115,9 +115,11 @@ void Network::train_pass(const Batch& batch, std::vector<AttentionReport>* repor
                                             .recompute = recompute_,
                                             .fp8 = uses_fp8_ ? &*fp8_peaks_ : nullptr});
   if (reports != nullptr) *reports = of_both_directions;
-  add_to(number(&StepNumbers::loss_sum), score.loss.value);
-  add_to(number(&StepNumbers::count), score.count);
-  tape.backward(score.loss, number(&StepNumbers::loss_scale));
+  side_streams_.during([&] {
+    add_to(number(&StepNumbers::loss_sum), score.loss.value);
+    add_to(number(&StepNumbers::count), score.count);
+    tape.backward(score.loss, number(&StepNumbers::loss_scale));
+  });
 
   const Tensor first_example = random_state_.select(0, 2);
   launch(Map{

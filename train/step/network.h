@@ -3,6 +3,7 @@
 #include <memory>
 #include <optional>
 
+#include "core/side_streams.h"
 #include "kernels/adamw.h"
 #include "layers/fp8_peaks.h"
 #include "train/step/engine.h"
@@ -18,6 +19,7 @@ class Network {
 
   const Model& model() const { return *model_; }
   const Parameters& parameters() const { return parameters_; }
+  int64_t scratch_bytes() const { return side_streams_.reserved_bytes(); }  // beyond the current allocator's
   NamedTensors optimizer_state() const;
   void restore_scales();      // after the optimizer's state was written
   void gather_state() const;  // see Engine
@@ -44,6 +46,7 @@ class Network {
   AdamW optimizer_;
   Tensor random_state_;
   bool recompute_;
+  mutable SideStreams side_streams_;
   Team team_;
   Tensor stop_votes_;
   std::optional<Fp8Peaks> fp8_peaks_;  // on any device, so that a checkpoint can move between them
