@@ -16,7 +16,7 @@ struct Layout {
 };
 
 // A thread's packs of one row. With kWhole each is aligned and whole, or else absent, which spares these
-// kernels half of their instructions. Rows are taken last first, and what nothing reads soon is marked for
+// kernels many instructions. Rows are taken last first, and what nothing reads soon is marked for
 // eviction, so that the cache still holds the end of the last product's result and the start of the next's
 // input.
 template <bool kWhole>
@@ -147,17 +147,19 @@ __global__ void __launch_bounds__(kBlock)
 }
 
 // Adds up the packs of the threads that share threadIdx.x, in a fixed order, into `count` sums at most.
-__device__ __forceinline__ void sum_down(float* sums, int count, const Pack& values) {
+__device__ __forceinline__ void sum_down(float* sums, int count, Pack& values) {
   __shared__ Stored<float> of_thread[kBlock];
-  const int self = threadIdx.y * blockDim.x + threadIdx.x, columns = blockDim.x * kPack;
+  const int self = threadIdx.y * blockDim.x + threadIdx.x, threads = blockDim.x * blockDim.y;
+  for (int lanes = blockDim.x; lanes < 32; lanes *= 2) {
+    for (float& value : values) value += exchange(value, lanes);
+  }
   __syncthreads();  // The previous call's readers must be done.
   of_thread[self] = rounded<float>(values);
   __syncthreads();
-  for (int column = self; column < min(count, columns); column += blockDim.x * blockDim.y) {
+  for (int column = self; column < min(count, static_cast<int>(blockDim.x) * kPack); column += threads) {
     float sum = 0;
-#pragma unroll 8
-    for (int row = 0; row < blockDim.y; ++row)
-      sum += reinterpret_cast<const float*>(of_thread)[row * columns + column];
+    for (int first = 0; first < threads; first += max(blockDim.x, 32))
+      sum += reinterpret_cast<const float*>(of_thread + first)[column];
     sums[column] = sum;
   }
 }
