@@ -164,7 +164,7 @@ Tensor aligned(const Tensor& bias) {
 }  // namespace
 
 void Matmul::cuda() const {
-  if (out.count() == 0) return;
+  if (out.count() == 0 || multiply_thin(*this)) return;
   if (out.rank() == 3 && out.size(0) > kMostMatrices) {
     for (int64_t begin = 0; begin < out.size(0); begin += kMostMatrices) {
       const auto part = [&](const Tensor& x) {

@@ -17,6 +17,9 @@ struct Matmul {
   void cuda() const;
 };
 
+// Queues a product of the GPU's on a kernel for two tiny sides, if it has such a shape.
+bool multiply_thin(const Matmul& product);
+
 // A stack of matrices as BLAS takes it.
 struct BlasOperand {
   Tensor stack;  // [count, rows, columns]

@@ -170,6 +170,36 @@ TEST_P(General, MatmulTakesAnyLayout) {
   }
 }
 
+// Small whole numbers, which tf32 holds exactly.
+TEST_P(General, MatmulTakesOneLongSideInTf32) {
+  std::mt19937 random(5);
+  const auto matrix = [&](int64_t rows, int64_t columns, bool transposed) {
+    std::vector<float> values(rows * columns);
+    for (float& value : values) value = static_cast<float>(random() % 15) - 7;
+    const Tensor x = Tensor::from(values, {1, rows, columns}, device());
+    return transposed ? x.view({1, columns, rows}).transpose(1, 2) : x;
+  };
+  numerics().tf32 = true;
+  for (const Shape& sides : std::vector<Shape>{
+           {2051, 16, 16}, {2052, 4, 132}, {2052, 132, 20}, {16, 2051, 48}, {132, 2100, 4}, {3, 2052, 20}}) {
+    for (int layout = 0; layout < 4; ++layout) {
+      const Tensor a = matrix(sides[0], sides[1], layout % 2 == 1),
+                   b = matrix(sides[1], sides[2], layout >= 2);
+      const Tensor bias = matrix(1, sides[2], false).view({-1});
+      const Tensor out = poisoned({sides[0], sides[2]}, DType::f32, device());
+      const Values product = product_of(a, b), shifts = values_of(bias);
+      launch(Matmul{out, a.select(0, 0), b.select(0, 0)});
+      EXPECT_EQ(values_of(out), product) << a << b << layout;
+      launch(Matmul{out, a.select(0, 0), b.select(0, 0), bias});
+      launch(Matmul{.out = out, .a = a.select(0, 0), .b = b.select(0, 0), .accumulate = true});
+      Values twice = product;
+      for (size_t i = 0; i < twice.size(); ++i) twice[i] += product[i] + shifts[i % sides[2]];
+      EXPECT_EQ(values_of(out), twice) << a << b << layout;
+    }
+  }
+  numerics().tf32 = false;
+}
+
 TEST_P(General, MatmulTakesMoreMatricesThanAGridAxisHolds) {
   const Tensor a = random_tensor({70000, 2, 3}, DType::f32, device(), 6);
   const Tensor out = poisoned({70000, 2, 2}, DType::f32, device());
