@@ -97,6 +97,8 @@ def prepare(case: Case, contender: str, device: str) -> Call | Result:
             call.both()
     except ModuleNotFoundError as error:
         return problem("missing", error)
+    except TimeoutError as error:
+        return problem("skipped", error)
     except RuntimeError as error:
         if isinstance(error, NotImplementedError) or any(words in str(error) for words in REFUSALS):
             return problem("refused", error)
@@ -136,15 +138,11 @@ def main() -> int:
     peers = dict.fromkeys(name for case in CASES.values() for name in case.contenders() if name != "heed")
     parser = record.argument_parser(__doc__, CASES, peers)
     parser.add_argument("--shrink", type=int, help="divides batch, heads and lengths; 1, or 8 with --cpu")
-    parser.add_argument("--tflops", type=float, default=721, help="for the floor; a bf16 product on an H100")
-    parser.add_argument(
-        "--terabytes", type=float, default=3.03, help="a second, for the floor; a copy on an H100"
-    )
     options = parser.parse_args()
     device = options.device
     shrink = options.shrink if options.shrink is not None else 8 if device == "cpu" else 1
-    if min(shrink, options.tflops, options.terabytes) <= 0:
-        parser.error("--shrink, --tflops and --terabytes must be above 0")
+    if shrink <= 0:
+        parser.error("--shrink must be above 0")
     sys.path.append(str(record.ROOT / "python"))  # the workers inherit it; an installed heed comes first
 
     jobs = []
@@ -153,10 +151,7 @@ def main() -> int:
         case = CASES[name].shrunk(shrink)
         cases[name] = {"description": case.describe()}
         if device == "cuda":
-            cases[name]["floor"] = {
-                key: max(operations / options.tflops, traffic / options.terabytes) / 1e9
-                for key, (operations, traffic) in case.needed_work().items()
-            }
+            cases[name]["floor"] = record.floor(case.needed_work(), options)
         for contender in case.contenders():
             if contender != "heed" and options.peers is not None and contender not in options.peers:
                 continue

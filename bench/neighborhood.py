@@ -13,6 +13,7 @@ from torch.utils.checkpoint import checkpoint
 from bench.softmax import Forward, Inputs
 
 GATHERED = 2**26  # elements of keys that the definition holds at a time
+MOST_FLEX_TOKENS = 2**19
 VARIANT_WORDS = {"bias": "relative bias", "fp32": "fp32", "pair": "the unfused pair alone, fp32"}
 
 
@@ -135,6 +136,8 @@ def _flex(case: Neighborhood, x: Inputs) -> Forward:
 
     if not x["q"].is_cuda:
         raise NotImplementedError("its backward needs a GPU")
+    if math.prod(case.grid) > MOST_FLEX_TOKENS:
+        raise TimeoutError("building its block mask visits every pair of tokens")
     x["places"], sees = in_tiles(case, x["places"])
     tokens = math.prod(case.grid)
     blocks = torch.compile(create_block_mask)(sees, None, None, tokens, tokens, x["q"].device)

@@ -25,7 +25,23 @@ def argument_parser(about: str | None, cases: Iterable[str], peers: Iterable[str
         "--patience", type=float, default=300, help="seconds for compiling, and for each timing"
     )
     parser.add_argument("--output", type=Path, help="the JSON file; by default in bench/results/")
+    parser.add_argument("--tflops", type=_positive, default=721, help="for the floor; an H100's in bf16")
+    parser.add_argument("--terabytes", type=_positive, default=3.03, help="a second; a copy on an H100")
     return parser
+
+
+def _positive(text: str) -> float:
+    if not float(text) > 0:
+        raise argparse.ArgumentTypeError("must be above 0")
+    return float(text)
+
+
+def floor(work: dict[str, tuple[float, float]], options: argparse.Namespace) -> dict[str, float]:
+    """The least milliseconds for each pair of operations and bytes."""
+    return {
+        key: max(operations / options.tflops, traffic / options.terabytes) / 1e9
+        for key, (operations, traffic) in work.items()
+    }
 
 
 def _describe(device: str) -> dict[str, Any]:

@@ -25,11 +25,11 @@ def with_section(page: str, name: str, text: str) -> str:
 
 
 def draw(record: Json, path: Path) -> None:
-    """For each case, how near heed and the best peer come to the hardware's floor."""
+    """For each case with peers, how near heed and the best peer come to the hardware's floor."""
     import matplotlib
     from matplotlib.figure import Figure
 
-    cases = {name: case for name, case in record["cases"].items() if "results" in case}
+    cases = {name: case for name, case in record["cases"].items() if len(case.get("results", ())) > 1}
     figure = Figure(figsize=(9, 1 + 0.55 * len(cases)), layout="constrained")
     axes = figure.subplots()
     for row, case in enumerate(cases.values()):
@@ -46,9 +46,8 @@ def draw(record: Json, path: Path) -> None:
     )
     axes.set(xlim=(0, 110), ylim=(len(cases) - 0.4, -0.6), xlabel="speed, in % of the hardware's limit")
     axes.spines[["top", "right"]].set_visible(False)
-    figure.suptitle(
-        f"Attention, forward + backward: heed and the best peer on {record['device']}", fontsize=10
-    )
+    work = "A training step" if record["benchmark"] == "step" else "Attention, forward + backward"
+    figure.suptitle(f"{work}: heed and the best peer on {record['device']}", fontsize=10)
     with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "heed"}):  # the same file each time
         figure.savefig(path, metadata={"Date": None})
 
@@ -68,7 +67,8 @@ def main() -> None:
     for file in files:
         record = json.loads(file.read_text(encoding="utf-8"))
         text = tables.step(record) if record["benchmark"] == "step" else tables.attention(record)
-        if all("floor" in case for case in record["cases"].values()):
+        cases = record["cases"].values()
+        if all("floor" in case for case in cases) and any(len(case.get("results", ())) > 1 for case in cases):
             chart = options.page.with_name(f"{file.stem}.svg")
             draw(record, chart)
             text = f"![heed and the best peer on each case]({chart.name})\n\n{text}"

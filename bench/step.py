@@ -13,6 +13,7 @@ import sys
 import tempfile
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -30,6 +31,24 @@ class Case:
     device: str = "cuda"
     peers: tuple[str, ...] = ("compiled", "eager")
     precision: str = "bf16"  # heed's, on a GPU
+
+    def needed_work(self) -> dict[str, tuple[float, float]]:
+        """Operations at bf16's rate, and bytes: a product's input is written once and read twice."""
+        s, forecast = self.setting, self.setting.forecast
+        kv_heads, mlp_width = s.qwen or (s.heads, forecast.mlp_width if forecast else 4 * s.width)
+        length = (s.context - forecast.patch) // forecast.stride + 2 if forecast else s.context
+        tokens = s.batch * length * (forecast.series if forecast else 1)
+        columns = 2 * s.width * (s.heads + kv_heads) // s.heads + (3 if s.qwen else 2) * mlp_width
+        in_blocks, in_head = (
+            s.layers * s.width * columns,
+            s.width * (forecast.horizon if forecast else s.vocabulary),
+        )
+        attention = 7 * s.layers * s.width * length * (2 if forecast else 1)
+        operations = tokens * ((3 if self.precision == "fp8" else 6) * in_blocks + 6 * in_head + attention)
+        inputs = (
+            tokens * s.layers * (3 * s.width + mlp_width) * {"fp8": 1, "bf16": 2, "tf32": 4}[self.precision]
+        )
+        return {"ms": (operations, 3 * inputs + ADAMW_BYTES * (in_blocks + in_head))}
 
 
 CASES = {
@@ -82,6 +101,7 @@ CASES |= {
     for name in ("t1", "t4")
 }
 WARM_UP_STEPS = 5
+ADAMW_BYTES = 28  # of a parameter: it reads four numbers and writes three
 
 
 def check_losses(losses: list[float], setting: Setting) -> Result | None:
@@ -170,28 +190,30 @@ def time_heed(case: Case, device: str, train: Path, overrides: list[str], patien
 
 
 @functools.cache
-def warm_twin(case: Case, device: str, peer: str) -> tuple[timing.Work, Result]:
+def warm_twin(setting: Setting, device: str, peer: str) -> tuple[timing.Work, Result]:
     timing.enter(device)
     torch.set_num_threads(usable_cores())
     torch.manual_seed(0)
-    step, parameters = twin.training_step(case.setting, device, compiled=peer == "compiled")
+    step, parameters = twin.training_step(setting, device, compiled=peer == "compiled")
     losses = [step().item() for _ in range(WARM_UP_STEPS)]
     timing.release(device)
     return step, {"parameters": parameters, "first_loss": losses[0]}
 
 
 def warm_up(case: Case, device: str, peer: str) -> None:
-    warm_twin(case, device, peer)
+    warm_twin(case.setting, device, peer)
 
 
 def time_twin(case: Case, device: str, peer: str) -> Result:
-    step, facts = warm_twin(case, device, peer)
-    return check_losses([facts["first_loss"]], case.setting) or {
+    step, facts = warm_twin(case.setting, device, peer)
+    result = check_losses([facts["first_loss"]], case.setting) or {
         "status": "ok",
         "peak_bytes": timing.peak_bytes(step, device),
         "ms": timing.best_ms(step, device, replay_below_ms=math.inf, least_calls=case.steps // 10),
         **facts,
     }
+    timing.release(device)
+    return result
 
 
 def main() -> int:
@@ -207,8 +229,12 @@ def main() -> int:
     names = options.cases or [name for name, case in CASES.items() if case.device == device]
 
     jobs = []
+    cases: dict[str, dict[str, Any]] = {}
     for name in names:
         case = CASES[name]
+        cases[name] = {"description": case.description}
+        if device == "cuda":
+            cases[name]["floor"] = record.floor(case.needed_work(), options)
         run_heed = functools.partial(
             time_heed, case, device, options.train.resolve(), options.set, options.patience
         )
@@ -216,10 +242,8 @@ def main() -> int:
         for peer in case.peers if options.peers is None else options.peers:
             measure = functools.partial(time_twin, case, device, peer)
             warm = functools.partial(warm_up, case, device, peer)
-            jobs.append(Job(name, peer, f"{name} {peer}", measure, warm))
-    results = record.measure(
-        "step", {name: {"description": CASES[name].description} for name in names}, jobs, options
-    )
+            jobs.append(Job(name, peer, f"{case.setting} {peer}", measure, warm))  # one twin for fp8 and bf16
+    results = record.measure("step", cases, jobs, options)
     print(tables.step(results))
     return record.exit_status(results)
 

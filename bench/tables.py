@@ -60,9 +60,10 @@ def step(record: Json) -> str:
         results = case["results"]
         times = [_time(results.get(contender), "ms") for contender in names]
         memory = [_memory(results["heed"]), _memory(results.get(best_peer(results, "ms")))]
-        rows.append([name, case["description"], *times, _times(speed_up(results, "ms")), *memory])
+        floor = milliseconds(case["floor"]["ms"]) if "floor" in case else ""
+        rows.append([name, case["description"], *times, floor, _times(speed_up(results, "ms")), *memory])
     titles = [name if name == "heed" else f"PyTorch {name}" for name in names]
-    header = ["case", "model", *titles, "speed-up", "heed GiB", "PyTorch GiB"]
+    header = ["case", "model", *titles, "floor", "speed-up", "heed GiB", "PyTorch GiB"]
     return _table(f"Milliseconds for a training step ({_conditions(record)}):", header, rows)
 
 

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from multiprocessing.connection import Connection
 from typing import Any
 
-# "status" is ok, missing, refused, wrong or failed. All but ok come with a "reason".
+# "status" is ok, missing, skipped, refused, wrong or failed. All but ok come with a "reason".
 Result = dict[str, Any]
 
 
@@ -20,7 +20,7 @@ class Job:
     contender: str
     process: str  # jobs that name the same one share it
     measure: Callable[[], Result]
-    warm_up: Callable[[], object] | None = None  # for at most one job of a process
+    warm_up: Callable[[], object] | None = None  # one for a process: its last job's
 
 
 def problem(status: str, reason: object) -> Result:

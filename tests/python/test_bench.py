@@ -13,7 +13,7 @@ import torch
 if torch.__version__ < "2.6":
     pytest.skip("the benchmarks need PyTorch 2.6", allow_module_level=True)
 
-from bench import attention, lightning, neighborhood, report, softmax, step, tables, workers
+from bench import attention, lightning, neighborhood, report, softmax, step, tables, twin, workers
 
 TINY = {name: case.shrunk(64) for name, case in softmax.CASES.items()}
 TINY |= {name: lightning.CASES[name].shrunk(16) for name in ("l1-fp32", "l2")}
@@ -64,6 +64,21 @@ def test_the_flex_peer_has_the_right_neighborhoods():
 def test_floors_on_an_h100(name, floor):
     operations, traffic = attention.CASES[name].needed_work()["ms"]
     assert max(operations / 721e9, traffic / 3.03e9) == pytest.approx(floor, rel=0.02)
+
+
+@pytest.mark.parametrize("name", ["t1", "t4"])
+def test_a_steps_floor_counts_the_twins_products(name):
+    from torch.utils.flop_counter import FlopCounterMode
+
+    setting = step.CASES[name].setting
+    with torch.device("meta"), FlopCounterMode(display=False) as counter:
+        model, batch = twin.model_and_batch(setting)
+        model(*batch).backward()
+    counts = {str(op): count for op, count in counter.get_flop_counts()["Global"].items()}
+    causal_attention = 7 * setting.layers * setting.batch * setting.context**2 * setting.width
+    assert (
+        step.CASES[name].needed_work()["ms"][0] == counts["aten.mm"] + counts["aten.addmm"] + causal_attention
+    )
 
 
 @pytest.mark.parametrize(("loss", "is_right"), [(4.2, True), (0.0, False), (9.0, False), (math.nan, False)])
