@@ -7,14 +7,15 @@ data:
   validation: 0.04
   shift: 1
   flip: true
-  workers: 8
+  workers: 12
 model:
   patch: 6
   stride: 2
   layers: 6
-  width: 128
-  heads: 4
+  stages: 2 # 14 × 14 tokens, then 7 × 7 of twice the width
+  width: 96
+  heads: 3
   mlp_width: 256
   attention: {kind: neighborhood, window: 5, bias: relative}
 optimizer: {lr: 2e-3, min_lr: 1e-5, warmup: 400, weight_decay: 0.05}
-train: {epochs: 32, batch: 256, label_smoothing: 0.1, validate_every: 900, checkpoint_every: 900, log_every: 50}
+train: {epochs: 72, batch: 256, label_smoothing: 0.1, validate_every: 900, checkpoint_every: 900, log_every: 50}
