@@ -41,7 +41,8 @@ class Linear {
   friend Var mlp(const Var& x, const Linear& up, ActivationKind activation, const Linear& down,
                  const Pass& pass) {
     const std::optional<Fp8Layer> first = up.in_fp8(pass), second = down.in_fp8(pass);
-    return first && second ? fp8_mlp(x, *first, activation, *second) : down(up(x, activation));
+    if (first && second) return fp8_mlp(x, *first, activation, *second);
+    return mlp(x, *up.weight_, up.bias(), activation, *down.weight_, down.bias());
   }
   DType dtype() const { return weight_->value.dtype(); }
 

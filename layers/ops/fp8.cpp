@@ -1,6 +1,9 @@
 #include "layers/ops/fp8.h"
 
-#include "kernels/fp8.h"
+#include <optional>
+
+#include "core/side_streams.h"
+#include "kernels/fused/activation.h"
 #include "kernels/map.h"
 #include "layers/ops/gradient.h"
 
@@ -13,8 +16,12 @@ struct BothWays {
   Fp8Matrix rows, columns;
 };
 
+// A product that has yet to be launched, as it may be fused with the conversion of its result.
+using Pending = std::optional<Fp8Matmul>;
+
 // `kernel` comes with what says which values to store.
-BothWays quantize(Quantize kernel, const Fp8Layer& layer, Role role, bool with_columns) {
+BothWays quantize(Quantize kernel, const Fp8Layer& layer, Role role, bool with_columns,
+                  const Pending& source = {}) {
   const Device device = kernel.x.device();
   const int64_t height = kernel.x.size(0), width = kernel.width();
   kernel.rows = Tensor::empty({height, width}, DType::u8, device);
@@ -25,12 +32,17 @@ BothWays quantize(Quantize kernel, const Fp8Layer& layer, Role role, bool with_c
   kernel.peak = layer.peaks.select(0, role);
   kernel.expected_peak = layer.expected_peaks.select(0, role);
   if (layer.measures_first) {
+    if (source) launch(*source);
     Quantize trial = kernel;
     trial.column_sums = {};
     launch(trial);
     copy(kernel.expected_peak, kernel.peak);
   }
-  launch(kernel);
+  if (source && !layer.measures_first) {
+    launch(Fp8MatmulQuantize{*source, kernel});
+  } else {
+    launch(kernel);
+  }
   return {{kernel.rows, kernel.unit, kernel.format}, {kernel.columns, kernel.unit, kernel.format}};
 }
 
@@ -39,32 +51,36 @@ struct Product {
   Fp8Layer layer;
   Fp8Matrix input_columns, weight_columns;
 
-  Tensor forward(const Quantize& input) {
+  Fp8Matmul forward(const Quantize& input, const Pending& source = {}) {
     const Tensor& weight = layer.weight.value;
-    const BothWays x = quantize(input, layer, kInput, Tape::is_recording());
+    const BothWays x = quantize(input, layer, kInput, Tape::is_recording(), source);
     const BothWays w = quantize({.x = weight}, layer, kWeight, Tape::is_recording());
     input_columns = x.columns;
     weight_columns = w.columns;
-    Tensor out = Tensor::empty({input.x.size(0), weight.size(0)}, weight.dtype(), weight.device());
-    launch(Fp8Matmul{out, x.rows, w.rows, layer.bias.value});
-    return out;
+    const Tensor out = Tensor::empty({input.x.size(0), weight.size(0)}, weight.dtype(), weight.device());
+    return {out, x.rows, w.rows, layer.bias.value};
   }
 
-  // Adds to the parameters' gradients, and returns the input's.
-  Tensor backward(Quantize gradient) const {
+  // Adds to the parameters' gradients, and returns the product for the input's.
+  Fp8Matmul backward(Quantize gradient, const Pending& source = {}) const {
     gradient.column_sums = gradient_accumulator(layer.bias.grad);
-    const BothWays dy = quantize(gradient, layer, kGradient, true);
+    const BothWays dy = quantize(gradient, layer, kGradient, true, source);
     add_gradient(layer.bias.grad, gradient.column_sums);
     if (const Tensor d_weight = gradient_accumulator(layer.weight.grad)) {
-      launch(Fp8Matmul{.out = d_weight, .a = dy.columns, .b = input_columns, .accumulate = true});
+      const Fp8Matmul product = {.out = d_weight, .a = dy.columns, .b = input_columns, .accumulate = true};
+      add_aside(d_weight, [product] { launch(product); });
       add_gradient(layer.weight.grad, d_weight);
     }
-    Tensor dx =
+    const Tensor dx =
         Tensor::empty({gradient.x.size(0), layer.weight.size(1)}, gradient.x.dtype(), gradient.x.device());
-    launch(Fp8Matmul{dx, dy.rows, weight_columns});
-    return dx;
+    return {dx, dy.rows, weight_columns};
   }
 };
+
+Tensor result_of(const Fp8Matmul& product) {
+  launch(product);
+  return product.out;
+}
 
 Tensor as_matrix(const Tensor& x) { return contiguous(x).view({rows_of(x), x.size(-1)}); }
 
@@ -72,23 +88,24 @@ Tensor as_matrix(const Tensor& x) { return contiguous(x).view({rows_of(x), x.siz
 
 Var fp8_linear(const Var& x, const Fp8Layer& layer) {
   Product product = {layer};
-  const Tensor out = product.forward({.x = as_matrix(x.value)});
+  const Tensor out = result_of(product.forward({.x = as_matrix(x.value)}));
   return record(out.view(with_width(x.shape(), out.size(1))), {x.grad, layer.weight.grad, layer.bias.grad},
                 [product, shape = x.shape(), x_grad = x.grad](const Tensor& dy) {
-                  add_gradient(x_grad, product.backward({.x = as_matrix(dy)}).view(shape));
+                  add_gradient(x_grad, result_of(product.backward({.x = as_matrix(dy)})).view(shape));
                 });
 }
 
 Var fp8_mlp(const Var& x, const Fp8Layer& up, ActivationKind activation, const Fp8Layer& down) {
   Product first = {up}, second = {down};
-  const Tensor hidden = first.forward({.x = as_matrix(x.value)});
-  const Tensor out = second.forward({.x = hidden, .activation = activation});
+  const Fp8Matmul widening = first.forward({.x = as_matrix(x.value)});
+  const Tensor hidden = widening.out;
+  const Tensor out = result_of(second.forward({.x = hidden, .activation = activation}, widening));
   return record(out.view(with_width(x.shape(), out.size(1))),
                 {x.grad, up.weight.grad, up.bias.grad, down.weight.grad, down.bias.grad},
                 [=, shape = x.shape(), x_grad = x.grad](const Tensor& dy) {
-                  const Tensor d_activation = second.backward({.x = as_matrix(dy)});
-                  const Tensor dx =
-                      first.backward({.x = hidden, .activation = activation, .d_out = d_activation});
+                  const Fp8Matmul back = second.backward({.x = as_matrix(dy)});
+                  const Tensor dx = result_of(
+                      first.backward({.x = hidden, .activation = activation, .d_out = back.out}, back));
                   add_gradient(x_grad, dx.view(shape));
                 });
 }

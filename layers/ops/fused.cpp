@@ -3,8 +3,8 @@
 #include <utility>
 
 #include "core/side_streams.h"
+#include "kernels/fused/activation.h"
 #include "kernels/map.h"
-#include "kernels/matmul.h"
 #include "kernels/rotary.h"
 #include "kernels/sum.h"
 #include "layers/ops/gradient.h"
@@ -14,46 +14,107 @@ namespace {
 
 Tensor contiguous_or_none(const Tensor& x) { return x ? contiguous(x) : x; }
 
-}  // namespace
+// A linear layer and the matrix of rows that it was given.
+struct Product {
+  Tensor input;
+  Var weight, bias;
 
-Var linear(const Var& x, const Var& weight, const Var& bias, std::optional<ActivationKind> activation) {
-  require(x.value.rank() >= 1 && weight.value.rank() == 2 && weight.size(1) == x.size(-1),
-          "linear: ", x.value, " does not fit a weight of ", weight.value);
-  const int64_t rows = rows_of(x.value);
-  const Tensor input = reshape(x.value, {rows, x.size(-1)});
-  Tensor out = Tensor::empty({rows, weight.size(0)}, input.dtype(), input.device());
-  launch(Matmul{
-      .out = out, .a = input, .b = weight.value.transpose(0, 1), .bias = contiguous_or_none(bias.value)});
-  Tensor before_activation;
-  if (activation) {
-    before_activation = out;
-    out =
-        Tensor::empty({rows, weight.size(0) / inputs_per_output(*activation)}, input.dtype(), input.device());
-    launch(Activate{out, before_activation, *activation});
+  Matmul forward() const {
+    return {.out = Tensor::empty({input.size(0), weight.size(0)}, input.dtype(), input.device()),
+            .a = input,
+            .b = weight.value.transpose(0, 1),
+            .bias = contiguous_or_none(bias.value)};
   }
 
-  const auto backward = [=, flat = out.shape(), x_grad = x.grad,
-                         bias_grad = bias.grad](const Tensor& arrived) {
-    Tensor dy = contiguous(arrived).view(flat);
-    const Tensor d_bias = gradient_accumulator(bias_grad);
-    if (activation) {
-      const Tensor d_activation = std::exchange(dy, empty_like(before_activation));
-      launch(ActivateBackward{dy, d_bias, d_activation, before_activation, *activation});
-    } else if (d_bias) {
-      add_column_sums(d_bias, dy);
-    }
-    add_gradient(bias_grad, d_bias);
+  // Returns the activation's input and result.
+  Activate run_with(ActivationKind kind) const {
+    const Matmul product = forward();
+    const Shape shape = {input.size(0), weight.size(0) / inputs_per_output(kind)};
+    const Activate next = {Tensor::empty(shape, input.dtype(), input.device()), product.out, kind};
+    launch(MatmulActivate{product, next});
+    return next;
+  }
+
+  void add_bias_gradient(const Tensor& dy) const {
+    const Tensor d_bias = gradient_accumulator(bias.grad);
+    if (d_bias) add_column_sums(d_bias, dy);
+    add_gradient(bias.grad, d_bias);
+  }
+
+  void add_weight_gradient(const Tensor& dy) const {
     if (const Tensor d_weight = gradient_accumulator(weight.grad)) {
       const Matmul product = {.out = d_weight, .a = dy.transpose(0, 1), .b = input, .accumulate = true};
       add_aside(d_weight, [product] { launch(product); });
       add_gradient(weight.grad, d_weight);
     }
-    if (!x_grad) return;
-    const Tensor dx = empty_like(input);
-    launch(Matmul{.out = dx, .a = dy, .b = weight.value});
-    add_gradient(x_grad, dx.view(x_grad->shape));
+  }
+
+  Matmul backward(const Tensor& dy) const { return {.out = empty_like(input), .a = dy, .b = weight.value}; }
+
+  void add_input_gradient(const GradientPtr& grad, const Tensor& dy) const {
+    if (!grad) return;
+    const Matmul product = backward(dy);
+    launch(product);
+    add_gradient(grad, product.out.view(grad->shape));
+  }
+};
+
+Product product_of(const Tensor& x, const Var& weight, const Var& bias) {
+  require(x.rank() >= 1 && weight.value.rank() == 2 && weight.size(1) == x.size(-1), "linear: ", x,
+          " does not fit a weight of ", weight.value);
+  return {reshape(x, {rows_of(x), x.size(-1)}), weight, bias};
+}
+
+}  // namespace
+
+Var linear(const Var& x, const Var& weight, const Var& bias, std::optional<ActivationKind> activation) {
+  const Product layer = product_of(x.value, weight, bias);
+  Tensor out, hidden;
+  if (activation) {
+    const Activate done = layer.run_with(*activation);
+    out = done.out, hidden = done.x;
+  } else {
+    const Matmul product = layer.forward();
+    launch(product);
+    out = product.out;
+  }
+  const auto backward = [layer, activation, hidden, flat = out.shape(),
+                         x_grad = x.grad](const Tensor& arrived) {
+    Tensor dy = contiguous(arrived).view(flat);
+    if (activation) {
+      const Tensor d_bias = gradient_accumulator(layer.bias.grad);
+      const Tensor d_activation = std::exchange(dy, empty_like(hidden));
+      launch(ActivateBackward{dy, d_bias, d_activation, hidden, *activation});
+      add_gradient(layer.bias.grad, d_bias);
+    } else {
+      layer.add_bias_gradient(dy);
+    }
+    layer.add_weight_gradient(dy);
+    layer.add_input_gradient(x_grad, dy);
   };
   return record(out.view(with_width(x.shape(), out.size(1))), {x.grad, weight.grad, bias.grad}, backward);
+}
+
+Var mlp(const Var& x, const Var& up_weight, const Var& up_bias, ActivationKind activation,
+        const Var& down_weight, const Var& down_bias) {
+  const Product up = product_of(x.value, up_weight, up_bias);
+  const Activate middle = up.run_with(activation);
+  const Product down = product_of(middle.out, down_weight, down_bias);
+  const Matmul last = down.forward();
+  launch(last);
+  const auto backward = [up, middle, down, flat = last.out.shape(), x_grad = x.grad](const Tensor& arrived) {
+    const Tensor dy = contiguous(arrived).view(flat);
+    down.add_bias_gradient(dy);
+    down.add_weight_gradient(dy);
+    const Tensor d_hidden = empty_like(middle.x), d_bias = gradient_accumulator(up.bias.grad);
+    const Matmul product = down.backward(dy);
+    launch(MatmulActivateBackward{product, {d_hidden, d_bias, product.out, middle.x, middle.kind}});
+    add_gradient(up.bias.grad, d_bias);
+    up.add_weight_gradient(d_hidden);
+    up.add_input_gradient(x_grad, d_hidden);
+  };
+  return record(last.out.view(with_width(x.shape(), last.out.size(1))),
+                {x.grad, up_weight.grad, up_bias.grad, down_weight.grad, down_bias.grad}, backward);
 }
 
 Normalized add_norm(const Var& residual, const Var& branch, const Var& weight, const Var& bias, NormKind kind,

@@ -14,6 +14,10 @@ namespace heed {
 // activation(x · weightᵀ + bias), for a weight of [outputs, inputs]. The bias is optional.
 Var linear(const Var& x, const Var& weight, const Var& bias, std::optional<ActivationKind> activation = {});
 
+// Two such layers with the activation between them, whose gradient can then join the second one's product.
+Var mlp(const Var& x, const Var& up_weight, const Var& up_bias, ActivationKind activation,
+        const Var& down_weight, const Var& down_bias);
+
 struct Normalized {
   Var sum;  // residual + dropout(branch)
   Var out;  // its norm
@@ -24,7 +28,7 @@ Normalized add_norm(const Var& residual, const Var& branch, const Var& weight, c
                     const Dropout& dropout = {}, float epsilon = 1e-5F);
 
 // cross_entropy(linear(x, weight), targets), with the logits of only `chunk_rows` rows at a time.
-// By default those take at most 1 GiB on a GPU and 64 MiB on the CPU.
+// By default those take at most 1.25 GiB on a GPU and 64 MiB on the CPU.
 Var linear_cross_entropy(const Var& x, const Var& weight, const Tensor& targets, int64_t chunk_rows = 0);
 
 // Rotary positions, as kernels/rotary.h defines them.

@@ -1,5 +1,7 @@
 #include <algorithm>
+#include <bit>
 
+#include "kernels/fused/loss.h"
 #include "kernels/map.h"
 #include "kernels/matmul.h"
 #include "kernels/softmax.h"
@@ -38,12 +40,12 @@ Tensor with_padded_rows(const Tensor& weight) {
   return padded;
 }
 
-// Equal chunks, as large as a budget allows: small ones would leave the matrix products short of work.
+// Equal chunks, as large as a budget allows: small ones would leave the matrix products short of work. Their
+// number is a power of two, which cuts the usual batches into whole tiles.
 int64_t rows_per_chunk(int64_t rows, const Tensor& weight) {
-  const int64_t budget = weight.device() == Device::cpu ? int64_t{64} << 20 : int64_t{1} << 30;
-  const int64_t chunks =
-      std::max<int64_t>(1, ceil_div(rows * weight.size(0) * size_of(weight.dtype()), budget));
-  return round_up(ceil_div(rows, chunks), 8);
+  const int64_t budget = int64_t{weight.device() == Device::cpu ? 64 : 1280} << 20;
+  const int64_t least = ceil_div(rows * weight.size(0) * size_of(weight.dtype()), budget);
+  return round_up(ceil_div(rows, static_cast<int64_t>(std::bit_ceil(static_cast<uint64_t>(least)))), 8);
 }
 
 }  // namespace
@@ -80,19 +82,35 @@ Var linear_cross_entropy(const Var& x, const Var& weight, const Tensor& targets,
   const Tensor d_weight = with_gradients ? Tensor::empty(padded.shape(), DType::f32, device) : Tensor();
   const Tensor losses = Tensor::empty({rows}, DType::f32, device);
   const Tensor buffer = Tensor::empty({chunk, padded.size(0)}, inputs.dtype(), device);
+  const bool is_fused = MatmulCrossEntropy{.x = inputs.slice(0, 0, chunk), .weight = padded}.is_fused();
+  const Tensor factors = is_fused ? Tensor::empty({rows, 1}, DType::f32, device) : Tensor();
   for (int64_t begin = 0; begin < rows; begin += chunk) {
     const int64_t end = std::min(begin + chunk, rows);
     const auto part = [&](const Tensor& whole) { return whole.slice(0, begin, end); };
     const Tensor logits = buffer.slice(0, 0, end - begin);
-    launch(Matmul{.out = logits, .a = part(inputs), .b = padded.transpose(0, 1)});
-    launch(CrossEntropy{part(losses), logits, part(wanted), classes, with_gradients});
+    Tensor input = part(inputs);
+    if (is_fused) {
+      launch(MatmulCrossEntropy{part(losses), logits, part(factors), input, padded, part(wanted), classes});
+    } else {
+      launch(Matmul{.out = logits, .a = input, .b = padded.transpose(0, 1)});
+      launch(CrossEntropy{part(losses), logits, part(wanted), classes, with_gradients});
+    }
     if (!with_gradients) continue;
+    // The rows' factors are applied to the narrow matrices: to the input here, and to dx in backward.
+    if (is_fused) {
+      input = empty_like(input);
+      launch(Map{.op = MapOp::multiply, .out = input, .a = part(inputs), .b = part(factors)});
+    }
     launch(Matmul{.out = part(dx), .a = logits, .b = padded});
-    launch(Matmul{.out = d_weight, .a = logits.transpose(0, 1), .b = part(inputs), .accumulate = begin > 0});
+    launch(Matmul{.out = d_weight, .a = logits.transpose(0, 1), .b = input, .accumulate = begin > 0});
   }
   return record(sum_to(losses, {}), {x.grad, weight.grad},
                 [=, x_grad = x.grad, weight_grad = weight.grad](const Tensor& dy) {
-                  if (x_grad) add_scaled(x_grad, dx.view(x_grad->shape), dy);
+                  if (x_grad) {
+                    const Shape& shape = x_grad->shape;
+                    add_scaled(x_grad, dx.view(shape),
+                               factors ? map(MapOp::multiply, factors.view(with_width(shape, 1)), dy) : dy);
+                  }
                   add_scaled(weight_grad, d_weight.slice(0, 0, classes), dy);
                 });
 }

@@ -2,6 +2,7 @@
 
 #include <numeric>
 
+#include "kernels/fused/activation.h"
 #include "support/tensors.h"
 
 namespace heed::test {
@@ -28,9 +29,9 @@ double nearest(Fp8 format, double value) {
 
 Values values_in(const Fp8Matrix& matrix) {
   const double unit = values_of(matrix.unit)[0];
-  Values values;
-  for (const uint8_t code : matrix.bytes.to_vector<uint8_t>())
-    values.push_back(value_of(matrix.format, code) * unit);
+  Values table, values;
+  for (int code = 0; code < 256; ++code) table.push_back(value_of(matrix.format, code) * unit);
+  for (const uint8_t code : matrix.bytes.to_vector<uint8_t>()) values.push_back(table[code]);
   return values;
 }
 
@@ -38,34 +39,37 @@ class Fp8Kernels : public OnEachDevice {
  protected:
   static DType dtype() { return device() == Device::cpu ? DType::f32 : DType::bf16; }
 
-  static Quantize quantized(Quantize k, float expected_peak) {
+  static Quantize quantized(Quantize k, float expected_peak, const Fp8Matmul* source = nullptr) {
     const int64_t padded = round_up(k.x.size(0), 16);
     k.rows = full({k.x.size(0), k.width()}, 0x7f, DType::u8, device());  // NaN, like the next
     k.columns = full({k.width(), padded}, 0x7f, DType::u8, device());
     k.unit = poisoned({}, DType::f32, device());
     k.peak = full({}, 0x1p-20F, DType::f32, device());
     k.expected_peak = full({}, expected_peak, DType::f32, device());
-    launch(k);
+    source != nullptr ? launch(Fp8MatmulQuantize{*source, k}) : launch(k);
     return k;
   }
 
-  static void expect_stored(Quantize k, const Values& expected) {
+  // A `source` rounds the values on their way.
+  static void expect_stored(Quantize k, const Values& expected, const Fp8Matmul* source = nullptr) {
     const int64_t height = k.x.size(0), width = k.width();
-    k.column_sums = full({width}, 1, DType::f32, device());
+    const double tolerance = rounding_tolerance(source != nullptr ? dtype() : DType::f32);
+    if (source == nullptr || k.d_out) k.column_sums = full({width}, 1, DType::f32, device());
     const double peak = std::abs(std::ranges::max(expected, {}, [](double x) { return std::abs(x); }));
-    k = quantized(k, static_cast<float>(peak));
-    EXPECT_TRUE(is_close(values_of(k.peak), {peak}, 1e-5));
+    k = quantized(k, static_cast<float>(peak), source);
+    EXPECT_TRUE(is_close(values_of(k.peak), {peak}, tolerance));
     const Values rows = values_in({k.rows, k.unit, k.format}),
                  columns = values_in({k.columns, k.unit, k.format});
     const double half_step = k.format == Fp8::e4m3 ? 0x1p-4 : 0x1p-3;
     Values sums(width, 1), turned(columns.size(), 0);
     for (int64_t i = 0; i < height * width; ++i) {
-      ASSERT_NEAR(rows[i], expected[i], half_step * std::abs(expected[i]) + 1e-5 * peak) << "element " << i;
+      ASSERT_NEAR(rows[i], expected[i], half_step * std::abs(expected[i]) + tolerance * peak)
+          << "element " << i;
       sums[i % width] += expected[i];
       turned[i % width * k.columns.size(1) + i / width] = rows[i];
     }
     EXPECT_EQ(columns, turned);
-    EXPECT_TRUE(is_close(k.column_sums, sums));
+    EXPECT_TRUE(!k.column_sums || is_close(values_of(k.column_sums), sums, tolerance));
   }
 };
 
@@ -142,6 +146,45 @@ TEST_P(Fp8Kernels, MultiplyWithABiasOrIntoASum) {
       // Tensor cores add fp8 products with fewer bits than fp32 has, but more than bf16.
       EXPECT_TRUE(is_close(values_of(out), expected, rounding_tolerance(dtype()))) << rows << " rows";
     }
+  }
+}
+
+// On a GPU the shapes are those of fused_test.cpp.
+TEST_P(Fp8Kernels, StoreTheActivationOfAProductAndItsGradient) {
+  if (device() == Device::cuda && gpu_info().arch < 89) GTEST_SKIP() << "this GPU has no fp8";
+  const int64_t side = device() == Device::cpu ? 32 : 2112, depth = 400;
+  const auto factor = [&](int64_t rows, Fp8 format, float deviation) {
+    const Tensor x =
+        random_tensor({rows, depth}, dtype(), device(), rows + static_cast<int>(format), deviation);
+    const Quantize k = quantized({.format = format, .x = x}, 5 * deviation);
+    return Fp8Matrix{k.rows, k.unit, format};
+  };
+  const auto exact = [](const Tensor& t) { return t ? cast(t.to(Device::cpu), DType::f32) : t; };
+  const auto exact_product = [&](const Fp8Matmul& k) {
+    const auto on_cpu = [&](const Fp8Matrix& m) {
+      return Fp8Matrix{m.bytes.to(Device::cpu), exact(m.unit), m.format};
+    };
+    Tensor out = Tensor::empty(k.out.shape(), DType::f32, Device::cpu);
+    launch(Fp8Matmul{out, on_cpu(k.a), on_cpu(k.b), exact(k.bias)});
+    return out;
+  };
+  for (const ActivationKind kind : {ActivationKind::gelu, ActivationKind::swiglu}) {
+    SCOPED_TRACE(static_cast<int>(kind));
+    const int64_t rows = side + 64, width = side * inputs_per_output(kind);
+    const Tensor hidden = poisoned({rows, width}, dtype(), device());
+    const Fp8Matmul up = {hidden, factor(rows, Fp8::e4m3, 1), factor(width, Fp8::e4m3, 0.1F),
+                          random_tensor({width}, dtype(), device(), 1)};
+    const Tensor true_hidden = exact_product(up), out = Tensor::empty({rows, side}, DType::f32, Device::cpu);
+    launch(Activate{out, true_hidden, kind});
+    expect_stored({.x = hidden, .activation = kind}, values_of(out), &up);
+    EXPECT_TRUE(is_close(hidden, values_of(true_hidden)));
+
+    const Fp8Matmul back = {poisoned({rows, side}, dtype(), device()), factor(rows, Fp8::e5m2, 3),
+                            factor(side, Fp8::e4m3, 0.1F)};
+    const Tensor dx = empty_like(true_hidden);
+    launch(ActivateBackward{dx, {}, exact_product(back), exact(hidden), kind});
+    expect_stored({.format = Fp8::e5m2, .x = hidden, .activation = kind, .d_out = back.out}, values_of(dx),
+                  &back);
   }
 }
 

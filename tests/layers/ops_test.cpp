@@ -94,6 +94,15 @@ TEST_P(Ops, Linear) {
                        [](const Inputs& x) { return linear(x[0], x[1], {}, ActivationKind::swiglu); }));
 }
 
+TEST_P(Ops, Mlp) {
+  EXPECT_TRUE(is_right({{2, 3, 4}, {6, 4}, {6}, {5, 6}, {5}}, [](const Inputs& x) {
+    return mlp(x[0], x[1], x[2], ActivationKind::gelu, x[3], x[4]);
+  }));
+  EXPECT_TRUE(is_right({{3, 4}, {6, 4}, {4, 3}}, [](const Inputs& x) {
+    return mlp(x[0], x[1], {}, ActivationKind::swiglu, x[2], {});
+  }));
+}
+
 TEST_P(Ops, AddNorm) {
   EXPECT_TRUE(is_right({{3, 6}, {3, 6}, {6}, {6}}, [](const Inputs& x) {
     const Normalized y = add_norm(x[0], x[1], x[2], x[3], NormKind::layer, some_dropout());
@@ -115,6 +124,31 @@ TEST_P(Ops, LinearCrossEntropyEqualsItsTwoHalves) {
   const Values expected = values_of(cross_entropy(linear(x, weight, {}), ids(targets, {6})).value);
   for (const int64_t chunk : {0, 1, 4})
     EXPECT_TRUE(is_close(linear_cross_entropy(x, weight, ids(targets, {6}), chunk).value, expected));
+}
+
+// On a GPU the first two chunks are large enough for Hopper's fused kernel, and the classes need padding.
+TEST_P(Ops, LinearCrossEntropyOfManyClassesHasTheGradientsOfItsHalves) {
+  const bool is_cpu = device() == Device::cpu;
+  const int64_t chunk = is_cpu ? 8 : 2120, rows = 2 * chunk + 5, classes = chunk + 3;
+  const DType dtype = is_cpu ? DType::f32 : DType::bf16;
+  std::vector<int32_t> targets(rows);
+  for (int64_t i = 0; i < rows; ++i) targets[i] = static_cast<int32_t>(i * 5 % (classes + 1) - 1);
+  const auto results = [&](bool is_one_op) {
+    const auto input = [&](int64_t height, unsigned seed, float deviation) {
+      const Tensor values = random_tensor({height, 24}, dtype, device(), seed, deviation);
+      return Var::with_gradient(is_one_op ? values : cast(values, DType::f32));
+    };
+    const Var x = input(rows, 1, 1), weight = input(classes, 2, 0.2F);
+    const Tensor wanted = ids(targets, {rows});
+    Tape tape;
+    const Var loss = is_one_op ? linear_cross_entropy(x, weight, wanted, chunk)
+                               : cross_entropy(linear(x, weight, {}), wanted);
+    tape.backward(loss, full({}, 3, DType::f32, device()));
+    return std::vector{values_of(loss.value), values_of(x.grad->sum), values_of(weight.grad->sum)};
+  };
+  const std::vector<Values> actual = results(true), expected = results(false);
+  for (size_t i = 0; i < actual.size(); ++i)
+    EXPECT_TRUE(is_close(actual[i], expected[i], rounding_tolerance(dtype))) << i;
 }
 
 TEST_P(Ops, Rotate) {

@@ -13,6 +13,8 @@
 #include "kernels/attention/softmax/attention.h"
 #include "kernels/embedding.h"
 #include "kernels/fp8.h"
+#include "kernels/fused/activation.h"
+#include "kernels/fused/loss.h"
 #include "kernels/generate.h"
 #include "kernels/map.h"
 #include "kernels/matmul.h"
@@ -106,6 +108,17 @@ Work of(const AddNormBackward& k) { return moving({k.d_residual, k.d_branch, k.d
 Work of(const Softmax& k) { return moving({k.out, k.x}); }
 Work of(const SoftmaxBackward& k) { return moving({k.dx, k.d_out, k.out}); }
 Work of(const CrossEntropy& k) { return moving({k.logits, only_if(k.gradient, k.logits)}); }
+// The product's result reaches memory once in forward, and never in backward.
+template <class Kernel>
+Work fused(const Kernel& k, bool is_backward) {
+  Work work = of(k.product);
+  work.bytes += of(k.next).bytes - (is_backward ? 2 : 1) * moving({k.product.out}).bytes;
+  return work;
+}
+Work of(const MatmulActivate& k) { return fused(k, false); }
+Work of(const MatmulActivateBackward& k) { return fused(k, true); }
+Work of(const Fp8MatmulQuantize& k) { return fused(k, static_cast<bool>(k.next.d_out)); }
+Work of(const MatmulCrossEntropy& k) { return of(Matmul{k.d_logits, k.x, k.weight.transpose(0, 1)}); }
 Work of(const Embed& k) { return moving({k.out, k.out}); }
 Work of(const EmbedBackward& k) { return moving({k.d_out, k.d_out}); }
 Work of(const AdamW& k) {
@@ -124,10 +137,10 @@ Work of_any(const std::type_info& kind, const void* kernel) {
 
 Work work_of(const std::type_info& kind, const void* kernel) {
   Work work =
-      of_any<Matmul, Fp8Matmul, Quantize, AttentionForward, AttentionBackward, NeighborhoodForward,
-             NeighborhoodBackward, Scans, Map, Sum, Generate, Rotate, Activate, ActivateBackward, AddNorm,
-             AddNormBackward, Softmax, SoftmaxBackward, CrossEntropy, Embed, EmbedBackward, AdamW>(kind,
-                                                                                                   kernel);
+      of_any<Matmul, MatmulActivate, MatmulActivateBackward, MatmulCrossEntropy, Fp8MatmulQuantize, Fp8Matmul,
+             Quantize, AttentionForward, AttentionBackward, NeighborhoodForward, NeighborhoodBackward, Scans,
+             Map, Sum, Generate, Rotate, Activate, ActivateBackward, AddNorm, AddNormBackward, Softmax,
+             SoftmaxBackward, CrossEntropy, Embed, EmbedBackward, AdamW>(kind, kernel);
   const std::unique_ptr<char, void (*)(void*)> spelled(
       abi::__cxa_demangle(kind.name(), nullptr, nullptr, nullptr), std::free);
   const std::string name = spelled ? spelled.get() : kind.name();

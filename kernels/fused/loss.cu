@@ -1,0 +1,149 @@
+// Exponentials are taken relative to the target's logit, which one dot product gives beforehand. If those of
+// the other classes add up to s, the loss is log(1 + s), the target's entry is -s and the factor is 1 / (1 +
+// s).
+#include "kernels/fused/loss.h"
+#include "kernels/fused/product.cuh"
+
+namespace heed {
+namespace hopper {
+namespace {
+
+constexpr float kLog2E = 1.44269504F;
+constexpr float kLargestSum = 0x1p80F;  // a loss of 55: its factor must leave room for x in bf16
+
+struct Logits {
+  float *losses, *factors;
+  BFloat16* out;
+  const BFloat16 *x, *weight;
+  const int32_t* targets;
+  float* offsets;       // of each row's exponents, to the base 2
+  float* partial_sums;  // [rows, parts]
+  int rows, inputs, width, classes, parts;
+
+  HEED_DEVICE bool is_class(int target) const { return target >= 0 && target < classes; }
+
+  // By a warp, and rounded as the product's results are.
+  HEED_DEVICE float logit(int64_t row, int64_t column) const {
+    float sum = 0;
+    for (int i = lane() * kPack; i < inputs; i += 32 * kPack) {
+      Pack a, b;
+      load(a, x + row * inputs + i, kPack);
+      load(b, weight + column * inputs + i, kPack);
+      unrolled<kPack>([&](int j) { sum += a[j] * b[j]; });
+    }
+    return static_cast<float>(BFloat16(reduce_row(sum, Plus())));
+  }
+
+  // The epilogue. Eight lanes share a row.
+  template <class Each>
+  HEED_DEVICE void run(int warp, const Each& each) const {
+    each([&](const Results& results, Corner at) {
+      int wanted[4];
+      float shifts[4];
+      unrolled<4>([&](int i) {
+        const int row = min(at.row + 16 * warp + 4 * i + lane() / 8, rows - 1);
+        wanted[i] = __ldg(targets + row), shifts[i] = __ldg(offsets + row);
+      });
+      unrolled<4>([&](int i) {
+        const int own = 16 * warp + 4 * i + lane() / 8;
+        const int64_t row = at.row + own;
+        float sum = 0;
+        unrolled<kProductColumns / kPanel>([&](int panel) {
+          const int within = panel * kPanel + lane() % 8 * kPack, column = at.column + within;
+          Pack values;
+          read_results(values, results.address(own, within));
+          for (float& value : values) value = exp2f(value * kLog2E + shifts[i]);
+          if (column + kPack > classes || static_cast<unsigned>(wanted[i] - column) < kPack) {
+            unrolled<kPack>([&](int j) {
+              if (column + j >= classes || column + j == wanted[i]) values[j] = 0;
+            });
+          }
+          for (const float value : values) sum += value;
+          if (row < rows && column < width) write_pack(out + row * width + column, values);
+        });
+        for (int lanes = 4; lanes > 0; lanes /= 2) sum += exchange(sum, lanes);
+        if (row < rows && lane() % 8 == 0) partial_sums[row * parts + at.column / kProductColumns] = sum;
+      });
+    });
+  }
+
+  // For a row whose exponentials are too large, a warp computes the logits again, and returns the loss.
+  __device__ float start_over(int64_t row, int target) const {
+    BFloat16* const line = out + row * width;
+    float largest = -kInfinity, sum = 0;
+    for (int column = 0; column < classes; ++column) {
+      const float value = logit(row, column);
+      largest = fmaxf(largest, value);
+      if (column % 32 == lane()) line[column] = BFloat16(value);
+    }
+    const auto share = [&](int column) { return __expf(static_cast<float>(line[column]) - largest); };
+    for (int column = lane(); column < classes; column += 32) sum += share(column);
+    sum = reduce_row(sum, Plus());
+    for (int column = lane(); column < classes; column += 32)
+      line[column] = BFloat16(share(column) / sum - (column == target));
+    return logf(sum) + (largest - logit(row, target));
+  }
+};
+
+// In both of these, a warp owns a row.
+__global__ void find_offsets(const Logits p) {
+  const int64_t row = row_index();
+  if (row >= p.rows) return;
+  const int target = p.targets[row];
+  p.offsets[row] = p.is_class(target) ? -kLog2E * p.logit(row, target) : -kInfinity;
+}
+
+__global__ void finish_losses(const Logits p) {
+  const int64_t row = row_index();
+  if (row >= p.rows) return;
+  const int target = p.targets[row];
+  float others = 0;
+  for (int part = lane(); part < p.parts; part += 32) others += p.partial_sums[row * p.parts + part];
+  others = reduce_row(others, Plus());
+  float loss = log1pf(others), factor = 1 / (1 + others);
+  if (!p.is_class(target)) {
+    loss = target < 0 ? 0 : nanf(""), factor = 0;
+  } else if (others > kLargestSum) {
+    loss = p.start_over(row, target), factor = 1;
+  } else if (lane() == 0) {
+    p.out[row * p.width + target] = BFloat16(-others);
+  }
+  if (lane() == 0) p.losses[row] = loss, p.factors[row] = factor;
+}
+
+}  // namespace
+}  // namespace hopper
+
+using namespace hopper;
+
+bool MatmulCrossEntropy::suits_gpu() const {
+  return x.dtype() == DType::bf16 && weight.is_contiguous() && weight.size(0) % kPack == 0 &&
+         Factors::suit(x, weight);
+}
+
+void MatmulCrossEntropy::cuda() const {
+  if (!suits_gpu() || !Strided(d_logits).has_aligned_rows()) return launch_apart();
+  const Factors product(x, weight);
+  const int64_t rows = x.size(0);
+  const Tensor offsets = Tensor::empty({rows}, DType::f32, Device::cuda);
+  const Tensor partial = Tensor::empty({rows, product.across}, DType::f32, Device::cuda);
+  const Logits logits = {losses.data<float>(),
+                         factors.data<float>(),
+                         d_logits.data<BFloat16>(),
+                         x.data<BFloat16>(),
+                         weight.data<BFloat16>(),
+                         targets.data<int32_t>(),
+                         offsets.data<float>(),
+                         partial.data<float>(),
+                         static_cast<int>(rows),
+                         static_cast<int>(x.size(1)),
+                         static_cast<int>(weight.size(0)),
+                         static_cast<int>(classes),
+                         product.across};
+  const Grid warps = grid_of_rows(rows, row_block(32, 32));
+  start("cross-entropy", find_offsets, warps, logits);
+  start_fused_product<Terms::along>(product, logits);
+  start("cross-entropy", finish_losses, warps, logits);
+}
+
+}  // namespace heed

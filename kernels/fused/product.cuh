@@ -1,0 +1,231 @@
+// A matrix product for sm_90a, whose results pass through shared memory to an epilogue. A block has five
+// warpgroups: one feeds, two multiply 64 × 256 results each, and two work on the previous results meanwhile.
+// The two blocks of a cluster lie one above the other, and each loads half of their right factor for both.
+#pragma once
+
+#include "kernels/attention/softmax/hopper_ptx.cuh"
+
+namespace heed::hopper {
+
+inline constexpr int kProductRows = 2 * kGroupRows, kProductColumns = 256;
+inline constexpr int kPanel = 64;  // 16-bit terms of a step, and columns of a panel
+
+// Results rounded to bf16, as a separate product would store them.
+using Results = Tile<kGroupRows, kProductColumns>;
+
+// In bf16 the terms run along the right factor's stored rows, or down them. fp8 names the left factor's
+// format.
+enum class Terms { along, down, e4m3, e5m2 };
+
+// The corner of a warpgroup's results.
+struct Corner {
+  int row, column;
+};
+
+struct Factors {
+  TileMap left, right;
+  int steps;
+  int down, across;  // clusters' tiles
+  int band;          // tiles down that are finished together, so that their factors stay in L2
+  int width, second_half;
+
+  // Both are [rows, terms] matrices, of bf16 or of bytes. With `paired`, a tile takes half of its columns
+  // from the first half of `b`, and the rest from the same place in the second.
+  Factors(const Tensor& a, const Tensor& b, bool paired = false);
+
+  // Whether this GPU runs the kernel on such factors, and they keep it busy.
+  static bool suit(const Tensor& a, const Tensor& b);
+
+  __host__ __device__ int tiles() const { return down * across; }
+
+  HEED_DEVICE Corner corner(int tile) const {
+    const int top = tile / (band * across) * band, within = tile - top * across,
+              height = min(band, down - top);
+    return {(2 * (top + within % height) + pair_rank()) * kProductRows, within / height * width};
+  }
+};
+
+// clang-format off
+#define HEED_HALF_WGMMA(kind, transposes)                                                                \
+  asm volatile("{.reg .pred adds;\nsetp.ne.b32 adds, %66, 0;\nwgmma.mma_async.sync.aligned.m64n128" kind \
+               " {" HEED_NAMES64 "}, %64, %65, adds, 1, 1" transposes ";}"                               \
+               : HEED_SUMS16(0), HEED_SUMS16(16), HEED_SUMS16(32), HEED_SUMS16(48)                       \
+               : "l"(a), "l"(b), "r"(int{adds}))
+// clang-format on
+
+// One instruction for all 256 columns would need more registers than a thread of this block starts with.
+inline constexpr int kHalf = kProductColumns / 2;
+using HalfSums = WarpTile<BFloat16, 16, kHalf>;
+
+// d = a · b, plus d if `adds`, over 32 bytes of terms.
+template <Terms kTerms>
+HEED_DEVICE void half_wgmma(HalfSums& d, uint64_t a, uint64_t b, bool adds) {
+  if constexpr (kTerms == Terms::along) HEED_HALF_WGMMA("k16.f32.bf16.bf16", ", 0, 0");
+  if constexpr (kTerms == Terms::down) HEED_HALF_WGMMA("k16.f32.bf16.bf16", ", 0, 1");
+  if constexpr (kTerms == Terms::e4m3) HEED_HALF_WGMMA("k32.f32.e4m3.e4m3", "");
+  if constexpr (kTerms == Terms::e5m2) HEED_HALF_WGMMA("k32.f32.e5m2.e4m3", "");
+}
+
+// Loads a box to the same place in both blocks of the cluster.
+HEED_DEVICE void load_for_pair(uint32_t to, const TileMap& from, int row, int column, Barrier& done) {
+  asm volatile(
+      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster [%0], "
+      "[%1, {%2, %3, %4, %4}], [%5], %6;" ::"r"(to),
+      "l"(&from.map), "r"(column), "r"(row), "r"(0), "r"(shared_address(&done)), "h"(uint16_t{3})
+      : "memory");
+}
+
+HEED_DEVICE void read_results(Pack& values, uint32_t address) {
+  uint32_t pairs[4];
+  asm volatile("ld.shared.v4.b32 {%0,%1,%2,%3}, [%4];"
+               : "=r"(pairs[0]), "=r"(pairs[1]), "=r"(pairs[2]), "=r"(pairs[3])
+               : "r"(address));
+  unrolled<4>([&](int i) { reinterpret_cast<float2*>(values)[i] = unpack_pair<BFloat16>(pairs[i]); });
+}
+
+HEED_DEVICE void overwrite_results(uint32_t address, const Pack& x) {
+  asm volatile("st.shared.v4.b32 [%0], {%1,%2,%3,%4};" ::"r"(address), "r"(pack_pair<BFloat16>(x[0], x[1])),
+               "r"(pack_pair<BFloat16>(x[2], x[3])), "r"(pack_pair<BFloat16>(x[4], x[5])),
+               "r"(pack_pair<BFloat16>(x[6], x[7])));
+}
+
+HEED_DEVICE void write_pack(BFloat16* to, const Pack& x) {
+  __stcs(reinterpret_cast<uint4*>(to),
+         uint4{pack_pair<BFloat16>(x[0], x[1]), pack_pair<BFloat16>(x[2], x[3]),
+               pack_pair<BFloat16>(x[4], x[5]), pack_pair<BFloat16>(x[6], x[7])});
+}
+
+template <Terms kTerms>
+struct ProductBlock {
+  static constexpr int kStages = 3, kBlockThreads = 5 * kGroupThreads;
+  static constexpr bool kIsDown = kTerms == Terms::down;
+  using Left = Tile<kProductRows, kPanel>;
+  using Right = std::conditional_t<kIsDown, Tile<kPanel, kProductColumns>, Tile<kProductColumns, kPanel>>;
+
+  Left left[kStages];
+  Right right[kStages];
+  Results results[2];
+  Ring<kStages> ring;
+  Ring<1> handover[2];
+
+  template <class Body>
+  HEED_DEVICE static void for_each_tile(const Factors& f, const Body& body) {
+#pragma unroll 1
+    for (int tile = blockIdx.x / 2; tile < f.tiles(); tile += gridDim.x / 2) body(tile);
+  }
+
+  // The epilogue's run(warp, each) gets its warp's number in a warpgroup. each(body) calls body(results,
+  // corner) for every tile.
+  template <class Epilogue>
+  HEED_DEVICE void run(const Factors& f, const Epilogue& epilogue) {
+    if (threadIdx.x == 0) {
+      ring.init(16);  // the multiplying warps of both blocks
+      for (Ring<1>& one : handover) one.full[0].init(4), one.empty[0].init(4);
+      publish_shared();
+    }
+    sync_pair();
+    const int warp = heed::warp(), group = warp / 4 % 2;
+    if (warp < 8) {
+      lower_registers<64>();
+      epilogue.run(warp % 4, [&](const auto& body) {
+        uint32_t turn = 0;
+        for_each_tile(f, [&](int tile) {
+          const Corner at = f.corner(tile);
+          handover[group].wait(turn);
+          body(results[group], Corner{at.row + group * kGroupRows, at.column});
+          handover[group].release(turn++);
+        });
+      });
+    } else if (warp < 16) {
+      raise_registers<160>();
+      multiply(f, group, warp % 4);
+    } else {
+      lower_registers<32>();
+      if (threadIdx.x == 4 * kGroupThreads) feed(f);
+    }
+  }
+
+  HEED_DEVICE void feed(const Factors& f) {
+    uint32_t turn = 0;
+    for_each_tile(f, [&](int tile) {
+      const Corner at = f.corner(tile);
+      const int column = at.column + pair_rank() * f.second_half;
+#pragma unroll 1
+      for (int term = 0; term < f.steps * kPanel; term += kPanel, ++turn) {
+        Barrier& done = ring.acquire(turn);
+        done.expect(sizeof(Left) + sizeof(Right));
+        left[turn % kStages].fill(f.left, 0, 0, at.row, term, done);
+        const uint32_t half = shared_address(&right[turn % kStages]) + pair_rank() * (sizeof(Right) / 2);
+        if constexpr (kIsDown) {
+          load_for_pair(half, f.right, term, column, done);
+          load_for_pair(half + Right::kPanelBytes, f.right, term, column + kPanel, done);
+        } else {
+          load_for_pair(half, f.right, column, term, done);
+        }
+      }
+    });
+    // This block's barriers must last until the other has released every stage.
+    for (int i = 0; i < kStages; ++i) ring.acquire(turn++);
+  }
+
+  HEED_DEVICE void multiply(const Factors& f, int group, int warp) {
+    HalfSums sums[2];
+    uint32_t turn = 0, tiles = 0;
+    const auto release_last = [&] {
+      ring.release(turn - 1);
+      ring.empty[(turn - 1) % kStages].arrive_in_other_block();
+    };
+    for_each_tile(f, [&](int) {
+#pragma unroll 1
+      for (int step = 0; step < f.steps; ++step, ++turn) {
+        const Left& a = left[turn % kStages];
+        const Right& b = right[turn % kStages];
+        ring.wait(turn);
+        asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
+        unrolled<8>([&](int i) {
+          const int term = i / 2 * 16, column = i % 2 * kHalf;
+          half_wgmma<kTerms>(sums[i % 2], a.descriptor(group * kGroupRows, term),
+                             kIsDown ? b.descriptor(term, column) : b.descriptor(column, term),
+                             term > 0 || step > 0);
+        });
+        asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
+        wait_for_products<1>();
+        if (step > 0) release_last();
+      }
+      wait_for_products<0>(sums[0], sums[1]);
+      release_last();
+      Barrier& handed = handover[group].acquire(tiles++);
+      uint32_t first = results[group].address(16 * warp + lane() % 16, lane() / 16 * 8);
+      asm volatile("" : "+r"(first));  // so that no address is kept through the products
+      unrolled<kProductColumns / 16>([&](int c) {
+        const Fragment part = sums[c / 8].fragment(0, c % 8);
+        asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1,%2,%3,%4};" ::"r"(
+                         (first ^ c % 4 * 32) + c / 4 * Results::kPanelBytes),
+                     "r"(part.quarter[0]), "r"(part.quarter[1]), "r"(part.quarter[2]), "r"(part.quarter[3])
+                     : "memory");
+      });
+      handed.arrive_as_warp();
+    });
+  }
+};
+
+template <class Block, class Epilogue>
+__global__ void __launch_bounds__(Block::kBlockThreads, 1)
+    fused_product(const __grid_constant__ Factors factors, const __grid_constant__ Epilogue epilogue) {
+  extern __shared__ __align__(1024) char memory[];
+  if constexpr (kIsTarget) reinterpret_cast<Block*>(memory)->run(factors, epilogue);
+}
+
+template <Terms kTerms, class Epilogue>
+void start_fused_product(const Factors& factors, const Epilogue& epilogue) {
+  using Block = ProductBlock<kTerms>;
+  constexpr const char* kName = "a fused matrix product";
+  allow_shared_memory(reinterpret_cast<const void*>(fused_product<Block, Epilogue>), sizeof(Block), kName);
+  cudaLaunchAttribute pairs = {.id = cudaLaunchAttributeClusterDimension, .val = {.clusterDim = {2, 1, 1}}};
+  const unsigned blocks = 2 * std::min(factors.tiles(), gpu_info().multiprocessors / 2);
+  const cudaLaunchConfig_t config = {blocks, Block::kBlockThreads, sizeof(Block), current_stream(), &pairs,
+                                     1};
+  check_cuda(cudaLaunchKernelEx(&config, fused_product<Block, Epilogue>, factors, epilogue), kName);
+}
+
+}  // namespace heed::hopper

@@ -1,0 +1,101 @@
+// On a GPU the shapes are just large enough for Hopper's kernel, end inside its tiles on every axis, and give
+// some of its blocks a second tile. The expected values come from the separate kernels in fp32 on the CPU.
+#include "kernels/fused/activation.h"
+#include "kernels/fused/loss.h"
+#include "kernels/softmax.h"
+#include "support/tensors.h"
+
+namespace heed::test {
+namespace {
+
+Tensor exact(const Tensor& x) { return x ? cast(x.to(Device::cpu), DType::f32) : x; }
+
+class Fused : public OnEachDevice {
+ protected:
+  static constexpr int64_t kDepth = 272;
+
+  static DType dtype() { return device() == Device::cpu ? DType::f32 : DType::bf16; }
+  static int64_t side() { return device() == Device::cpu ? 20 : 2112; }
+  static Tensor random(const Shape& shape, unsigned seed, float deviation = 1) {
+    return random_tensor(shape, dtype(), device(), seed, deviation);
+  }
+  static Tensor unwritten(const Shape& shape) { return poisoned(shape, dtype(), device()); }
+};
+
+TEST_P(Fused, ProductAndActivation) {
+  for (const ActivationKind kind : {ActivationKind::gelu, ActivationKind::swiglu}) {
+    const int64_t width = side() * inputs_per_output(kind);
+    const Tensor x = random({side(), kDepth}, 1), weight = random({width, kDepth}, 2, 0.1F);
+    const Tensor bias = random({width}, 3);
+    const Tensor hidden = unwritten({side(), width}), out = unwritten({side(), side()});
+    const Tensor true_hidden = exact(unwritten(hidden.shape())), true_out = exact(unwritten(out.shape()));
+    launch(Matmul{true_hidden, exact(x), exact(weight).transpose(0, 1), exact(bias)});
+    launch(Activate{true_out, true_hidden, kind});
+    launch(MatmulActivate{{hidden, x, weight.transpose(0, 1), bias}, {out, hidden, kind}});
+    EXPECT_TRUE(is_close(hidden, values_of(true_hidden)));
+    EXPECT_TRUE(is_close(out, values_of(true_out)));
+  }
+}
+
+TEST_P(Fused, ProductAndActivationsGradient) {
+  for (const ActivationKind kind : {ActivationKind::gelu, ActivationKind::swiglu}) {
+    const int64_t width = side() * inputs_per_output(kind);
+    const Tensor dy = random({side(), kDepth}, 1), weight = random({kDepth, side()}, 2, 0.1F);
+    const Tensor hidden = random({side(), width}, 3, 2);
+    const Tensor between = unwritten({side(), side()}), dx = unwritten(hidden.shape());
+    const Tensor d_bias = full({width}, 9, DType::f32, device());
+    const Tensor true_between = exact(unwritten(between.shape())), true_dx = exact(unwritten(dx.shape()));
+    const Tensor true_d_bias = full({width}, 9, DType::f32, Device::cpu);
+    launch(Matmul{true_between, exact(dy), exact(weight)});
+    launch(ActivateBackward{true_dx, true_d_bias, true_between, exact(hidden), kind});
+    launch(MatmulActivateBackward{{between, dy, weight}, {dx, d_bias, between, hidden, kind}});
+    EXPECT_TRUE(is_close(dx, values_of(true_dx)));
+    EXPECT_TRUE(is_close(values_of(d_bias), values_of(true_d_bias), rounding_tolerance(dtype())));
+  }
+}
+
+TEST_P(Fused, ProductAndCrossEntropy) {
+  const int64_t rows = side() + 3, width = side() + 8, classes = width - 3;
+  // Sums of these products are exact in any order, so every way rounds them to the same logits.
+  const auto coarse = [](const Tensor& t) { return cast(cast(cast(t, DType::i32), DType::f32), dtype()); };
+  const Tensor x = coarse(random({rows, kDepth}, 1));
+  const Tensor weight = affine(coarse(random({width, kDepth}, 2)), 0.25F);
+  std::vector<int32_t> wanted(rows);
+  for (int64_t i = 0; i < rows; ++i) wanted[i] = static_cast<int32_t>(i * 7 % classes);
+  wanted[1] = -1;
+  wanted[2] = static_cast<int32_t>(classes - 1);
+  copy(x.select(0, 3), affine(x.select(0, 3), 64));              // a loss that no exponential holds
+  copy(x.select(0, 4), affine(weight.select(0, wanted[4]), 8));  // and one of 0
+  const Tensor targets = Tensor::from(wanted, {rows});
+
+  const Tensor losses = poisoned({rows}, DType::f32, device()),
+               factors = poisoned({rows, 1}, DType::f32, device());
+  const Tensor d_logits = unwritten({rows, width}),
+               true_losses = Tensor::empty({rows}, DType::f32, Device::cpu);
+  Tensor logits = Tensor::empty({rows, width}, DType::f32, Device::cpu);
+  launch(Matmul{logits, exact(x), exact(weight).transpose(0, 1)});
+  logits = exact(cast(logits, dtype()));
+  launch(CrossEntropy{true_losses, logits, targets, classes});
+  launch(MatmulCrossEntropy{losses, d_logits, factors, x, weight, targets.to(device()), classes});
+  EXPECT_GT(values_of(true_losses)[3], 100);
+  const auto tamed = [](const Tensor& loss) {
+    return values_of(map(MapOp::log, affine(loss, 1, 1)));
+  };  // for row 3
+  EXPECT_TRUE(is_close(tamed(losses), tamed(true_losses), rounding_tolerance(DType::f32)));
+  EXPECT_TRUE(is_close(values_of(map(MapOp::multiply, exact(d_logits), exact(factors))), values_of(logits),
+                       rounding_tolerance(dtype())));
+}
+
+TEST_P(Fused, RefusesAnActivationOfAnotherMatrix) {
+  const Tensor x = random({4, 4}, 1), out = unwritten({4, 4});
+  EXPECT_TRUE(is_refused(
+      [&] {
+        launch(MatmulActivate{{out, x, x}, {out, x, ActivationKind::gelu}});
+      },
+      {"fused"}));
+}
+
+HEED_ON_EACH_DEVICE(Fused);
+
+}  // namespace
+}  // namespace heed::test
