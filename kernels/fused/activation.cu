@@ -5,8 +5,7 @@
 #include "kernels/sum.h"
 
 namespace heed {
-namespace hopper {
-namespace {
+namespace hopper::fused {
 
 constexpr int kWarpRows = 32;
 
@@ -212,10 +211,9 @@ void start_backward(const Tensor& a, const Tensor& b, const Tensor& d_bias, Acti
   if (d_bias) add_column_sums(d_bias, partial);
 }
 
-}  // namespace
-}  // namespace hopper
+}  // namespace hopper::fused
 
-using namespace hopper;
+using namespace hopper::fused;
 
 void MatmulActivate::cuda() const {
   const Tensor weight = product.b.transpose(-2, -1);

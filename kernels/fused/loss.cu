@@ -5,7 +5,7 @@
 #include "kernels/fused/product.cuh"
 
 namespace heed {
-namespace hopper {
+namespace hopper::fused {
 namespace {
 
 constexpr float kLog2E = 1.44269504F;
@@ -112,9 +112,9 @@ __global__ void finish_losses(const Logits p) {
 }
 
 }  // namespace
-}  // namespace hopper
+}  // namespace hopper::fused
 
-using namespace hopper;
+using namespace hopper::fused;
 
 bool MatmulCrossEntropy::suits_gpu() const {
   return x.dtype() == DType::bf16 && weight.is_contiguous() && weight.size(0) % kPack == 0 &&

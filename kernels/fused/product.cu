@@ -1,6 +1,6 @@
 #include "kernels/fused/product.cuh"
 
-namespace heed::hopper {
+namespace heed::hopper::fused {
 namespace {
 
 #ifdef HEED_HAS_HOPPER
@@ -45,4 +45,4 @@ bool Factors::suit(const Tensor& a, const Tensor& b) {
          a.size(0) * b.size(0) >= gpu.multiprocessors * kProductRows * kProductColumns;
 }
 
-}  // namespace heed::hopper
+}  // namespace heed::hopper::fused

@@ -5,7 +5,7 @@
 
 #include "kernels/attention/softmax/hopper_ptx.cuh"
 
-namespace heed::hopper {
+namespace heed::hopper::fused {
 
 inline constexpr int kProductRows = 2 * kGroupRows, kProductColumns = 256;
 inline constexpr int kPanel = 64;  // 16-bit terms of a step, and columns of a panel
@@ -228,4 +228,4 @@ void start_fused_product(const Factors& factors, const Epilogue& epilogue) {
   check_cuda(cudaLaunchKernelEx(&config, fused_product<Block, Epilogue>, factors, epilogue), kName);
 }
 
-}  // namespace heed::hopper
+}  // namespace heed::hopper::fused
