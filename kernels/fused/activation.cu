@@ -7,7 +7,7 @@
 namespace heed {
 namespace hopper::fused {
 
-constexpr int kWarpRows = 32;
+inline constexpr int kWarpRows = 32;
 
 HEED_DEVICE int patch_row() { return lane() / 8 * kPack; }
 HEED_DEVICE int patch_column() { return lane() % 8 * kPack; }
