@@ -65,11 +65,14 @@ std::vector<Tensor> backward_scratch(const AttentionBackward& backward) {
   if (needs_exact_output(call)) return {Tensor::empty(backward.out.shape(), DType::f32, Device::cuda)};
   if (takes_narrow(call) || !why_not_portable(call).empty()) return {};
   constexpr int64_t kRows = 64, kMostCopies = 8;
+  const bool on_hopper = tries_hopper(call) && (!is_deterministic(call) || hopper_relays(call));
   const int64_t to_fill = ceil_div(4 * gpu_info().multiprocessors, call.k.size(0) * call.k.size(1));
-  const int64_t copies =
-      is_deterministic(call) ? std::min({to_fill, kMostCopies, ceil_div(call.k.size(2), kRows)}) : 1;
-  const Shape sums = {copies, call.q.size(0), call.q.size(1), round_up(call.q.size(2), kRows),
-                      round_up(call.q.size(3), tries_hopper(call) && !is_deterministic(call) ? 64 : 32)};
+  const int64_t copies = is_deterministic(call) && !on_hopper
+                             ? std::min({to_fill, kMostCopies, ceil_div(call.k.size(2), kRows)})
+                             : 1;
+  const Shape sums = {copies, call.q.size(0), call.q.size(1),
+                      round_up(call.q.size(2), on_hopper ? 2 * kRows : kRows),
+                      round_up(call.q.size(3), on_hopper ? 64 : 32)};
   return {Tensor::empty(sums, DType::f32, Device::cuda), with_aligned_rows(call.q), with_aligned_rows(call.k),
           with_aligned_rows(call.v), with_aligned_rows(backward.d_out)};
 }

@@ -153,6 +153,11 @@ TileMap::TileMap(const Tensor& x, int tile_rows, int tile_columns) : TileMap() {
     throw Error(message("CUDA failed with error ", status, " in describing ", x, " to the copy engine"));
 }
 
+int section_size(int64_t head_bytes, int tiles) {
+  const int64_t two_waves = ceil_div(2 * gpu_info().multiprocessors, tiles);
+  return static_cast<int>(std::clamp<int64_t>(kSectionBytes / head_bytes, 1, two_waves));
+}
+
 PlanStorage::PlanStorage(const Problem& p, bool by_keys, int tile_queries, bool pairs) : plan{} {
   plan.pairs = pairs;
   plan.other_rows = by_keys ? tile_queries : kKeys;
@@ -166,9 +171,7 @@ PlanStorage::PlanStorage(const Problem& p, bool by_keys, int tile_queries, bool 
   plan.batch_first = p.bias.dense && p.bias.dense.stride[0] == 0;
   const int64_t head_bytes =
       by_keys ? int64_t{8} * p.group * p.pattern.queries * p.dim : int64_t{4} * p.pattern.keys * p.dim;
-  const int64_t two_waves = ceil_div(2 * gpu_info().multiprocessors, plan.tiles);
-  plan.section = static_cast<int>(std::clamp<int64_t>(kSectionBytes / head_bytes, 1, two_waves));
-
+  plan.section = section_size(head_bytes, plan.tiles);
   if (pairs) plan.section = (plan.section + 1) / 2;
   const int64_t tiles = (plan.item_step != 0 ? p.batch : 1) * plan.tiles, rows = tiles * plan.tile_rows;
   spans = Tensor::empty({rows + tiles + 1, 2}, DType::i32, Device::cuda);
@@ -196,10 +199,17 @@ Grid PlanStorage::grid(int threads, int64_t shared_bytes) const {
 
 }  // namespace hopper
 
+bool hopper_relays(const AttentionCall& call) {
+  const int64_t dim = std::max(call.q.size(3), call.v.size(3));
+  if (dim > 64 || call.bias || call.relative_bias || call.alibi_slopes) return false;
+  return dim > 32 || call.dropout || is_deterministic(call);
+}
+
 bool hopper_takes(const AttentionCall& call) {
   const GpuInfo gpu = gpu_info();
   if (!hopper::kIsBuilt || gpu.arch != 90 || gpu.shared_memory < hopper::kSharedBytes) return false;
-  if (call.q.dtype() == DType::f32 || call.mask || call.dropout || call.scale <= 0) return false;
+  if (call.q.dtype() == DType::f32 || call.mask || call.scale <= 0) return false;
+  if (call.dropout && !hopper_relays(call)) return false;
   // Whole tiles are loaded, and what lies past a key length may be padding that was never written.
   if (call.key_lengths) return false;
   for (const Tensor* x : {&call.q, &call.k, &call.v}) {

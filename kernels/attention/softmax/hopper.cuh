@@ -34,7 +34,8 @@ struct Plan {
   int shift;      // from a row to the column at distance 0
   int* horizons;  // [B, heads], or null: the distance past which ALiBi leaves no weight above 0
   bool by_keys, batch_first;
-  bool pairs;  // two blocks take each task, for neighbouring items; `batch` then counts the pairs
+  bool pairs;     // two blocks take each task, for neighbouring items; `batch` then counts the pairs
+  bool in_order;  // a task may wait for earlier ones, so none is set aside for a block that has not started
 
   HEED_HOST_DEVICE int count() const { return batch * heads * tiles; }
 
@@ -67,6 +68,9 @@ struct PlanStorage {
   Plan plan;
 };
 
+// The heads in a section, if each keeps so many bytes in L2 and has so many tasks.
+int section_size(int64_t head_bytes, int tiles);
+
 // Hands each task from the feeding thread to the other warps.
 struct TaskQueue {
   Task tasks[2];
@@ -78,9 +82,10 @@ struct TaskQueue {
   template <class Body>
   HEED_DEVICE void post_each(const Plan& plan, const Body& body) {
     for (uint32_t turn = 0;; ++turn) {
-      const Task task = plan.task(plan.pairs  ? (blockIdx.x + turn * gridDim.x) / 2
-                                  : turn == 0 ? blockIdx.x
-                                              : gridDim.x + atomicAdd(plan.taken, 1));
+      const Task task = plan.task(plan.pairs      ? (blockIdx.x + turn * gridDim.x) / 2
+                                  : plan.in_order ? atomicAdd(plan.taken, 1)
+                                  : turn == 0     ? blockIdx.x
+                                                  : gridDim.x + atomicAdd(plan.taken, 1));
       Barrier& posted = ring.acquire(turn);
       tasks[turn % 2] = task;
       posted.arrive();
@@ -109,26 +114,71 @@ struct TaskQueue {
 template <class T, int kWidth>
 HEED_DEVICE void write_rows(const Strided& to, int b, int h, Span rows, int dim, WarpTile<T, 16, kWidth>& x,
                             float factor = 1) {
+  constexpr int kRuns = kWidth / 32;
+  uint32_t words[2 * kRuns][4];
+  unrolled<8 * kRuns>([&](int e) {
+    const int i = e / 4 / kRuns, j = e % (4 * kRuns) * 2;
+    words[e / 4][e % 4] = pack_pair<T>(x(i, j) * factor, x(i, j + 1) * factor);
+  });
+  // All runs trade before any is stored, as a shuffle takes long beside the products.
+  unrolled<4>([&](int trade) {
+    const int bit = 1 + trade / 2, low = trade % 2 * (3 - bit);
+    const bool is_high = (lane() & bit) != 0;
+    unrolled<2 * kRuns>([&](int run) {
+      uint32_t(&w)[4] = words[run];
+      const uint32_t got = __shfl_xor_sync(~0U, is_high ? w[low] : w[low + bit], bit);
+      w[low] = is_high ? got : w[low];
+      w[low + bit] = is_high ? w[low + bit] : got;
+    });
+  });
   unrolled<2>([&](int i) {
     const int row = rows.begin + x.row(i), feature = lane() % 4 * kPack;
     T* const address = to.at<T>(to.offset(b, h, row) + feature);
-    unrolled<kWidth / 32>([&](int run) {
-      uint32_t w[4];
-      unrolled<4>([&](int j) {
-        w[j] = pack_pair<T>(x(i, 8 * run + 2 * j) * factor, x(i, 8 * run + 2 * j + 1) * factor);
-      });
-      unrolled<4>([&](int trade) {
-        const int bit = 1 + trade / 2, low = trade % 2 * (3 - bit);
-        const bool is_high = (lane() & bit) != 0;
-        const uint32_t got = __shfl_xor_sync(~0U, is_high ? w[low] : w[low + bit], bit);
-        w[low] = is_high ? got : w[low];
-        w[low + bit] = is_high ? w[low + bit] : got;
-      });
+    unrolled<kRuns>([&](int run) {
+      const uint32_t(&w)[4] = words[i * kRuns + run];
       if (row < rows.end && 32 * run + feature < dim)
         __stwb(reinterpret_cast<uint4*>(address + 32 * run), {w[0], w[1], w[2], w[3]});
     });
   });
 }
+
+// What backward needs of a tile of queries, as a lane reads it: a float4 has its share of 16 columns.
+template <int kQueries>
+struct TileTerms {
+  using Terms = float4[kQueries / 16][4];
+  Terms offsets;  // lse times -log2(e)
+  Terms deltas;
+
+  HEED_DEVICE void set(int query, RowTerms terms) {
+    const int place = 4 * WeightDropout::patch_of(query) + WeightDropout::slot_of(query);
+    reinterpret_cast<float*>(offsets)[place] = __fmul_rd(terms.lse, -kLog2E);
+    reinterpret_cast<float*>(deltas)[place] = terms.delta;
+  }
+
+  // This lane's terms for the columns from `first` on.
+  template <int kCount>
+  HEED_DEVICE static void read(float (&to)[kCount], const Terms& from, int first = 0) {
+    unrolled<kCount / 4>([&](int c) {
+      const float4 four = from[first / 16 + c][lane() % 4];
+      to[4 * c] = four.x, to[4 * c + 1] = four.y, to[4 * c + 2] = four.z, to[4 * c + 3] = four.w;
+    });
+  }
+};
+
+// The state that every draw reads, nearer than in L1, which is small here.
+struct SharedDropout {
+  int64_t state[3];
+
+  // Before a barrier of the block.
+  HEED_DEVICE void init(const Problem& p) {
+    if (threadIdx.x < 3) state[threadIdx.x] = p.dropout.mask.state[threadIdx.x];
+  }
+  HEED_DEVICE WeightDropout of(const Problem& p) const {
+    WeightDropout dropout = p.dropout;
+    dropout.mask.state = state;
+    return dropout;
+  }
+};
 
 // Brings a task's pattern and bias to one warp's Scores, whose rows are keys if kByKeys.
 template <BiasKind kBias, bool kByKeys>
@@ -138,7 +188,7 @@ struct Scorer {
   const Plan& plan;
   const Span* spans;  // of the task's rows
   int row;            // the warp's first, in the sequence
-  Span all;           // what both of this lane's rows see
+  Span own[2];        // what this lane's rows see
   const float* line;
   float corner, slope;
 
@@ -146,7 +196,9 @@ struct Scorer {
       : plan(tasks),
         spans(plan.spans_of(task)),
         row(task.first_row + warp_row),
-        all(spans[warp_row + lane() / 4] & spans[warp_row + lane() / 4 + 8]) {}
+        own{spans[warp_row + lane() / 4], spans[warp_row + lane() / 4 + 8]} {
+    if (kByKeys) own[0] = own[1] = own[0] & own[1];  // Backward has registers only for what both see.
+  }
 
   // Call it before waiting for the product, so that its loads have time.
   HEED_DEVICE void move_to(int h, int column) {
@@ -163,7 +215,8 @@ struct Scorer {
     if constexpr (kBias == BiasKind::dense) scores.add_staged(dense);
     if constexpr (kBias == BiasKind::distances) add_distances(scores);
     scores.unit *= kLog2E;
-    if (!__all_sync(~0U, all.holds(scores.columns()))) scores.hide(spans);
+    if (__all_sync(~0U, own[0].holds(scores.columns()) && own[1].holds(scores.columns()))) return;
+    kByKeys ? scores.hide(spans) : scores.hide_outside([&](int i) { return i == 0 ? own[0] : own[1]; });
   }
 
  private:
@@ -197,6 +250,8 @@ bool is_tileable_bias(const Tensor& bias, const AttentionCall& call);
 // x itself if the copy engine can read it, and a copy otherwise.
 Tensor tileable(const Tensor& x);
 AttentionCall tileable(AttentionCall call);
+
+void relay_backward(const AttentionBackward& backward, const Problem& p, const Gradients& g);
 
 // Calls body.operator()<T, kWidth, kBias>() with the call's dtype, padded head size and kind of bias.
 template <class Body>

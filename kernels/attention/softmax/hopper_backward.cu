@@ -12,7 +12,7 @@ inline constexpr int kBlockThreads = 3 * kGroupThreads;
 
 // For each head, with its queries padded to whole tiles.
 struct Scratch {
-  float* terms;  // for each tile, its rows' lse times -log2(e), then their deltas
+  float* terms;  // a TileTerms for each tile
   float4* dq;    // for each 16 rows, as a warp holds them: [kWidth / 8, 32]
   int rows;      // of a head
 
@@ -37,6 +37,9 @@ struct Backward {
   static constexpr int kKeyStages = kWidth == 128 ? 1 : 2;
   // The two warpgroups split dq's rows, or its columns.
   static constexpr int kDqColumns = std::min(kWidth, 64);
+  // The second warpgroup follows the first, and each fences only while its products run. With a dense bias L2
+  // sets the pace, and that would only bunch the additions.
+  static constexpr bool kStaggers = !kIsDense;
   using QueryTile = Tile<kQueries, kWidth>;
   using KeyTile = Tile<kKeys, kWidth>;
   using ScoreTile = Tile<kQueries, kKeys>;
@@ -45,7 +48,7 @@ struct Backward {
   QueryTile q[kStages], d_out[kStages];
   ScoreTile d_scores[kStages];
   float4 dq[kWarps][kDqColumns / 8][32];
-  float2 terms[kStages][2][kQueries / 2];
+  TileTerms<kQueries> terms[kStages];
   Ring<kKeyStages> key_ring;
   Ring<kStages> ring;
   Barrier written[kStages], other_written[kStages];  // d_scores, here and in the pair's other block
@@ -98,8 +101,8 @@ struct Backward {
           queries.expect(2 * sizeof(QueryTile) + sizeof(terms[0]) + (kIsDense ? sizeof(ScoreTile) : 0));
           q[stage].fill(x.q, task.b, h, query, 0, queries);
           d_out[stage].fill(x.d_out, task.b, h, query, 0, queries);
-          load_bytes(terms[stage], x.scratch.terms + 2 * x.scratch.row(p, task.b, h, query), sizeof(terms[0]),
-                     queries);
+          load_bytes(&terms[stage], x.scratch.terms + 2 * x.scratch.row(p, task.b, h, query),
+                     sizeof(terms[0]), queries);
           if (kIsDense) d_scores[stage].fill(x.bias, task.b, h, query, task.first_row, queries);
           if (h > task.h * p.group || tile > task.tiles.begin) continue;
           Barrier& keys = key_ring.acquire(key_turn);
@@ -175,6 +178,12 @@ struct Backward {
     const int own_row = warp / 4 * kGroupRows;
     const int dq_row = kQueries == 128 ? own_row : 0, dq_column = own_row - dq_row;
     uint32_t key_turn = 0, turn = 0;
+    float4* sum = nullptr;  // that the part in dq[warp] belongs to
+    const auto send_part = [&] {
+      publish_shared();
+      __syncwarp();
+      if (lane() == 0 && (!kStaggers || sum != nullptr)) add_floats(sum, dq[warp], sizeof(dq[0]));
+    };
     queue.take_each([&](const Task& task) {
       Scorer<kBias, true> scorer(plan, task, 16 * warp);
       WarpTile<T, 16, kWidth> dk, dv;
@@ -186,37 +195,40 @@ struct Backward {
           const TilePlace at = {.queries = {tile * kQueries, (tile + 1) * kQueries}};
           Scores<T, 16, kQueries, true> weights(p, at, 16 * warp, 0);
           WarpTile<T, 16, kQueries> gradients;
-          const auto term = [&](int kind, int j) {
-            const float2 pair = terms[stage][kind][j / 2 * 4 + lane() % 4];
-            return j % 2 == 0 ? pair.x : pair.y;
-          };
+          float offsets[kQueries / 4], deltas[kQueries / 4];
           scorer.move_to(h, at.queries.begin);
           ring.wait(turn);
+          if (kStaggers && warp >= 4) asm volatile("bar.sync 1, %0;" ::"n"(32 * kWarps) : "memory");
           start_product(weights, keys, own_row, q[stage]);
           start_product(gradients, values, own_row, d_out[stage]);
+          if (kStaggers && warp < 4) asm volatile("bar.arrive 1, %0;" ::"n"(32 * kWarps) : "memory");
+          if (kStaggers) send_part();
 
           wait_for_products<1>(weights);
           scorer.finish(weights, d_scores[stage]);
+          terms[stage].read(offsets, terms[stage].offsets);
           weights.for_each([&](float& value, int, int j) {
             const float offset =
-                kBias == BiasKind::distances ? __fadd_rd(term(0, j), weights.shift) : term(0, j);
+                kBias == BiasKind::distances ? __fadd_rd(offsets[j], weights.shift) : offsets[j];
             value = power_of_two(fmaf(value, weights.unit, offset));
           });
           wait_for_products<0>(weights, gradients);
+          terms[stage].read(deltas, terms[stage].deltas);
           gradients.for_each(
-              [&](float& value, int i, int j) { value = weights(i, j) * (value - term(1, j)); });
+              [&](float& value, int i, int j) { value = weights(i, j) * (value - deltas[j]); });
           Fragment packed_weights[kQueries / 16], packed[kQueries / 16];
           unrolled<kQueries / 16>([&](int c) { packed_weights[c] = weights.fragment(0, c); });
           unrolled<kQueries / 16>([&](int c) { packed[c] = gradients.fragment(0, c); });
           start_sum(dv, packed_weights, d_out[stage]);
           unrolled<kQueries / 16>(
               [&](int c) { d_scores[stage].store_transposed(16 * c, 16 * warp, packed[c]); });
-          publish_shared();
+          if (!kStaggers) publish_shared();
           written[stage].arrive_as_warp();
           start_sum(dk, packed, q[stage]);
 
           WarpTile<T, 16, kDqColumns> part;
           written[stage].wait(turn / kStages);
+          if (kStaggers) publish_shared();
           start_product<true>(part, d_scores[stage], dq_row, keys, dq_column);
           wait_for_stores();  // The last tile's part has left dq[warp].
           __syncwarp();
@@ -226,11 +238,9 @@ struct Backward {
             const auto& [a, b, c, d] = part.block[0][j];
             dq[warp][j][lane()] = {a, b, c, d};
           });
-          publish_shared();
-          __syncwarp();
           const int64_t row = scratch.row(p, task.b, h, tile * kQueries + dq_row + warp % 4 * 16);
-          if (lane() == 0)
-            add_floats(scratch.dq + row * (kWidth / 4) + dq_column * 4, dq[warp], sizeof(dq[0]));
+          sum = scratch.dq + row * (kWidth / 4) + dq_column * 4;
+          if (!kStaggers) send_part();
         }
       }
       if (!task.tiles.is_empty()) key_ring.release(key_turn++);
@@ -238,6 +248,7 @@ struct Backward {
       write_rows(g.dk, task.b, task.h, rows, p.dim, dk, p.scale);
       write_rows(g.dv, task.b, task.h, rows, p.value_dim, dv);
     });
+    if (kStaggers) send_part();
     wait_for_stores();
   }
 };
@@ -268,9 +279,8 @@ __global__ void prepare_kernel(const __grid_constant__ Problem p, const __grid_c
   for (int lanes = kLanes / 2; lanes > 0; lanes /= 2) dot += exchange(dot, lanes);
   if (feature != 0) return;
   const RowTerms terms = query < p.pattern.queries ? row_terms(p, g, b, h, query, dot) : RowTerms{};
-  float* to = scratch.terms + 2 * scratch.row(p, b, h, query) - query % kQueries;
-  to[0] = __fmul_rd(terms.lse, -kLog2E);
-  to[kQueries] = terms.delta;
+  auto* const tiles = reinterpret_cast<TileTerms<kQueries>*>(scratch.terms);
+  tiles[scratch.row(p, b, h, query) / kQueries].set(query % kQueries, terms);
 }
 
 // A warp has 16 rows.
@@ -333,8 +343,9 @@ bool hopper_backward(const AttentionBackward& given) {
   for (const Tensor* x : {&given.out, &given.dq, &given.dk, &given.dv}) {
     if (!*x || !Strided(*x).has_aligned_rows()) return false;
   }
-  if (is_deterministic(given.call) || (given.d_bias && !hopper::is_tileable_bias(given.d_bias, given.call)))
-    return false;
+  const bool relays = hopper_relays(given.call);
+  if (is_deterministic(given.call) && !relays) return false;
+  if (given.d_bias && !hopper::is_tileable_bias(given.d_bias, given.call)) return false;
   AttentionBackward backward = given;
   backward.call = hopper::tileable(given.call);
   backward.d_out = hopper::tileable(given.d_out);
@@ -343,7 +354,9 @@ bool hopper_backward(const AttentionBackward& given) {
   const Gradients g(backward, bias_sums.target());
   if (g.d_bias.is_shared()) bias_sums.clear_matrix();
   hopper::with_variant(p, [&]<class T, int kWidth, hopper::BiasKind kBias>() {
-    hopper::start_backward<T, kWidth, kBias>(backward, p, g);
+    if (relays) return hopper::relay_backward(backward, p, g);
+    if constexpr (kWidth != 64 || kBias != hopper::BiasKind::none)
+      hopper::start_backward<T, kWidth, kBias>(backward, p, g);
   });
   bias_sums.finish();
   return true;

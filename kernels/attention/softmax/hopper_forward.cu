@@ -12,12 +12,15 @@ struct ForwardTensors {
   float* lse;
 };
 
-template <class T, int kWidth, BiasKind kBias>
+template <class T, int kWidth, BiasKind kBias, bool kDrops = false>
 struct Forward {
   static constexpr bool kIsDense = kBias == BiasKind::dense;
   static constexpr int kGroups = kWidth == 32 ? 3 : 2;
   static constexpr int kQueries = kGroups * kGroupRows;
   static constexpr int kBlockThreads = (kGroups + 1) * kGroupThreads;
+  // A bias may lift each tile's scores far above the last one's.
+  static constexpr bool kKeepsOffsets = kGroups == 2 && kBias == BiasKind::none;
+  static constexpr bool kTakesTurns = kGroups == 2 && (kWidth == 128 || !kKeepsOffsets);
   using QueryTile = Tile<kQueries, kWidth>;
   using KeyTile = Tile<kKeys, kWidth>;
   using BiasTile = Tile<kIsDense ? kQueries : 8, kKeys>;
@@ -32,6 +35,7 @@ struct Forward {
   QueryTile q[kQueryStages];
   KeyTile k[kStages], v[kValueStages];
   BiasTile bias[kBiasStages];
+  SharedDropout dropout;
   Ring<kQueryStages> q_ring;
   Ring<kStages> k_ring;  // the bias goes with the keys
   Ring<kValueStages> v_ring;
@@ -45,6 +49,7 @@ struct Forward {
       queue.init(4 * kGroups);
       publish_shared();
     }
+    if (kDrops) dropout.init(p);
     __syncthreads();
     const int warp = heed::warp();
     if (warp < 4) {
@@ -79,13 +84,32 @@ struct Forward {
   }
 
   // Two warpgroups start their products in turn, which keeps their softmaxes apart. Three do better left
-  // free.
+  // free, and so do two with little to multiply and to weigh.
   HEED_DEVICE static void wait_for_turn(int group) {
-    if (kGroups == 2) asm volatile("bar.sync %0, %1;" ::"r"(1 + group), "n"(2 * kGroupThreads) : "memory");
+    if (kTakesTurns) asm volatile("bar.sync %0, %1;" ::"r"(1 + group), "n"(2 * kGroupThreads) : "memory");
   }
   HEED_DEVICE static void pass_turn(int group) {
-    if (kGroups == 2)
+    if (kTakesTurns)
       asm volatile("bar.arrive %0, %1;" ::"r"(1 + (group + 1) % kGroups), "n"(2 * kGroupThreads) : "memory");
+  }
+
+  // Spares the search for the largest score. Returns false, and leaves the softmax as it was, if a weight
+  // comes out too large.
+  template <class Tile>
+  HEED_DEVICE static bool weigh_with_old_offsets(Fragment (&weights)[kKeys / 16],
+                                                 RunningSoftmax<T, 16, kWidth>& softmax, Tile& scores) {
+    constexpr float kMost = std::is_same_v<T, Float16> ? 0x1p15F : 0x1p24F;
+    float added[2] = {};
+    unrolled<kKeys / 4>([&](int pair) {
+      const int i = pair % 2, j = pair / 2 * 2;
+      const float low = power_of_two(fmaf(scores(i, j), scores.unit, -softmax.offset[i]));
+      const float high = power_of_two(fmaf(scores(i, j + 1), scores.unit, -softmax.offset[i]));
+      added[i] += low + high;
+      weights[pair / 4].quarter[pair % 4] = pack_pair<T>(low, high);
+    });
+    if (__any_sync(~0U, fmaxf(added[0], added[1]) > kMost)) return false;
+    unrolled<2>([&](int i) { softmax.total[i] += added[i]; });
+    return true;
   }
 
   HEED_DEVICE void compute(const Problem& p, const Plan& plan, const ForwardTensors& x, int warp) {
@@ -105,7 +129,7 @@ struct Forward {
         v_ring.release(turn - 1);
       };
       const auto visit = [&](int tile, auto has_previous) {
-        const TilePlace at = {.keys = {tile * kKeys, (tile + 1) * kKeys}};
+        const TilePlace at = {task.b, task.h, {task.first_row}, {tile * kKeys, (tile + 1) * kKeys}};
         Scores<T, 16, kKeys, false> scores(p, at, 16 * warp, 0);
         scorer.move_to(task.h, at.keys.begin);
         k_ring.wait(turn);
@@ -113,13 +137,21 @@ struct Forward {
         start_product(scores, q[q_turn % kQueryStages], group * kGroupRows, k[turn % kStages]);
         if (has_previous) start_values();
         pass_turn(group);
+        [[maybe_unused]] uint32_t kept[kKeys / 16];
+        if constexpr (kDrops)
+          scores.for_each_draw(dropout.of(p), [&](int, int c, uint32_t bits) { kept[c] = bits; });
         wait_for_products<has_previous ? 1 : 0>(scores);
         scorer.finish(scores, bias[turn % kBiasStages]);
         k_ring.release(turn);
-        softmax.weigh(scores, [&] {
-          if (has_previous) await_values();
-        });
-        unrolled<kKeys / 16>([&](int c) { weights[c] = scores.fragment(0, c); });
+        constexpr bool kTries = kKeepsOffsets && decltype(has_previous)::value;
+        if (kTries) await_values();
+        if (!kTries || !weigh_with_old_offsets(weights, softmax, scores)) {
+          softmax.weigh(scores, [&] {
+            if (has_previous && !kTries) await_values();
+          });
+          unrolled<kKeys / 16>([&](int c) { weights[c] = scores.fragment(0, c); });
+        }
+        if constexpr (kDrops) unrolled<kKeys / 16>([&](int c) { drop(weights[c], kept[c]); });
         ++turn;
       };
 
@@ -132,7 +164,7 @@ struct Forward {
         await_values();
       }
       unrolled<2>([&](int i) {
-        const float lse = softmax.finish(i, 1);
+        const float lse = softmax.finish(i, kDrops ? p.dropout.mask.scale : 1);
         const int query = scorer.row + softmax.sums.row(i);
         if (lane() % 4 == 0 && query < p.pattern.queries) x.lse[p.row_index(task.b, task.h, query)] = lse;
       });
@@ -166,6 +198,8 @@ bool hopper_forward(const AttentionForward& given) {
   const AttentionForward forward = {given.out, given.lse, hopper::tileable(given.call)};
   const Problem p(forward.call);
   hopper::with_variant(p, [&]<class T, int kWidth, hopper::BiasKind kBias>() {
+    if (p.dropout)
+      return hopper::start_forward<hopper::Forward<T, 64, hopper::BiasKind::none, true>, 64>(forward, p);
     hopper::start_forward<hopper::Forward<T, kWidth, kBias>, kWidth>(forward, p);
   });
   return true;

@@ -29,7 +29,8 @@ HEED_DEVICE void raise_registers() {
   asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kCount));
 }
 
-// Lets the copy engine and the tensor cores see what this thread wrote to shared memory.
+// Lets the copy engine and the tensor cores see the writes to shared memory that this thread has made or
+// waited for.
 HEED_DEVICE void publish_shared() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
 // In a cluster of two blocks: this one's rank, the same place in the other's shared memory, and their
@@ -82,8 +83,8 @@ template <int kStages>
 struct Ring {
   Barrier full[kStages], empty[kStages];
 
-  HEED_DEVICE void init(int readers) {
-    for (int i = 0; i < kStages; ++i) full[i].init(1), empty[i].init(readers);
+  HEED_DEVICE void init(int readers, int writers = 1) {
+    for (int i = 0; i < kStages; ++i) full[i].init(writers), empty[i].init(readers);
   }
   HEED_DEVICE Barrier& acquire(uint32_t turn) {
     empty[turn % kStages].wait(turn / kStages + 1);
@@ -238,36 +239,46 @@ HEED_DEVICE void wgmma(WarpTile<T, 16, kColumns>& d, uint64_t a, uint64_t b) {
 #undef HEED_INPUTS
 }
 
-// d += a · b, with a in four registers and the terms running down b's rows.
-template <class T, int kColumns>
+// Likewise, with a in four registers.
+template <bool kDown = true, bool kAdds = true, class T, int kColumns>
 HEED_DEVICE void wgmma(WarpTile<T, 16, kColumns>& d, const Fragment& a, uint64_t b) {
-#define HEED_INPUTS "r"(a.quarter[0]), "r"(a.quarter[1]), "r"(a.quarter[2]), "r"(a.quarter[3]), "l"(b)
-  HEED_WGMMA(32, HEED_NAMES16, "{%16,%17,%18,%19}, %20, 1, 1, 1, 1", HEED_SUMS16(0));
-  HEED_WGMMA(64, HEED_NAMES32, "{%32,%33,%34,%35}, %36, 1, 1, 1, 1", HEED_SUMS16(0), HEED_SUMS16(16));
-  HEED_WGMMA(128, HEED_NAMES64, "{%64,%65,%66,%67}, %68, 1, 1, 1, 1", HEED_SUMS16(0), HEED_SUMS16(16), HEED_SUMS16(32), HEED_SUMS16(48));
+#define HEED_INPUTS "r"(a.quarter[0]), "r"(a.quarter[1]), "r"(a.quarter[2]), "r"(a.quarter[3]), "l"(b), "n"(int{kAdds}), "n"(int{kDown})
+  HEED_WGMMA(32, HEED_NAMES16, "{%16,%17,%18,%19}, %20, %21, 1, 1, %22", HEED_SUMS16(0));
+  HEED_WGMMA(64, HEED_NAMES32, "{%32,%33,%34,%35}, %36, %37, 1, 1, %38", HEED_SUMS16(0), HEED_SUMS16(16));
+  HEED_WGMMA(128, HEED_NAMES64, "{%64,%65,%66,%67}, %68, %69, 1, 1, %70", HEED_SUMS16(0), HEED_SUMS16(16), HEED_SUMS16(32), HEED_SUMS16(48));
 #undef HEED_INPUTS
 }
 // clang-format on
 
-// Starts out = a[row : row + 64] · bᵀ, or, if kDown, a[row : row + 64] · b[:, first :].
-template <bool kDown = false, class Out, int kRows, int kTerms, class Right>
+// Starts out = a[row : row + 64] · bᵀ, or, if kDown, a[row : row + 64] · b[:, first :]. kAdds adds it to out.
+template <bool kDown = false, bool kAdds = false, class Out, int kRows, int kTerms, class Right>
 HEED_DEVICE void start_product(Out& out, const Tile<kRows, kTerms>& a, int row, const Right& b,
                                int first = 0) {
   const auto right = [&](int term) { return kDown ? b.descriptor(term, first) : b.descriptor(0, term); };
   asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
-  wgmma<kDown, false>(out, a.descriptor(row, 0), right(0));
+  wgmma<kDown, kAdds>(out, a.descriptor(row, 0), right(0));
 #pragma unroll
   for (int i = 16; i < kTerms; i += 16) wgmma<kDown, true>(out, a.descriptor(row, i), right(i));
   asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
 }
 
-// Starts sums += a · b, where a is an earlier result, rounded.
+// Starts out = a · b[first :]ᵀ, with a in registers.
+template <class Out, int kSteps, class Right>
+HEED_DEVICE void start_product(Out& out, const Fragment (&a)[kSteps], const Right& b, int first) {
+  asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
+  wgmma<false, false>(out, a[0], b.descriptor(first, 0));
+#pragma unroll
+  for (int i = 1; i < kSteps; ++i) wgmma<false, true>(out, a[i], b.descriptor(first, 16 * i));
+  asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
+}
+
+// Starts sums += a · b[first :], where a is an earlier result, rounded.
 template <class Sums, int kSteps, class Right>
-HEED_DEVICE void start_sum(Sums& sums, Fragment (&a)[kSteps], const Right& b) {
+HEED_DEVICE void start_sum(Sums& sums, Fragment (&a)[kSteps], const Right& b, int first = 0) {
   unrolled<4 * kSteps>([&](int i) { asm volatile("" : "+r"(a[i / 4].quarter[i % 4])::"memory"); });
   pin(sums);
   asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
-  unrolled<kSteps>([&](int i) { wgmma(sums, a[i], b.descriptor(16 * i, 0)); });
+  unrolled<kSteps>([&](int i) { wgmma(sums, a[i], b.descriptor(first + 16 * i, 0)); });
   asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
 }
 

@@ -150,12 +150,17 @@ struct Scores : WarpTile<T, kRows, kColumns> {
 
   // Hides what the rows' spans leave out.
   HEED_DEVICE void hide(const Span* spans) {
+    hide_outside([&](int i) { return spans[first_row + Base::row(i)]; });
+  }
+
+  template <class SpanOfRow>
+  HEED_DEVICE void hide_outside(const SpanOfRow& span_of) {
     const auto before = [&](int index) {  // a bit for each of this lane's columns that is
       const int ahead = max(0, min(index - column_origin() - Base::column(0), kColumns));
       return __funnelshift_lc(~0U, 0, ahead / 8 * 2 + min(ahead % 8, 2));
     };
     unrolled<Base::kOwnRows>([&](int i) {
-      const Span span = spans[first_row + Base::row(i)];
+      const Span span = span_of(i);
       const uint32_t seen = before(span.end) & ~before(span.begin);
       unrolled<Base::kOwnColumns>([&](int j) {
         if ((seen >> j & 1) == 0) (*this)(i, j) = -kInfinity;
@@ -166,7 +171,7 @@ struct Scores : WarpTile<T, kRows, kColumns> {
   // Calls body(r, c, kept) for each fragment, with WeightDropout's bits shifted as if this lane's rows had
   // the slots 0 and 2. Lanes 4 apart need the same draws, so each makes every other one.
   template <class Body>
-  HEED_DEVICE void for_each_draw(const Body& body) const {
+  HEED_DEVICE void for_each_draw(const WeightDropout& dropout, const Body& body) const {
     constexpr int kTogether = kColumns >= 32 ? 2 : 1;
     const int odd = lane() / 4 % 2;
     const int row_patch = ((kByKeys ? at.keys : at.queries).begin + first_row) / 4 + lane() / 8;
@@ -174,7 +179,7 @@ struct Scores : WarpTile<T, kRows, kColumns> {
     unrolled<kRows / 16>([&](int r) {
       unrolled<kColumns / 16 / kTogether>([&](int pair) {
         const int down = row_patch + 4 * r, across = column_patch + 4 * kTogether * pair;
-        const uint32_t own = p.dropout.kept(at.b, at.h, kByKeys ? across : down, kByKeys ? down : across);
+        const uint32_t own = dropout.kept(at.b, at.h, kByKeys ? across : down, kByKeys ? down : across);
         const uint32_t other = kTogether == 2 ? __shfl_xor_sync(~0U, own, 4) : own;
         unrolled<kTogether>([&](int c) {
           body(r, kTogether * pair + c, (c == odd ? own : other) >> (kByKeys ? 8 * odd : odd));
@@ -224,6 +229,16 @@ struct Scores : WarpTile<T, kRows, kColumns> {
     };
   }
 };
+
+// Moves a row's bits to the bytes' signs, from where one permutation spreads two of them over a pair of
+// weights.
+HEED_DEVICE void drop(Fragment& weights, uint32_t kept) {
+  unrolled<4>([&](int i) {
+    uint32_t mask;
+    asm("prmt.b32 %0, %1, 0, %2;" : "=r"(mask) : "r"(kept << (7 - i % 2 * 2)), "r"(i < 2 ? 0x9988 : 0xbbaa));
+    weights.quarter[i] &= mask;
+  });
+}
 
 // The softmax of a warp's rows so far. Weights are 2^(score · log2(e) - offset).
 template <class T, int kRows, int kWidth>

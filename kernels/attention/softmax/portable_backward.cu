@@ -185,7 +185,7 @@ struct KeyWalk {
     WarpTile<T, S::kWarpRows, kStep> d_scores;
     d_scores.add_dots(shared.v, row, from.d_out, column);
     if (p.dropout) {
-      weights.for_each_draw([&](int r, int c, uint32_t kept) {
+      weights.for_each_draw(p.dropout, [&](int r, int c, uint32_t kept) {
         unrolled<8>([&](int e) {
           const int i = 2 * r + e / 4, j = 4 * c + e % 4;
           const float factor = p.dropout.factor(kept, e % 4, e / 4 * 2);

@@ -13,16 +13,6 @@ struct Shared {
   BiasTile<T, S::kRows, S::kColumns> bias;
 };
 
-// Moves a row's bits to the bytes' signs, from where one permutation spreads two of them over a pair of
-// weights.
-HEED_DEVICE void drop(Fragment& weights, uint32_t kept) {
-  unrolled<4>([&](int i) {
-    uint32_t mask;
-    asm("prmt.b32 %0, %1, 0, %2;" : "=r"(mask) : "r"(kept << (7 - i % 2 * 2)), "r"(i < 2 ? 0x9988 : 0xbbaa));
-    weights.quarter[i] &= mask;
-  });
-}
-
 template <class T, class S>
 HEED_DEVICE void attend(Shared<T, S>& shared, const Problem& p, const Strided& out, float* lse, int64_t b,
                         int h, Span queries, bool is_staged) {
@@ -60,7 +50,8 @@ HEED_DEVICE void attend(Shared<T, S>& shared, const Problem& p, const Strided& o
       softmax.weigh(scores, [] {});
       unrolled<S::kWarpRows / 16>(
           [&](int r) { unrolled<S::kColumns / 16>([&](int c) { weights[r][c] = scores.fragment(r, c); }); });
-      if (p.dropout) scores.for_each_draw([&](int r, int c, uint32_t kept) { drop(weights[r][c], kept); });
+      if (p.dropout)
+        scores.for_each_draw(p.dropout, [&](int r, int c, uint32_t kept) { drop(weights[r][c], kept); });
     }
     await_copies();
     fetch_keys(key + S::kColumns);

@@ -12,8 +12,10 @@ inline bool is_deterministic(const AttentionCall& call) {
 AttentionKernel gpu_attention_kernel(const AttentionCall& call);
 
 bool hopper_takes(const AttentionCall& call);
-// These return false, having written nothing, if a result's rows are not aligned, or if backward must be
-// deterministic or is not asked for all of dq, dk and dv.
+// Whether its backward is hopper_relay.cu's, which alone has dropout and an order for its sums.
+bool hopper_relays(const AttentionCall& call);
+// These return false, having written nothing, if a result's rows are not aligned, or if backward is not asked
+// for all of dq, dk and dv, or must be deterministic and does not relay.
 bool hopper_forward(const AttentionForward& forward);
 bool hopper_backward(const AttentionBackward& backward);
 

@@ -47,8 +47,11 @@ struct WeightDropout {
     return result;
   }
 
+  HEED_HOST_DEVICE static bool keeps(uint32_t kept, int query_slot, int key_slot) {
+    return (kept >> (8 * key_slot + query_slot) & 1U) != 0;
+  }
   HEED_HOST_DEVICE float factor(uint32_t kept, int query_slot, int key_slot) const {
-    return (kept >> (8 * key_slot + query_slot) & 1U) != 0 ? mask.scale : 0.0F;
+    return keeps(kept, query_slot, key_slot) ? mask.scale : 0.0F;
   }
 
   // Writes the index-th patch of the factors, a contiguous [B, H, queries, keys].

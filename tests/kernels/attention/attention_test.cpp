@@ -140,6 +140,22 @@ TEST_P(Attention, SanitizerCaseWithMoreTilesThanMultiprocessors) {
   }
 }
 
+TEST_P(Attention, SanitizerCaseWhereManyTilesOfKeysAddToDq) {
+  if (device() == Device::cpu) GTEST_SKIP() << "needs a GPU";
+  for (const bool deterministic : {false, true}) {
+    Trial trial({3, 16, 8, 131, 700, 8, 16}, DType::bf16, device(), Layout::packed);
+    trial.call.causal = true;
+    trial.call.window_left = 400;  // which leaves the first tile of keys unseen
+    trial.call.deterministic = deterministic;
+    trial.set_dropout(0.2F);
+    EXPECT_TRUE(trial.is_right());
+  }
+  Trial unseeing({1, 2, 1, 300, 130, 40, 40}, DType::f16,
+                 device());  // The first tile of queries sees no key.
+  unseeing.call.causal = true;
+  EXPECT_TRUE(unseeing.is_right());
+}
+
 TEST_P(Attention, PlantedFaultsFail) {
   on_each_tier([](DType dtype) {
     Trial trial({1, 2, 2, 90, 90, 32, 32}, dtype, device());
@@ -224,6 +240,17 @@ TEST_P(Attention, ScoresNearTenThousand) {
     EXPECT_TRUE(trial.is_right());
     EXPECT_TRUE(is_close(values_of(trial.out), trial.oracle().run().out.values, 5e-3));
   }
+}
+
+TEST_P(Attention, LaterKeysMayScoreFarHigher) {
+  on_each_tier([](DType dtype) {
+    for (const float factor : {4.0F, 40.0F}) {
+      Trial trial({1, 1, 1, 130, 400, 64, 64}, dtype, device());
+      const Tensor later = trial.call.k.slice(2, 200, 400);
+      copy(later, affine(later, factor));
+      EXPECT_TRUE(trial.is_right());
+    }
+  });
 }
 
 TEST_P(Attention, BatchOf65536) {
@@ -385,11 +412,13 @@ TEST_P(Attention, NamesItsKernelInADryRun) {
 
 TEST_P(Attention, ADryRunCountsTheScratchOfSmallHeads) {
   if (device() == Device::cpu) GTEST_SKIP() << "its scratch does not grow with the batch";
-  const ScopedVariable first("HEED_ATTENTION", "portable");
-  for (const int64_t dim : {4, 8, 20}) {
+  for (const auto& [tier, dim] :
+       {std::pair{"portable", 4}, {"portable", 8}, {"portable", 20}, {"hopper", 40}}) {
+    const ScopedVariable first("HEED_ATTENTION", tier);
     for (const bool deterministic : {false, true}) {
       Trial trial({2, 2, 2, 250, 250, dim, dim}, DType::f16, device());
       trial.call.deterministic = deterministic;
+      if (attention_kernel(trial.call).name != tier) continue;
       const auto bytes = [&](Pool::Mode mode) {
         Pool pool(mode);
         const AllocatorScope scope(pool);

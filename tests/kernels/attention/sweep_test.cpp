@@ -105,6 +105,9 @@ Trial aligned_trial(Dice& dice, Device device, unsigned seed) {
     const Shape shape = {dice.one_in(2) ? 1 : s.batch, dice.one_in(2) ? 1 : s.heads, s.queries, s.keys};
     trial.set_bias(laid_out(trial.random(shape), layout()));
     if (dice.one_in(4)) fill(trial.call.bias.slice(-1, 0, s.keys / 2), -INFINITY);
+  } else if (dice.one_in(2)) {
+    trial.call.deterministic = dice.one_in(2);
+    if (dice.one_in(2)) trial.set_dropout(dice.among({0.1F, 0.5F}));
   } else {
     if (dice.one_in(2))
       trial.set_table(trial.random({s.heads, 2 * dice.between(0, dice.among({8, 300})) + 1}));

@@ -1,0 +1,398 @@
+// Backward for heads of up to 64 without a bias, where the softmax takes as long as the products. A task owns
+// keys. Two warpgroups keep their k, v, dk and dv in registers and never wait for each other. A third turns
+// the scores' gradient into the task's part of dq, and the parts are relayed through L2: the first is stored,
+// the next ones are added, and the last one takes the sum and writes dq.
+#include "kernels/attention/softmax/hopper.cuh"
+#include "kernels/attention/softmax/tiers.h"
+
+namespace heed {
+namespace hopper {
+namespace {
+
+constexpr int kWidth = 64;
+constexpr int kQueries = 128;  // in a tile
+constexpr int kStep = 64;      // queries in registers at a time
+constexpr int kKeyWarps = 8, kQueryWarps = 4;
+constexpr int kTileFours = kQueries * kWidth / 4;  // float4s in a tile of dq
+constexpr int kBlockThreads = 4 * kGroupThreads;
+
+// How far the sum of a tile of dq has come.
+struct alignas(16) Baton {
+  int parts;       // that are in the sum
+  int tickets;     // places in the order that tasks have taken
+  Span key_tiles;  // that have a part
+};
+
+// A task's place in that order.
+struct Role {
+  bool is_first, is_last;
+};
+
+using Terms = TileTerms<kQueries>;
+
+// For each head and tile of queries.
+struct Scratch {
+  Terms* terms;
+  Baton* batons;
+  float4* sums;  // as the warps hold them
+  int tiles;     // of a head
+
+  HEED_DEVICE int index(const Problem& p, int b, int h, int tile) const {
+    return (b * p.heads + h) * tiles + tile;
+  }
+};
+
+struct RelayTensors {
+  TileMap q, k, v, d_out;
+  Scratch scratch;
+};
+
+HEED_DEVICE void add_four(float4* to, const float4& four) {
+#if __CUDA_ARCH__ >= 900 && CUDART_VERSION >= 12010
+  asm volatile("red.global.add.v4.f32 [%0], {%1,%2,%3,%4};" ::"l"(to), "f"(four.x), "f"(four.y), "f"(four.z),
+               "f"(four.w)
+               : "memory");
+#else
+  atomicAdd(&to->x, four.x), atomicAdd(&to->y, four.y), atomicAdd(&to->z, four.z), atomicAdd(&to->w, four.w);
+#endif
+}
+
+template <class T, bool kDrops>
+struct Relay {
+  static constexpr int kStages = 3;
+  using QueryTile = Tile<kQueries, kWidth>;
+  using KeyTile = Tile<kKeys, kWidth>;
+  using Sums = WarpTile<T, 16, kWidth>;
+
+  KeyTile k[2], v;
+  QueryTile q[kStages], d_out[kStages];
+  Tile<kQueries, kKeys> d_scores[2];
+  Terms terms[kStages];
+  Span spans[2][kKeys];
+  Role role;
+  Barrier role_given, part_stored, role_done;
+  SharedDropout dropout;
+  Ring<2> score_ring;
+  Ring<2> key_ring;  // the spans go with the keys
+  Ring<1> value_ring;
+  Ring<kStages> ring;
+  TaskQueue queue;
+
+  HEED_DEVICE void run(const Problem& p, const Gradients& g, const Plan& plan, const RelayTensors& x) {
+    if (threadIdx.x == 0) {
+      key_ring.init(kKeyWarps + kQueryWarps);
+      value_ring.init(kKeyWarps);
+      ring.init(kKeyWarps);
+      score_ring.init(kQueryWarps, kKeyWarps);
+      role_given.init(1), part_stored.init(kQueryWarps), role_done.init(1);
+      queue.init(kKeyWarps + kQueryWarps + 2);
+      publish_shared();
+    }
+    if (kDrops) dropout.init(p);
+    __syncthreads();
+    const int warp = heed::warp();
+    if (warp < 4) {
+      lower_registers<24>();
+      if (threadIdx.x == 0) feed(p, plan, x);
+      // Each of these waits for L2 at every tile, so it has a warp of its own.
+      if (warp == 1) take_batons(p, plan, x.scratch);
+      if (warp == 2) pass_batons(p, x.scratch);
+    } else if (warp < 8) {
+      lower_registers<72>();
+      sum_dq(p, g, x.scratch, warp - 4);
+    } else {
+      raise_registers<208>();
+      sum_dk_dv(p, g, warp - 8);
+    }
+  }
+
+  // Calls body(h, tile). From the last queries back, so that a causal head's tasks keep in step.
+  template <class Body>
+  HEED_DEVICE static void walk(const Problem& p, const Task& task, const Body& body) {
+#pragma unroll 1
+    for (int tile = task.tiles.end - 1; tile >= task.tiles.begin; --tile) {
+#pragma unroll 1
+      for (int h = task.h * p.group; h < (task.h + 1) * p.group; ++h) body(h, tile);
+    }
+  }
+
+  HEED_DEVICE void feed(const Problem& p, const Plan& plan, const RelayTensors& x) {
+    uint32_t key_turn = 0, turn = 0;
+    queue.post_each(plan, [&](const Task& task) {
+      Barrier& keys = key_ring.acquire(key_turn);
+      keys.expect(sizeof(KeyTile) + sizeof(spans[0]));
+      k[key_turn % 2].fill(x.k, task.b, task.h, task.first_row, 0, keys);
+      load_bytes(spans[key_turn % 2], plan.spans_of(task), sizeof(spans[0]), keys);
+      Barrier& values = value_ring.acquire(key_turn++);
+      values.expect(sizeof(KeyTile));
+      v.fill(x.v, task.b, task.h, task.first_row, 0, values);
+      walk(p, task, [&](int h, int tile) {
+        const int stage = turn % kStages;
+        Barrier& queries = ring.acquire(turn++);
+        queries.expect(2 * sizeof(QueryTile) + sizeof(Terms));
+        q[stage].fill(x.q, task.b, h, tile * kQueries, 0, queries);
+        d_out[stage].fill(x.d_out, task.b, h, tile * kQueries, 0, queries);
+        load_bytes(&terms[stage], x.scratch.terms + x.scratch.index(p, task.b, h, tile), sizeof(Terms),
+                   queries);
+      });
+    });
+  }
+
+  HEED_DEVICE void sum_dk_dv(const Problem& p, const Gradients& g, int warp) {
+    const int row = 16 * warp;
+    uint32_t key_turn = 0, turn = 0;
+    queue.take_each([&](const Task& task) {
+      Sums dk, dv;
+      if (!task.tiles.is_empty()) {
+        Fragment keys[kWidth / 16], values[kWidth / 16];
+        key_ring.wait(key_turn);
+#pragma unroll
+        for (int c = 0; c < kWidth / 16; ++c)
+          keys[c] = k[key_turn % 2].template load<Order::down>(row, 16 * c);
+        const Span* const seen = spans[key_turn % 2];
+        const Span both = seen[row] & seen[row + 15], all = {uniform(both.begin), uniform(both.end)};
+        const int first_query = uniform(seen[warp / 4 * kGroupRows].begin);  // that the warpgroup sees
+        value_ring.wait(key_turn);
+#pragma unroll
+        for (int c = 0; c < kWidth / 16; ++c) values[c] = v.template load<Order::down>(row, 16 * c);
+        value_ring.release(key_turn);
+
+        walk(p, task, [&](int h, int tile) {
+          const int stage = turn % kStages;
+          const TilePlace at = {task.b, h, {tile * kQueries, (tile + 1) * kQueries}, {task.first_row}};
+          ring.wait(turn);
+#pragma unroll 1
+          for (int column = 0; column < kQueries; column += kStep) {
+            Fragment packed_weights[kStep / 16], packed[kStep / 16];
+            const auto share = [&] {
+              if (column == 0) score_ring.acquire(turn);
+              unrolled<kStep / 16>(
+                  [&](int c) { d_scores[turn % 2].store_transposed(column + 16 * c, row, packed[c]); });
+            };
+            if (column == 0 && at.queries.begin + kStep <= first_query) {
+              unrolled<kStep / 16>([&](int c) { packed[c] = {}; });
+              share();
+              continue;
+            }
+            Scores<T, 16, kStep, true> weights(p, at, row, column);
+            WarpTile<T, 16, kStep> gradients;
+            float offsets[kStep / 4], deltas[kStep / 4];
+            // Before the products, as shared memory serves them first.
+            Terms::read(offsets, terms[stage].offsets, column);
+            start_product(weights, keys, q[stage], column);
+            start_product(gradients, values, d_out[stage], column);
+            [[maybe_unused]] uint32_t kept[kStep / 16];
+            if constexpr (kDrops)
+              weights.for_each_draw(dropout.of(p), [&](int, int c, uint32_t bits) { kept[c] = bits; });
+
+            wait_for_products<1>(weights);
+            if (!all.holds(weights.columns())) weights.hide(seen);
+            weights.for_each([&](float& value, int, int j) {
+              value = power_of_two(fmaf(value, p.scale * kLog2E, offsets[j]));
+            });
+            Terms::read(deltas, terms[stage].deltas, column);
+            wait_for_products<0>(gradients);
+            gradients.for_each([&](float& value, int i, int j) {
+              if constexpr (kDrops) {
+                const float share_of_delta = weights(i, j) * deltas[j];
+                if (!WeightDropout::keeps(kept[j / 4], j % 4, 2 * i)) weights(i, j) = 0;
+                value = fmaf(weights(i, j), value, -share_of_delta);
+              } else {
+                value = weights(i, j) * (value - deltas[j]);
+              }
+            });
+            unrolled<kStep / 16>([&](int c) { packed[c] = gradients.fragment(0, c); });
+            unrolled<kStep / 16>([&](int c) { packed_weights[c] = weights.fragment(0, c); });
+            start_sum(dv, packed_weights, d_out[stage], column);
+            start_sum(dk, packed, q[stage], column);
+            share();
+            if (column > 0) score_ring.full[turn % 2].arrive_as_warp();
+            wait_for_products<0>(dk, dv);
+          }
+          ring.release(turn++);
+        });
+        key_ring.release(key_turn++);
+      }
+      const Span rows = {task.first_row + row, p.pattern.keys};
+      write_rows(g.dk, task.b, task.h, rows, p.dim, dk, p.scale * p.dropout.mask.scale);
+      write_rows(g.dv, task.b, task.h, rows, p.value_dim, dv, kDrops ? p.dropout.mask.scale : 1);
+    });
+  }
+
+  // Calls body(task, baton, turn) in one lane, for all of the block's tiles.
+  template <class Body>
+  HEED_DEVICE void for_each_baton(const Problem& p, const Scratch& scratch, const Body& body) {
+    uint32_t turn = 0;
+    queue.take_each([&](const Task& task) {
+      walk(p, task, [&](int h, int tile) {
+        if (lane() == 0) body(task, scratch.batons + scratch.index(p, task.b, h, tile), turn);
+        ++turn;
+        __syncwarp();
+      });
+    });
+  }
+
+  // The order is that of arrival, or that of the keys if it must repeat. Either way a task waits only for
+  // blocks that are running, and came to their tile or their task before it.
+  HEED_DEVICE void take_batons(const Problem& p, const Plan& plan, const Scratch& scratch) {
+    for_each_baton(p, scratch, [&](const Task& task, Baton* baton, uint32_t turn) {
+      const Span key_tiles = baton->key_tiles;
+      uint64_t counts;
+      asm volatile("atom.acquire.gpu.global.add.u64 %0, [%1], %2;"
+                   : "=l"(counts)
+                   : "l"(baton), "l"(uint64_t{1} << 32)
+                   : "memory");
+      const int place =
+          plan.in_order ? task.first_row / kKeys - key_tiles.begin : static_cast<int>(counts >> 32);
+      const bool is_last = place + 1 == key_tiles.size();
+      const int awaited = plan.in_order || is_last ? place : min(place, 1);
+      for (auto parts = static_cast<int>(counts); parts < awaited;)
+        asm volatile("ld.acquire.gpu.global.s32 %0, [%1];" : "=r"(parts) : "l"(baton) : "memory");
+      role_done.wait(turn + 1);
+      role = {place == 0, is_last};
+      role_given.arrive();
+    });
+  }
+
+  // The release covers the stores of the warps that this one has waited for.
+  HEED_DEVICE void pass_batons(const Problem& p, const Scratch& scratch) {
+    for_each_baton(p, scratch, [&](const Task&, Baton* baton, uint32_t turn) {
+      part_stored.wait(turn);
+      const bool is_last = role.is_last;
+      role_done.arrive();
+      if (!is_last) asm volatile("red.release.gpu.global.add.s32 [%0], 1;" ::"l"(baton) : "memory");
+    });
+  }
+
+  HEED_DEVICE void sum_dq(const Problem& p, const Gradients& g, const Scratch& scratch, int warp) {
+    uint32_t key_turn = 0, turn = 0;
+    queue.take_each([&](const Task& task) {
+      if (task.tiles.is_empty()) return;
+      key_ring.wait(key_turn);
+      walk(p, task, [&](int h, int tile) {
+        float4* sum = scratch.sums + int64_t{scratch.index(p, task.b, h, tile)} * kTileFours +
+                      warp * (kTileFours / kQueryWarps) + lane();
+        role_given.wait(turn);
+        const bool is_first = uniform(role.is_first), is_last = uniform(role.is_last);
+#pragma unroll 1
+        for (int row = 0; row < kQueries; row += kGroupRows, sum += 32 * kWidth / 8) {
+          Sums part;
+          if (is_last && !is_first) {
+            unrolled<kWidth / 8>([&](int j) {
+              const float4 four = __ldcg(sum + 32 * j);
+              auto& [a, b, c, d] = part.block[0][j];
+              a = four.x, b = four.y, c = four.z, d = four.w;
+            });
+          }
+          if (row == 0) score_ring.wait(turn), publish_shared();
+          pin(part);
+          start_product<true, true>(part, d_scores[turn % 2], row, k[key_turn % 2]);
+          wait_for_products<0>(part);
+          if (row > 0) score_ring.release(turn);
+          const auto four = [&](int j) {
+            const auto& [a, b, c, d] = part.block[0][j];
+            return float4{a, b, c, d};
+          };
+          if (is_last) {
+            if (row > 0) part_stored.arrive_as_warp();
+            write_rows(g.dq, task.b, h, {tile * kQueries + row + 16 * warp, p.pattern.queries}, p.dim, part,
+                       p.scale * p.dropout.mask.scale);
+          } else if (is_first) {
+            unrolled<kWidth / 8>([&](int j) { __stcg(sum + 32 * j, four(j)); });
+          } else {
+            unrolled<kWidth / 8>([&](int j) { add_four(sum + 32 * j, four(j)); });
+          }
+        }
+        if (!is_last) part_stored.arrive_as_warp();
+        ++turn;
+      });
+      key_ring.release(key_turn++);
+    });
+  }
+};
+
+template <class Block>
+__global__ void __launch_bounds__(kBlockThreads, 1)
+    relay_kernel(const __grid_constant__ Problem p, const __grid_constant__ Gradients g,
+                 const __grid_constant__ Plan plan, const __grid_constant__ RelayTensors x) {
+  if constexpr (kIsTarget) shared_block<Block>().run(p, g, plan, x);
+}
+
+// A block writes a tile's terms and baton, and its dq if it sees no key. The last tiles go first: they are
+// the likeliest to be in L2 now, and the first ones will be wanted next.
+template <class T>
+__global__ void __launch_bounds__(kThreads)
+    terms_kernel(const __grid_constant__ Problem p, const __grid_constant__ Gradients g, Scratch scratch) {
+  constexpr int kLanes = kWidth / kPack, kRows = kThreads / kLanes, kPasses = kQueries / kRows;
+  const unsigned index = gridDim.x - 1 - blockIdx.x, head = index / scratch.tiles;
+  const int b = head / p.heads, h = head % p.heads, first = index % scratch.tiles * kQueries;
+  const int feature = threadIdx.x % kLanes * kPack, count = min(kQueries, p.pattern.queries - first);
+  const auto row_of = [&](int pass) { return pass * kRows + static_cast<int>(threadIdx.x) / kLanes; };
+  uint4 out[kPasses] = {}, d_out[kPasses] = {};
+  unrolled<kPasses>([&](int i) {
+    if (row_of(i) >= count || feature >= p.value_dim) return;
+    const auto at = [&](const Strided& x) {
+      return reinterpret_cast<const uint4*>(x.at<T>(x.offset(b, h, first + row_of(i)) + feature));
+    };
+    out[i] = __ldcs(at(g.out)), d_out[i] = *at(g.d_out);
+  });
+  // Each of a row's first lanes finishes one pass.
+  const int own_pass = threadIdx.x % kLanes, row = row_of(own_pass);
+  RowTerms terms = own_pass < kPasses && row < count ? row_terms(p, g, b, h, first + row, 0) : RowTerms{};
+  unrolled<kPasses>([&](int i) {
+    Pack x, y;
+    unpack(x, reinterpret_cast<const Stored<T>&>(out[i]));
+    unpack(y, reinterpret_cast<const Stored<T>&>(d_out[i]));
+    float dot = 0;
+    unrolled<kPack>([&](int e) { dot += x[e] * y[e]; });
+    for (int lanes = kLanes / 2; lanes > 0; lanes /= 2) dot += exchange(dot, lanes);
+    if (i == own_pass) terms.delta += dot;
+  });
+  // Dropout's scale is left out of the scores' gradient, and joins the results.
+  terms.delta /= p.dropout.mask.scale;
+  if (own_pass < kPasses) scratch.terms[index].set(row, terms);
+  if (threadIdx.x >= 32) return;
+  const Span seen = Reach(p.pattern.keys_of(b, first), p.pattern.keys_of(b, first + count - 1)).some;
+  if (threadIdx.x == 0) scratch.batons[index] = {0, 0, {seen.begin / kKeys, (seen.end - 1) / kKeys + 1}};
+  for (int i = row_of(0); seen.is_empty() && feature < p.dim && i < count; i += 32 / kLanes)
+    *reinterpret_cast<uint4*>(g.dq.at<T>(g.dq.offset(b, h, first + i) + feature)) = {};
+}
+
+template <class T, bool kDrops>
+void start_relay(const AttentionBackward& backward, const Problem& p, const Gradients& g) {
+  using Block = Relay<T, kDrops>;
+  const AttentionCall& call = backward.call;
+  const auto head_tiles = static_cast<int>(ceil_div(p.pattern.queries, kQueries));
+  const int64_t tiles = p.batch * p.heads * head_tiles;
+  const auto take = [&](int64_t bytes) { return Tensor::empty({tiles, bytes}, DType::u8, Device::cuda); };
+  const Tensor terms = take(sizeof(Terms)), batons = take(sizeof(Baton));
+  const Tensor sums = take(kTileFours * sizeof(float4));
+  const Scratch scratch = {static_cast<Terms*>(terms.raw()), static_cast<Baton*>(batons.raw()),
+                           static_cast<float4*>(sums.raw()), head_tiles};
+  PlanStorage tasks(p, true, kQueries);
+  tasks.plan.in_order = is_deterministic(call);
+  // A group's heads take turns at each tile, so L2 holds them as one. A longer section starts a head's tasks
+  // further apart, which spares them waiting for their order.
+  tasks.plan.section =
+      (tasks.plan.in_order ? 2 : 1) * section_size(int64_t{8} * p.pattern.queries * kWidth, tasks.plan.tiles);
+  const RelayTensors x = {{call.q, kQueries, kWidth},
+                          {call.k, kKeys, kWidth},
+                          {call.v, kKeys, kWidth},
+                          {backward.d_out, kQueries, kWidth},
+                          scratch};
+  start("attention's row terms", terms_kernel<T>, {block_count(tiles), kThreads}, p, g, scratch);
+  start("attention's gradients", relay_kernel<Block>, tasks.grid(kBlockThreads, sizeof(Block)), p, g,
+        tasks.plan, x);
+}
+
+}  // namespace
+
+void relay_backward(const AttentionBackward& backward, const Problem& p, const Gradients& g) {
+  const auto with_type = [&]<class T>(T) {
+    p.dropout ? start_relay<T, true>(backward, p, g) : start_relay<T, false>(backward, p, g);
+  };
+  p.q.dtype == DType::f16 ? with_type(Float16{}) : with_type(BFloat16{});
+}
+
+}  // namespace hopper
+}  // namespace heed
