@@ -1,4 +1,4 @@
-// The scan on warpgroup products, 64 tokens at a time. A block is one warpgroup and owns 64 columns of the
+// The scan on warpgroup products, 64 tokens at a time. A warpgroup owns 64 columns of the
 // state and of the output. As in portable.cu it works on their transposes, so that the state stays in
 // registers. The copy engine cannot turn rows over, so a reverse scan counts a tile's tokens from its end.
 #include "kernels/attention/lightning/segment.cuh"
@@ -20,13 +20,13 @@ struct ScanMaps {
 template <int kDepth>
 struct Stage {
   Tile<kSide, kDepth> q, k;
-  Tile<kSide, kSide> v;  // and then the weights, keys by queries
+  Tile<kSide, kSide> v[kDepth / kSide];  // and then the weights, keys by queries
 };
 
 // The stages come last, so that those which the plan leaves out take no room.
 template <int kDepth>
 struct Shared {
-  Tile<kSide, kSide> out;
+  Tile<kSide, kSide> out[kDepth / kSide];
   Barrier full[HopperTile::kMostStages];
   float reads[kSide], writes[kSide];  // by row
   int documents[kSide];
@@ -63,21 +63,22 @@ class Scanner {
         segment_(segment),
         p_(segment.p),
         maps_(maps.of[segment.scan]),
-        first_column_(segment.part * kSide),
-        own_(16 * warp()) {}
+        first_column_((segment.part * groups() + group_) * kSide) {}
 
   HEED_DEVICE void run() {
     const int stages = segment_.work.stages;
     if (threadIdx.x == 0) {
-      for (Barrier& full : shared_.full) full.init(1);
+      for (Barrier& full : shared_.full) full.init(groups() + (kAnswers ? 2 : 1));
       publish_shared();
-#pragma unroll 1
-      for (int i = 0; i < stages; ++i) fetch(i, segment_.begin + i * kSide);
     }
+    __syncthreads();
+#pragma unroll 1
+    for (int i = 0; i < stages; ++i) fetch(i, segment_.begin + i * kSide);
     if (threadIdx.x <= kSide) shared_.decays[threadIdx.x] = decay_over(threadIdx.x, segment_.slope);
     const int distance = p_.is_reverse() ? kSide - threadIdx.x : threadIdx.x - kSide;
-    shared_.pairs[threadIdx.x] =
-        distance < (p_.diagonal ? 0 : 1) ? 0 : p_.scale * decay_over(distance, segment_.slope);
+    if (group_ == 0)
+      shared_.pairs[threadIdx.x] =
+          distance < (p_.diagonal ? 0 : 1) ? 0 : p_.scale * decay_over(distance, segment_.slope);
     for_each_element(state_, segment_.first_state(0).from(0, first_column_ + own_),
                      [](float& x, const StateView& view, int row) { x = view.load(row, 0); });
     __syncthreads();
@@ -94,17 +95,16 @@ class Scanner {
       shared_.full[slot].wait(phase);
       take(shared_.stages[slot], chunk);
       __syncthreads();  // The stage has been read, and the output is complete.
-      if (threadIdx.x == 0) {
-        if (kAnswers) shared_.out.write(maps_.out, segment_.b, segment_.h, row_of(top), first_column_);
-        fetch(slot, top + stages * kSide);
-      }
+      if (kAnswers && is_writer())
+        shared_.out[group_].write(maps_.out, segment_.b, segment_.h, row_of(top), first_column_);
+      fetch(slot, top + stages * kSide);
       if (++slot == stages) slot = 0, ++phase;
     }
 
     segment_.note_loss(is_broken);
     for_each_element(state_, segment_.last_state(0).from(0, first_column_ + own_),
                      [](float x, const StateView& view, int row) { view.store(row, 0, x); });
-    if (threadIdx.x == 0) wait_for_stores();
+    if (is_writer()) wait_for_stores();
   }
 
  private:
@@ -112,18 +112,24 @@ class Scanner {
   using Square = WarpTile<T, 16, kSide>;
   static constexpr int kSteps = kSide / 16;
 
+  HEED_DEVICE static int groups() { return kDepth == kSide ? 1 : blockDim.x / kGroupThreads; }
+  HEED_DEVICE static bool is_writer() { return threadIdx.x % kGroupThreads == 0; }
+
   HEED_DEVICE int row_of(int top) const {
     return p_.is_reverse() ? static_cast<int>(p_.length) - kSide - top : top;
   }
 
+  // Starting a copy takes long, so each warp has its own: the first writes, and the others fetch.
   HEED_DEVICE void fetch(int slot, int top) {
-    if (top >= segment_.end) return;
+    if (top >= segment_.end || lane() != 0) return;
     Stage<kDepth>& stage = shared_.stages[slot];
-    Barrier& full = shared_.full[slot];
-    full.expect(sizeof(stage) - (kAnswers ? 0 : sizeof(stage.q)));
-    if (kAnswers) stage.q.fill(maps_.q, segment_.b, q_head_, row_of(top), 0, full);
-    stage.k.fill(maps_.k, segment_.b, k_head_, row_of(top), 0, full);
-    stage.v.fill(maps_.v, segment_.b, v_head_, row_of(top), first_column_, full);
+    const auto fill = [&](auto& tile, const TileMap& map, int column) {
+      shared_.full[slot].expect(sizeof(tile));
+      tile.fill(map, segment_.b, fetched_head_, row_of(top), column, shared_.full[slot]);
+    };
+    if (warp_ % 4 == 1) fill(stage.v[group_], maps_.v, first_column_);
+    if (warp_ == 2) fill(stage.k, maps_.k, 0);
+    if (warp_ == 3 && kAnswers) fill(stage.q, maps_.q, 0);
   }
 
   // Rows past the chunk's lie outside the tensors: they read as 0 and are not written.
@@ -142,7 +148,8 @@ class Scanner {
     Square sums;
     Fragment values[kSteps], written[kSteps];
     const auto load_values = [&] {
-      unrolled<kSteps>([&](int c) { values[c] = stage.v.template load<Order::across, true>(16 * c, own_); });
+      unrolled<kSteps>(
+          [&](int c) { values[c] = stage.v[group_].template load<Order::across, true>(16 * c, own_); });
     };
     if constexpr (kAnswers) {
       Square scores;
@@ -169,14 +176,16 @@ class Scanner {
     state_.for_each([&](float& x, int, int) { x -= loss_ * x; });
     pin(state_);
     if constexpr (kAnswers) {
-      if (threadIdx.x == 0) wait_for_stores();
-      __syncthreads();  // The weights are complete, and the last output has left.
-      start_sum(sums, values, stage.v);
+      if (is_writer()) wait_for_stores();
+      // The warpgroup's weights are complete, and its last output has left.
+      asm volatile("bar.sync %0, %1;" ::"r"(1 + group_), "n"(kGroupThreads) : "memory");
+      start_sum(sums, values, stage.v[group_]);
     }
     start_sum(state_, written, stage.k);
     if constexpr (kAnswers) {
       wait_for_products<1>(sums);
-      unrolled<kSteps>([&](int c) { shared_.out.store_transposed(16 * c, own_, sums.fragment(0, c)); });
+      unrolled<kSteps>(
+          [&](int c) { shared_.out[group_].store_transposed(16 * c, own_, sums.fragment(0, c)); });
       publish_shared();
     }
     wait_for_products<0>(state_);
@@ -189,7 +198,7 @@ class Scanner {
     Fragment weights[kSteps];
     unrolled<kSteps>([&](int c) { weights[c] = scores.fragment(0, c); });
     if (chunk.starts != 0) hide_other_documents(weights);
-    unrolled<kSteps>([&](int c) { stage.v.store_transposed(16 * c, own_, weights[c]); });
+    unrolled<kSteps>([&](int c) { stage.v[group_].store_transposed(16 * c, own_, weights[c]); });
     publish_shared();
   }
 
@@ -210,15 +219,16 @@ class Scanner {
   const Segment& segment_;
   const ScanProblem& p_;
   const std::remove_extent_t<decltype(ScanMaps::of)>& maps_;
+  int warp_ = warp(), group_ = kDepth == kSide ? 0 : warp_ / 4;
+  int own_ = warp_ % 4 * 16;  // the first of the warp's 16 columns, and of its 16 queries
+  int fetched_head_ = segment_.h / (warp_ == 3 ? p_.q : warp_ == 2 ? p_.k : p_.v).group;
   int first_column_;
-  int own_;  // the first of the warp's 16 columns, and of its 16 queries
-  int q_head_ = segment_.h / p_.q.group, k_head_ = segment_.h / p_.k.group, v_head_ = segment_.h / p_.v.group;
   WarpTile<T, 16, kDepth> state_;
   float loss_ = 0;
 };
 
 template <int kDepth, bool kAnswers>
-__global__ void __launch_bounds__(kGroupThreads, HopperTile{kDepth}.resident())
+__global__ void __launch_bounds__(kDepth / kSide * kGroupThreads, HopperTile{kDepth}.resident())
     scan(const __grid_constant__ ScanWork work, const __grid_constant__ ScanMaps maps) {
   static_assert(sizeof(Shared<kDepth>) == HopperTile{kDepth}.shared_bytes(HopperTile::kMostStages));
   if constexpr (kIsTarget) {
@@ -239,7 +249,8 @@ void start_hopper_scans(const Scan* scans, const ScanWork& work, dim3 blocks, co
     maps.of[i] = {map(scans[i].q), map(scans[i].k), map(scans[i].v), map(scans[i].out)};
   const auto kernel = scans[0].q.size(3) <= 64 ? (work.is_summing ? scan<64, false> : scan<64, true>)
                                                : (work.is_summing ? scan<128, false> : scan<128, true>);
-  start("lightning scan", kernel, {blocks, kGroupThreads, plan.shared_bytes}, work, maps);
+  start("lightning scan", kernel,
+        {blocks, static_cast<unsigned>(plan.columns / kSide * kGroupThreads), plan.shared_bytes}, work, maps);
 }
 
 }  // namespace heed

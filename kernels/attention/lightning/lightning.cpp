@@ -59,11 +59,11 @@ void attend(const LightningCall& call, std::vector<Scan> scans) {
 }
 
 // Under `normalize`, a column of ones beside v makes the scan sum the divisor too.
-Tensor scanned_values(const LightningCall& call) {
+Tensor scanned_values(const LightningCall& call, DType dtype) {
   if (!call.normalize) return call.v;
   const int64_t width = call.v.size(3);
   const Shape aligned = with_width(call.v.shape(), round_up(width + 1, 8));
-  const Tensor values = full(aligned, 1, call.v.dtype(), call.v.device());
+  const Tensor values = full(aligned, 1, dtype, call.v.device());
   copy(values.slice(3, 0, width), call.v);
   return values.slice(3, 0, width + 1);
 }
@@ -79,7 +79,7 @@ struct Quotient {
     launch(Map{.op = MapOp::affine, .out = divisor, .a = divisor, .shift = kDivisorFloor});
   }
 
-  // Overwrites both parts with their gradients. These nearly cancel in dq and dk, so they stay in fp32.
+  // Overwrites both parts with their gradients.
   Tensor differentiate(const Tensor& d_out) const {
     const Tensor out = map(MapOp::divide, dividend, divisor);
     launch(Map{.op = MapOp::divide, .out = dividend, .a = d_out, .b = divisor});
@@ -173,7 +173,7 @@ void launch(const LightningForward& kernel) {
 
   const LightningCall call = with_operands(given);
   if (!call.normalize) return attend(call, {Scan{out, state, call.q, call.k, call.v, call.initial_state}});
-  const Quotient quotient(call, scanned_values(call), state);
+  const Quotient quotient(call, scanned_values(call, call.v.dtype()), state);
   launch(Map{.op = MapOp::divide, .out = out, .a = quotient.dividend, .b = quotient.divisor});
 }
 
@@ -189,7 +189,8 @@ void launch(const LightningBackward& kernel) {
   check_gradient("the gradient of initial_state", d_initial_state, given.initial_state);
 
   const LightningCall call = with_operands(given);
-  const Tensor values = scanned_values(call);
+  // The terms of a quotient's gradients nearly cancel, so fp32 keeps all their scans off the tensor cores.
+  const Tensor values = scanned_values(call, DType::f32);
   const Tensor d_sums = call.normalize ? Quotient(call, values, {}).differentiate(d_out) : operand(d_out);
   std::vector<Scan> scans;
   Scan for_k, for_v;

@@ -31,12 +31,29 @@ bool suits_hopper(const Scan& scan) {
 
 ScanPlan plain(const std::string& reason) { return {.reason = reason}; }
 
-ScanPlan choose_tile(const ScanSizes& sizes, const GpuInfo& gpu) {
+ScanPlan hopper(const ScanSizes& sizes, int count, const GpuInfo& gpu) {
+  const HopperTile tile = {sizes.depth <= 64 ? 64 : 128};
+  const int64_t scans = sizes.sequences * count;
+  // Smaller blocks spread few heads more evenly. But on a long sequence they drift apart, and then no longer
+  // find each other's q and k in the cache.
+  const bool spreads = scans < int64_t{2} * gpu.multiprocessors && sizes.length <= 16384;
+  const int groups = tile.depth == 128 && sizes.width > HopperTile::kSide && !spreads ? 2 : 1;
+  // Only a warpgroup that has its multiprocessor to itself gains from more than two stages.
+  const bool is_alone = groups == 1 && (tile.resident() == 1 || scans <= gpu.multiprocessors);
+  const int stages = is_alone ? HopperTile::kMostStages : 2;
+  return {.tile = ScanPlan::kHopper,
+          .stages = stages,
+          .shared_bytes = tile.shared_bytes(stages),
+          .columns = groups * HopperTile::kSide};
+}
+
+ScanPlan choose_tile(const ScanSizes& sizes, int count, const GpuInfo& gpu) {
   if (sizes.dtype == DType::f32) return plain("tensor cores do not take fp32");
   if (gpu.arch < (sizes.dtype == DType::f16 ? 75 : 80))
     return plain(message("sm_", gpu.arch, " has no tensor cores for ", sizes.dtype));
-  if (sizes.suits_hopper && gpu.arch == 90 && gpu.shared_memory >= HopperTile{128}.shared_bytes(4))
-    return {.tile = ScanPlan::kHopper};
+  if (sizes.suits_hopper && gpu.arch == 90 &&
+      gpu.shared_memory >= HopperTile{128}.shared_bytes(HopperTile::kMostStages))
+    return hopper(sizes, count, gpu);
   const auto* tile = std::ranges::find_if(kScanTiles, [&](const ScanTile& t) {
     return t.depth >= sizes.depth && t.by_distance == sizes.by_distance &&
            t.shared_bytes(1) <= gpu.shared_memory;
@@ -51,7 +68,8 @@ ScanPlan choose_tile(const ScanSizes& sizes, const GpuInfo& gpu) {
   while (tile->shared_bytes(stages) * (stages > 2 ? tile->resident : 1) > gpu.shared_memory) --stages;
   return {.tile = static_cast<int>(tile - kScanTiles.begin()),
           .stages = stages,
-          .shared_bytes = tile->shared_bytes(stages)};
+          .shared_bytes = tile->shared_bytes(stages),
+          .columns = tile->columns()};
 }
 
 }  // namespace
@@ -68,28 +86,20 @@ ScanSizes sizes_of(const Scan& scan) {
 }
 
 ScanPlan plan_scans(const ScanSizes& sizes, int count, const GpuInfo& gpu, bool wants_plain) {
-  ScanPlan plan = wants_plain ? plain("HEED_ATTENTION is plain") : choose_tile(sizes, gpu);
+  ScanPlan plan = wants_plain ? plain("HEED_ATTENTION is plain") : choose_tile(sizes, count, gpu);
   const bool is_hopper = plan.tile == ScanPlan::kHopper;
   const int chunk = is_hopper ? HopperTile::kSide : kChunk;
-  const int columns = is_hopper                       ? HopperTile::kSide
-                      : plan.tile == ScanPlan::kPlain ? ScanPlan::kPlainColumns
-                                                      : kScanTiles[plan.tile].columns();
-  plan.parts = static_cast<int>(ceil_div(sizes.width, columns));
+  plan.parts = static_cast<int>(ceil_div(sizes.width, plan.columns));
 
   // A split reads k and v twice, which only pays if some multiprocessors would have nothing to do. A
   // segment's state passes through memory, so it must be small beside the segment.
   const int64_t blocks = std::max<int64_t>(1, sizes.sequences * count * plan.parts);
   const int64_t shortest = std::max<int64_t>(256, 4 * sizes.depth);
-  const int64_t most =
-      std::min((is_hopper ? 1 : kBlocksWhenSplit) * gpu.multiprocessors / blocks, sizes.length / shortest);
+  const int64_t room = (is_hopper ? 1 : kBlocksWhenSplit) * gpu.multiprocessors;
+  const int64_t most = std::min(room / blocks, sizes.length / shortest);
   const int64_t length = std::max<int64_t>(1, sizes.length);
   plan.segment_length = static_cast<int>(round_up(ceil_div(length, std::max<int64_t>(1, most)), chunk));
   plan.segments = static_cast<int>(ceil_div(length, plan.segment_length));
-  if (!is_hopper) return plan;
-
-  const HopperTile tile = {sizes.depth <= 64 ? 64 : 128};
-  plan.stages = tile.depth == 64 && blocks > gpu.multiprocessors ? 2 : HopperTile::kMostStages;
-  plan.shared_bytes = tile.shared_bytes(plan.stages);
   return plan;
 }
 

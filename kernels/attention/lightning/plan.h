@@ -38,19 +38,17 @@ inline constexpr std::array<ScanTile, 6> kScanTiles = {{
     {.depth = 128, .by_distance = true, .warps = 4, .warp_columns = 16, .most_stages = 3, .resident = 2},
 }};
 
-// The shape of the Hopper kernel, whose chunk has kSide tokens and whose block has kSide columns.
+// The shape of the Hopper kernel, whose chunk has kSide tokens and whose warpgroup has kSide columns.
 struct HopperTile {
   static constexpr int kSide = 64, kMostStages = 4;
 
   int depth;  // 64 or 128
 
-  // Blocks whose registers a multiprocessor holds.
-  constexpr int resident() const { return depth == 64 ? 3 : 2; }
+  // Blocks that a multiprocessor should hold. Each has a warpgroup for every kSide of depth, or just one.
+  constexpr int resident() const { return depth == 64 ? 3 : 1; }
 
   // Each stage has q, k and v; the output and 2 KiB of factors are there once.
-  constexpr int64_t shared_bytes(int64_t stages) const {
-    return (stages * (2 * depth + kSide) + kSide) * kSide * 2 + 2048;
-  }
+  constexpr int64_t shared_bytes(int64_t stages) const { return (3 * stages + 1) * depth * kSide * 2 + 2048; }
 };
 
 // All that a plan knows of a scan. Scans that agree in it share a launch.
@@ -68,15 +66,16 @@ ScanSizes sizes_of(const Scan& scan);
 
 struct ScanPlan {
   static constexpr int kPlain = -1, kHopper = -2;
-  static constexpr int kPlainColumns = 64;  // of a block
+  static constexpr int kPlainColumns = 64;
 
   int tile = kPlain;   // one of those, or an index of kScanTiles
   std::string reason;  // why it is plain
   int stages = 1;
-  int64_t shared_bytes = 0;  // The plain kernel's, under 48 KiB, are static.
-  int parts = 1;             // blocks that share a head's columns
-  int segments = 1;          // blocks that share a head's tokens
-  int segment_length = 0;    // a multiple of the chunk
+  int64_t shared_bytes = 0;     // The plain kernel's, under 48 KiB, are static.
+  int columns = kPlainColumns;  // of a block
+  int parts = 1;                // blocks that share a head's columns
+  int segments = 1;             // blocks that share a head's tokens
+  int segment_length = 0;       // a multiple of the chunk
 };
 
 // The plan for `count` scans in one launch.

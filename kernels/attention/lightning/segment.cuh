@@ -88,6 +88,10 @@ struct Segment {
   template <int kRows = kChunk>
   __device__ Chunk chunk(int top, const float* decays) const {
     const int first = max(top, 0);
+    // The next chunk's ids, so that it need not wait for them.
+    if (const int64_t later = top + kRows + threadIdx.x; p.documents && threadIdx.x < kRows && later < end)
+      asm volatile("prefetch.global.L1 [%0];" ::"l"(
+          p.documents.at<char>(p.documents.offset(0, 0, b, later) * size_of(p.documents.dtype))));
     uint64_t starts = 0;
     for (int i = 0; i < kRows && p.documents; i += 32)
       starts |= uint64_t{__ballot_sync(~0U, p.starts_document(b, first + i + threadIdx.x % 32))} << i;

@@ -201,6 +201,38 @@ TEST_P(Lightning, SanitizerCaseWithDeepHeads) {
   }
 }
 
+// On an H100, two warpgroups share a block for these. The recurrence would take too long.
+TEST_P(Lightning, SanitizerCaseWithLongOrManyHeadsMatchesTheCpu) {
+  if (device() == Device::cpu) GTEST_SKIP() << "it compares a GPU with the CPU";
+  for (const Sizes& s : {Sizes{1, 1, 1, 16500, 16500, 72, 128}, {1, 270, 270, 70, 70, 72, 72}}) {
+    std::vector<int64_t> ids(s.keys);
+    for (int64_t i = 0; i < s.keys; ++i) ids[i] = i * 3 / s.keys;
+    const auto results_on = [&](Device where) {
+      LightningTrial trial(s, DType::bf16, where);
+      trial.set_slopes({0.001F, 0.5F});
+      trial.d_slopes = {};
+      trial.set_states();
+      trial.call.documents = Tensor::from(ids, {1, s.keys}, where);
+      return trial.run();
+    };
+    const std::vector<Values> found = results_on(device()), expected = results_on(Device::cpu);
+    for (size_t i = 0; i + 1 < found.size(); ++i)
+      EXPECT_TRUE(is_close(found[i], expected[i], 2 * rounding_tolerance(DType::bf16))) << s.keys << ' ' << i;
+  }
+}
+
+// With one feature, q divides out of the quotient.
+TEST_P(Lightning, TheTermsOfAQuotientsGradientCancel) {
+  for (const DType dtype : float_dtypes(device())) {
+    LightningTrial trial({1, 2, 2, 70, 70, 1, 40}, dtype, device());
+    trial.call.normalize = true;
+    for (const Tensor& x : {trial.call.q, trial.call.k}) LightningTrial::make_positive(x);
+    trial.set_slopes({0, 0.1F});
+    EXPECT_TRUE(trial.is_right()) << dtype;
+    EXPECT_TRUE(is_close(values_of(trial.dq), Values(140), 2e-3)) << dtype;
+  }
+}
+
 TEST_P(Lightning, AStateMayLieOutsideTheRangeOfFp16) {
   LightningTrial trial({1, 1, 1, 200, 200, 16, 16}, DType::f16, device());
   for (const Tensor& x : {trial.call.k, trial.call.v}) copy(x, affine(x, 20, 100));
@@ -317,7 +349,8 @@ TEST(LightningPlan, HopperTakesWhatSuitsItOnAnH100) {
       const ScanSizes sizes = {DType::bf16, heads, 3000, depth, 136, false, true};
       const ScanPlan plan = plan_scans(sizes, 3, gpu_with(90, 232448), false);
       EXPECT_EQ(plan.tile, ScanPlan::kHopper);
-      EXPECT_EQ(plan.parts, 3);
+      EXPECT_EQ(plan.columns, depth == 128 && heads == 4096 ? 128 : 64);
+      EXPECT_EQ(plan.parts, ceil_div(136, plan.columns));
       EXPECT_EQ(plan.segment_length % HopperTile::kSide, 0);
       EXPECT_LE(plan.shared_bytes, 232448);
       for (const GpuInfo& gpu : {gpu_with(90, 101376), gpu_with(100, 232448)})
