@@ -195,7 +195,8 @@ class TableShare {
 
   void flush() {
     for (size_t e = 0; e < sums_.size(); ++e)
-      target_.of_head(p_, head_, 0)[e].add(static_cast<float>(std::exchange(sums_[e], 0)));
+      static_cast<ExactSum*>(target_.sums)[head_ * sums_.size() + e].add(
+          static_cast<float>(std::exchange(sums_[e], 0)));
   }
 
  private:
@@ -270,7 +271,7 @@ void find_terms(const Tile& tile, const GridGradients& g) {
 #pragma omp simd reduction(+ : dot)
     for (int d = 0; d < g.out.width; ++d) dot += products[d];
     const int64_t query = tile.p.query_index(tile.b, tile.h, tile.token[i]);
-    g.terms[query] = g.terms_of(tile.p, query, dot);
+    g.terms[query] = g.terms_of(tile.p, query, g.lse[query], dot);
   }
 }
 
@@ -372,7 +373,7 @@ void NeighborhoodSum::cpu() const {
     });
     tile.store(to, sum);
   };
-  sum_into_table(table, [&](const GridTableSums& sums) {
+  sum_into_table(table, true, [&](const GridTableSums& sums) {
     for_tiles(GridProblem(call_of(*this)), to_keys, sums, sum_tile);
   });
 }

@@ -4,6 +4,7 @@
 #pragma once
 
 #include <array>
+#include <bit>
 
 #include "kernels/attention/softmax/pattern.h"
 
@@ -122,10 +123,35 @@ struct Patch : Subgrid {
   }
 };
 
-// Cuts each subgrid of each head into patches of one shape. Neighbours in memory get neighbouring indices.
+// A GPU divides slowly, so an unsigned index, which must be below 2^31, is multiplied instead.
+class Divisor {
+ public:
+  explicit Divisor(int64_t value)
+      : value_(std::max<int64_t>(value, 1)),
+        shift_(31 + std::bit_width<uint32_t>(std::min<int64_t>(value_ - 1, INT32_MAX))),
+        multiplier_(static_cast<uint32_t>((int64_t{1} << shift_) / value_ + 1)) {}
+
+  template <class Index>
+  HEED_HOST_DEVICE Index quotient(Index n) const {
+    return static_cast<Index>(std::is_unsigned_v<Index> ? uint64_t{multiplier_} * n >> shift_ : n / value_);
+  }
+  template <class Index>
+  HEED_HOST_DEVICE int remainder(Index n) const {
+    return static_cast<int>(n - quotient(n) * static_cast<Index>(value_));
+  }
+
+ private:
+  int64_t value_;
+  int shift_;
+  uint32_t multiplier_;
+};
+
+// Cuts each subgrid of each head into patches of one shape. They are numbered across the planes first, which
+// are mostly few, then along a line, so that a halo is still in the cache when its neighbours want it.
 struct Tiling {
   Point shape, counts;
-  int heads;
+  Divisor per_head, heads;
+  std::array<Divisor, kAxes> below, along, groups;
   bool by_keys;
   int64_t patches;
 
@@ -134,28 +160,34 @@ struct Tiling {
         counts(point_of([&](int a) {
           return g.axes[a].dilation * static_cast<int>(ceil_div(g.axes[a].group_size(0), shape[a]));
         })),
+        per_head(volume_of(counts)),
         heads(head_count),
+        below(divisors({1, counts[0] * counts[2], counts[0]})),
+        along(divisors(counts)),
+        groups(divisors(point_of([&](int a) { return g.axes[a].dilation; }))),
         by_keys(rows_are_keys),
-        patches(batch * heads * volume_of(counts)) {}
+        patches(batch * head_count * volume_of(counts)) {}
 
-  // Fills in one axis of the index-th patch, and with the last its head. A GPU takes the axes side by side,
-  // and divides far faster in 32 bits, so the caller chooses the width.
+  // Fills in one axis of the index-th patch, and with the last its head. A GPU takes the axes side by side.
   template <class Index>
   HEED_HOST_DEVICE void find(Patch& p, const Geometry& g, Index index, int a) const {
     if (a == kAxes - 1) {
-      const Index head = index / static_cast<Index>(volume_of(counts));
-      p.b = head / heads;
-      p.h = static_cast<int>(head % heads);
+      p.b = heads.quotient(per_head.quotient(index));
+      p.h = heads.remainder(per_head.quotient(index));
     }
-    const auto below = static_cast<Index>(a == 0 ? counts[1] : 1) * (a <= 1 ? counts[2] : 1);
-    const auto place = static_cast<int>(index / below % counts[a]);
-    p.group[a] = place % g.axes[a].dilation;
-    p.size[a] = g.axes[a].group_size(p.group[a]);
-    p.first[a] = place / g.axes[a].dilation * shape[a];
+    const unsigned place = along[a].remainder(below[a].quotient(index));
+    p.group[a] = groups[a].remainder(place);
+    p.size[a] = groups[a].template quotient<unsigned>(g.axes[a].length - p.group[a] + g.axes[a].dilation - 1);
+    p.first[a] = groups[a].quotient(place) * shape[a];
     p.last[a] = std::min(p.first[a] + shape[a], p.size[a]) - 1;
     if (p.first[a] > p.last[a]) return;
     p.halo_first[a] = g.seen(p, a, p.first[a], by_keys).begin;
     p.halo_size[a] = g.seen(p, a, p.last[a], by_keys).end - p.halo_first[a];
+  }
+
+ private:
+  static std::array<Divisor, kAxes> divisors(const Point& values) {
+    return {Divisor(values[0]), Divisor(values[1]), Divisor(values[2])};
   }
 };
 

@@ -173,6 +173,7 @@ GridTokens::GridTokens(const Tensor& x) {
   std::ranges::copy(std::array{step(0), step(1), step(-2), width == 1 ? 1 : x.stride(-1)}, stride);
   if (x.rank() > 4) line_stride = step(-3);
   if (x.rank() > 5) plane_stride = step(-4);
+  is_aligned = has_aligned_rows() && (plane_stride | line_stride) * size_of(dtype) % 16 == 0;
 }
 
 GridProblem::GridProblem(const NeighborhoodCall& call)
@@ -210,15 +211,19 @@ void fill_unused_slots(const NeighborhoodScores& scores) {
   if (std::ranges::count(scores.neighborhood.causal, true) > 0) fill(scores.out, scores.unused);
 }
 
-void sum_into_table(const Tensor& table, const std::function<void(const GridTableSums&)>& add) {
+void sum_into_table(const Tensor& table, bool is_exact,
+                    const std::function<void(const GridTableSums&)>& add) {
   if (!table) return add({});
-  constexpr int64_t kMostSums = 1 << 15;
-  const int64_t copies =
-      table.device() == Device::cpu ? 1 : std::clamp<int64_t>(kMostSums / table.count(), 1, 32);
-  const Tensor sums = Tensor::zeros({copies * table.count(), ExactSum::kWords}, DType::i64, table.device());
-  add({static_cast<ExactSum*>(sums.raw()), static_cast<int>(copies)});
-  const Tensor totals = Tensor::empty({copies, table.count()}, DType::f32, table.device());
-  launch(ExactTotals{totals, sums});
+  constexpr int64_t kMostBytes = 4 << 20;
+  const Device device = table.device();
+  const int64_t fitting = kMostBytes / table.count() / (is_exact ? 8 * ExactSum::kWords : 4);
+  const unsigned copies =
+      device == Device::cpu ? 1 : std::bit_floor<unsigned>(std::clamp<int64_t>(fitting, 1, 64));
+  const Tensor totals = Tensor::zeros({copies, table.count()}, DType::f32, device);
+  const Tensor sums =
+      is_exact ? Tensor::zeros({totals.count(), ExactSum::kWords}, DType::i64, device) : totals;
+  add({sums.raw(), copies, is_exact});
+  if (is_exact) launch(ExactTotals{totals, sums});
   copy(table, reshape(sum_to(totals, {table.count()}), table.shape()));
 }
 
@@ -227,7 +232,8 @@ void with_gradients(const NeighborhoodBackward& backward,
   const NeighborhoodCall call = with_plain_table(backward.call);
   const Tensor d_lse = backward.d_lse ? contiguous(backward.d_lse) : Tensor();
   const Tensor terms = Tensor::empty({backward.lse.count(), sizeof(QueryTerms)}, DType::u8, call.q.device());
-  sum_into_table(backward.d_relative_bias, [&](const GridTableSums& d_table) {
+  const bool is_exact = call.q.device() == Device::cpu || call.deterministic || numerics().deterministic;
+  sum_into_table(backward.d_relative_bias, is_exact, [&](const GridTableSums& d_table) {
     run(GridProblem(call), {GridTokens(backward.dq), GridTokens(backward.dk), GridTokens(backward.dv),
                             GridTokens(backward.d_out), GridTokens(backward.out), backward.lse.data<float>(),
                             d_lse.data<float>(), static_cast<QueryTerms*>(terms.raw()), d_table});

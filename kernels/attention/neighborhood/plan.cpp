@@ -6,10 +6,11 @@ namespace heed {
 namespace {
 
 // Estimates of an H100 multiprocessor's cycles, from counts of instructions and of bytes.
-constexpr double kWarpCycles = 150;  // to find its rows, and to write them
-constexpr double kChunkCycles = 60;  // of each warp, to find its part of a chunk
-constexpr double kStepCycles = 30;   // besides the products
-constexpr double kProductCyclesPerByte = 0.4, kCopyCyclesPerByte = 0.04;
+constexpr double kWarpCycles = 100;  // to find its rows, and to write them
+constexpr double kChunkCycles = 70;  // of each warp, to find its part of a chunk
+constexpr double kStepCycles = 20;   // besides the products
+constexpr double kProductCyclesPerByte = 0.3, kCopyCyclesPerByte = 0.03;
+constexpr int kBankBytes = 128;
 
 int divided_up(int64_t value, int64_t divisor) { return static_cast<int>(ceil_div(value, divisor)); }
 
@@ -37,17 +38,32 @@ Point pieces(const Point& whole, const Point& piece) {
 
 double steps_over(const Point& halo) { return static_cast<double>(ceil_div(volume_of(halo), kStepColumns)); }
 
-// Sets the largest chunk of at most `room` tokens, cutting planes apart before lines and lines before tokens.
-void choose_chunk(BlockPlan& plan, const Point& halo, int tile_halo_width, int room) {
-  const auto even_part = [&](int a, int most) {
-    return divided_up(halo[a], divided_up(halo[a], std::clamp(most, 1, kLongestChunk)));
+// Sets the largest chunk that fits in `room` bytes, cutting planes apart before lines and lines before
+// tokens. The padding puts eight consecutive tokens of a tile's halo in different banks, even across a line's
+// end.
+void choose_chunk(BlockPlan& plan, const Point& halo, const Point& tile_halo, int token_bytes, int room) {
+  room = std::min(room, kLargestChunk * token_bytes);
+  const auto fit = [&](int a, int bytes, int tile_tokens) {
+    const int most = std::clamp((room - a * kBankBytes) / bytes, 1, kLongestChunk);
+    plan.chunk[a] = divided_up(halo[a], divided_up(halo[a], most));
+    bytes *= plan.chunk[a];
+    return bytes + ((tile_tokens * token_bytes - bytes) & (kBankBytes - 1));
   };
-  plan.pitch = plan.chunk[2] = even_part(2, room);
-  // Eight consecutive tokens of a tile's halo then lie in different banks, even across the end of a line.
-  const int padding = tile_halo_width % 8 == 0 ? 0 : (tile_halo_width - plan.pitch) & 7;
-  if (plan.pitch + padding <= room) plan.pitch += padding;
-  plan.chunk[1] = even_part(1, room / plan.pitch);
-  plan.chunk[0] = even_part(0, room / plan.pitch / plan.chunk[1]);
+  const int across = std::min(tile_halo[2], kLongestChunk), down = std::min(tile_halo[1], kLongestChunk);
+  plan.line_bytes = fit(2, token_bytes, across);
+  plan.plane_bytes = fit(1, plan.line_bytes, across * down);
+  fit(0, plan.plane_bytes, 0);
+}
+
+// A warp's places in the table must also fit in 16 bits.
+int table_bytes(const Geometry& g, const BlockPlan& plan) {
+  int64_t entries = 1, reached = 0, of_tile = 0;
+  for (int a = kAxes - 1; a >= 0; entries *= 2 * g.axes[a--].window - 1) {
+    reached += (plan.chunk[a] + plan.tile[a] * plan.warps[a] - 2) * entries;
+    of_tile += (plan.tile[a] - 1) * entries;
+  }
+  const int64_t kept = std::min(reached + 1, entries);
+  return std::max(kept, of_tile) <= kLargestTable ? static_cast<int>(round_up(kept * 4, 16)) : 0;
 }
 
 // Calls visit(box) for each box of at most `volume` that is no larger than `bound`, the widest first.
@@ -89,21 +105,32 @@ BlockPlan plan_block(const Geometry& geometry, bool by_keys, const Footprint& fo
     const auto count = static_cast<int>(volume_of(warps));
     const int64_t fixed = footprint.block_bytes + count * footprint.warp_bytes;
     for (int resident = std::max(footprint.resident_warps / count, 1); resident >= 1; --resident) {
-      const int64_t room =
-          ((shared_memory + kReserved) / resident - kReserved - fixed) / footprint.token_bytes;
-      if (room < 1) continue;
-      BlockPlan plan = {tile, warps};
-      choose_chunk(plan, halo, tile_halo[2], static_cast<int>(std::min<int64_t>(room, kLargestChunk)));
-      plan.bytes = fixed + footprint.token_bytes * plan.chunk[0] * plan.chunk[1] * plan.pitch;
+      const auto room = static_cast<int>((shared_memory + kReserved) / resident - kReserved - fixed);
+      const auto bytes = static_cast<int>(footprint.token_bytes);
+      BlockPlan plan = {.tile = tile, .warps = warps, .bytes = INT32_MAX};
+      for (int left = room; left >= bytes && plan.bytes > room;
+           left = std::min<int>(left - bytes, left - (plan.bytes - room))) {
+        choose_chunk(plan, halo, tile_halo, bytes, left);
+        plan.table_bytes = footprint.keeps_table ? table_bytes(geometry, plan) : 0;
+        plan.bytes = plan.position_bytes() + plan.table_bytes + int64_t{plan.chunk[0]} * plan.plane_bytes;
+        left = std::min(left, plan.chunk[0] * plan.plane_bytes);
+      }
+      if (plan.bytes > room) continue;
+      plan.bytes += fixed;
 
-      const Point chunks = pieces(halo, plan.chunk);
-      const double steps = steps_over(pieces(tile_halo, chunks));
-      const double of_chunk = kChunkCycles + steps * (kStepCycles + kProductCyclesPerByte * token_bytes);
-      const double of_block = count * (kWarpCycles + static_cast<double>(volume_of(chunks)) * of_chunk) +
-                              kCopyCyclesPerByte * token_bytes * static_cast<double>(volume_of(halo));
+      // A warp with a small part of a chunk waits for those with more, but leaves its turns to other blocks.
+      const auto chunks = static_cast<double>(volume_of(pieces(halo, plan.chunk)));
+      const double most = steps_over(point_of([&](int a) { return std::min(tile_halo[a], plan.chunk[a]); }));
+      const double steps = (chunks * most + steps_over(tile_halo)) / 2;
+      const double of_warp =
+          kWarpCycles + chunks * kChunkCycles + steps * (kStepCycles + kProductCyclesPerByte * token_bytes);
+      const double of_block =
+          count * of_warp + kCopyCyclesPerByte * (token_bytes * static_cast<double>(volume_of(halo)) +
+                                                  chunks * plan.table_bytes);
       // Other warps hide a warp's waits, and other blocks a block's copies.
       const double stalls = (1 + 8.0 / (resident * count)) * (1 + 0.5 / resident);
-      const double cost = static_cast<double>(volume_of(pieces(tiles, warps))) * of_block * stalls;
+      const double cost = static_cast<double>(volume_of(pieces(tiles, warps))) * of_block * stalls *
+                          (footprint.keeps_table && plan.table_bytes == 0 ? 1.2 : 1);
       if (cost < least) least = cost, best = plan;
     }
   });

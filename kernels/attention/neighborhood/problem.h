@@ -14,16 +14,16 @@ namespace heed {
 struct GridTokens : Strided {
   int64_t plane_stride = 0, line_stride = 0;
   int width = 0;
+  bool is_aligned = false;  // every row is contiguous, and starts at a multiple of 16 bytes
 
   GridTokens() = default;
   explicit GridTokens(const Tensor& x);
 
-  HEED_HOST_DEVICE int64_t offset_of(int64_t b, int h, const Point& token) const {
-    return offset(b, h, token[2]) + token[0] * plane_stride + token[1] * line_stride;
-  }
-
-  HEED_HOST_DEVICE bool is_aligned() const {
-    return has_aligned_rows() && (plane_stride | line_stride) * size_of(dtype) % 16 == 0;
+  // A GPU multiplies faster without signs, and has `b` in 32 bits.
+  template <class Item>
+  HEED_HOST_DEVICE int64_t offset_of(Item b, unsigned h, const Point& token) const {
+    const auto on = [&](int a) { return static_cast<unsigned>(token[a]); };
+    return b * stride[0] + h * stride[1] + on(0) * plane_stride + on(1) * line_stride + on(2) * stride[2];
   }
 };
 
@@ -31,7 +31,7 @@ struct GridTokens : Strided {
 struct alignas(16) QueryTerms {
   float lse = kInfinity;  // so that the weights of a query that does not exist, or sees only -∞, are 0
   float delta = 0;
-  uint32_t seed = 0;
+  uint32_t seed = 0, unused = 0;
 };
 
 // Dropout on the weights. Which pairs share a tile depends on the kernel, so they cannot share a draw. A
@@ -71,10 +71,11 @@ struct GridProblem {
   }
 
   // Into lse and the like: a contiguous [B, H, *grid].
-  HEED_HOST_DEVICE int64_t query_index(int64_t b, int h, const Point& token) const {
-    int64_t index = b * heads + h;
-    for (int a = 0; a < kAxes; ++a) index = index * geometry.axes[a].length + token[a];
-    return index;
+  template <class Item>
+  HEED_HOST_DEVICE int64_t query_index(Item b, int h, const Point& token) const {
+    const Point size = geometry.lengths();
+    return static_cast<int64_t>(b * heads + h) * static_cast<unsigned>(size[0] * size[1] * size[2]) +
+           static_cast<unsigned>((token[0] * size[1] + token[1]) * size[2] + token[2]);
   }
 
   // A pair's place in `slots`, a [B, H, *grid, K], is the sum of an offset for its key and one for its query.
@@ -103,17 +104,15 @@ void fill_unused_slots(const NeighborhoodScores& scores);
 
 // Where a relative bias's gradient collects. Tasks spread over copies, so that few wait for one address.
 struct GridTableSums {
-  ExactSum* sums = nullptr;  // [copies, H, entries]
-  int copies = 1;
+  void* sums = nullptr;  // [copies, H, entries]: ExactSum if `is_exact`, and otherwise float
+  unsigned copies = 1;   // a power of two
+  bool is_exact = true;
 
   HEED_HOST_DEVICE explicit operator bool() const { return sums != nullptr; }
-  HEED_HOST_DEVICE ExactSum* of_head(const GridProblem& p, int h, unsigned task) const {
-    return sums + (int64_t{task % copies} * p.heads + h) * p.entries();
-  }
 };
 
 // Calls add(sums), and writes their totals to `table`. Without a table the sums are null.
-void sum_into_table(const Tensor& table, const std::function<void(const GridTableSums&)>& add);
+void sum_into_table(const Tensor& table, bool is_exact, const std::function<void(const GridTableSums&)>& add);
 
 // What a backward kernel takes besides its call.
 struct GridGradients {
@@ -124,9 +123,9 @@ struct GridGradients {
   GridTableSums d_table;
 
   // `dot` is the query's sum of d_out · out.
-  HEED_HOST_DEVICE QueryTerms terms_of(const GridProblem& p, int64_t query, float dot) const {
-    if (lse[query] == -kInfinity) return {};
-    return {lse[query], d_lse != nullptr ? dot - d_lse[query] : dot, p.dropout.seed(query)};
+  HEED_HOST_DEVICE QueryTerms terms_of(const GridProblem& p, int64_t query, float own_lse, float dot) const {
+    if (own_lse == -kInfinity) return {};
+    return {own_lse, d_lse != nullptr ? dot - d_lse[query] : dot, p.dropout.seed(query)};
   }
 };
 

@@ -1,6 +1,6 @@
 // A warp's two products, rows · columnsᵀ and weights · columns, on tokens anywhere in shared memory. A
 // token's slot there holds its part of one or two tensors, then 16 bytes that keep neighbours in different
-// banks. Four neighbouring lanes copy a token together.
+// banks.
 #pragma once
 
 #include "kernels/attention/neighborhood/plan.h"
@@ -10,18 +10,34 @@
 
 namespace heed {
 
+inline constexpr uint32_t kTf32Bits = 0xffffe000;
+
 struct SlotLayout {
   int bytes;
-  int start[3];  // of the two parts, and of the padding
-  bool splits;   // see FloatProducts
+  int widths[2];  // of the two parts, in floats
+  // kTf32Bits if FloatProducts splits, or 0. The compiler drops a constant mask, and then moves each factor
+  // to the register where the mask would have put it.
+  uint32_t high_bits;
 };
 
-// Where a warp finds its operands.
+// Where a warp finds its operands, in bytes from `memory` on.
 struct Operands {
   const SlotLayout& layout;
-  char* slots;
-  int first_row;       // its rows have consecutive slots
-  const int* columns;  // the slots of a step's columns
+  char* memory;
+  int rows;        // they have consecutive slots
+  int column = 0;  // each lane knows the slot of one of a step's columns
+
+  HEED_DEVICE int slot_of_column(int c) const { return __shfl_sync(~0U, column, c); }
+};
+
+inline constexpr int64_t kNoRow = INT64_MIN;  // in place of an offset
+
+// Tokens that some neighbouring lanes copy together, one after the other.
+struct TokenRun {
+  int slot;
+  int64_t offset;
+  int count = 1, slot_step = 0;
+  int64_t offset_step = 0;
 };
 
 // On tensor cores, for bf16 or fp16 in aligned rows. Each lane gives ldmatrix the address of its own token,
@@ -31,18 +47,58 @@ struct HalfProducts : Operands {
   using Element = T;
   using Scores = WarpTile<T, kTileRows, kStepColumns>;
   using Sums = WarpTile<T, kTileRows, kWidth>;
-  static constexpr int kSlice = kWidth;  // features of the result that a block computes
+  static constexpr int kSlice = kWidth;                 // features of the result that a block computes
+  static constexpr int kCopiers = kWidth > 32 ? 8 : 4;  // lanes to a token of the halo
+  static constexpr bool kHoldsRows = kWidth <= 64;      // in registers
   static constexpr bool kExists = kHasTensorCores<T>;
-  static int part_bytes(int) { return kWidth * sizeof(T); }
+  static int part_bytes(int) { return kPartBytes; }
 
   HEED_DEVICE explicit HalfProducts(const Operands& operands) : Operands(operands) {}
 
-  HEED_DEVICE void fetch(int slot, int part, const GridTokens& x, int64_t offset) const {
-    T* to = &tile(slot).at[0][part * kWidth];
-    unrolled<kWidth / 32>([&](int i) {
-      const int feature = 32 * i + lane() % 4 * kPack;
-      copy_async<16>(to + feature, x.at<T>(offset + feature), max(0, min(x.width - feature, kPack)));
-    });
+  template <int kLanes>
+  HEED_DEVICE void fetch(unsigned thread, int part, const GridTokens& x, const TokenRun& run) const {
+    const int feature = thread % kLanes * kPack;
+    char* to = memory + run.slot + part * kPartBytes + feature * sizeof(T);
+    const T* from = x.at<T>(run.offset + feature);
+#pragma unroll 4
+    for (int n = 0; n < run.count; ++n, to += run.slot_step, from += run.offset_step) {
+      unrolled<kWidth / kPack / kLanes>([&](int i) {
+        const int ahead = i * kLanes * kPack;
+        copy_async<16>(reinterpret_cast<T*>(to) + ahead, from + ahead,
+                       max(0, min(x.width - feature - ahead, kPack)));
+      });
+    }
+  }
+
+  // Each half of the warp takes half of the features of a token in x and in y.
+  HEED_DEVICE static float half_of_dot(const GridTokens& x, int64_t in_x, const GridTokens& y, int64_t in_y) {
+    float dot = 0;
+    const auto add = [&](const Stored<T>& a, const Stored<T>& b) {
+      unrolled<kPack / 2>([&](int e) {
+        const auto pair = [&](const Stored<T>& of) {
+          return unpack_pair<T>(reinterpret_cast<const uint32_t*>(&of)[e]);
+        };
+        dot = fmaf(pair(a).x, pair(b).x, fmaf(pair(a).y, pair(b).y, dot));
+      });
+    };
+    const int first = lane() / 16 * kPack;
+    const T *of_x = x.at<T>(in_x + first), *of_y = y.at<T>(in_y + first);
+    if (x.width == kWidth) {  // All loads then start before the first is needed.
+      uint4 packs[kWidth / 16][2];
+      unrolled<kWidth / 16>([&](int n) {
+        packs[n][0] = reinterpret_cast<const uint4*>(of_x)[2 * n];
+        packs[n][1] = reinterpret_cast<const uint4*>(of_y)[2 * n];
+      });
+      unrolled<kWidth / 16>([&](int n) {
+        add(reinterpret_cast<Stored<T>&>(packs[n][0]), reinterpret_cast<Stored<T>&>(packs[n][1]));
+      });
+    } else {
+#pragma unroll 1
+      for (int done = 0; first + done < x.width; done += 16)
+        add(heed::fetch(of_x + done, x.width - first - done),
+            heed::fetch(of_y + done, x.width - first - done));
+    }
+    return dot;
   }
 
   // Follows the rows' arrival.
@@ -51,113 +107,172 @@ struct HalfProducts : Operands {
       unrolled<kWidth / 16>([&](int step) { held_[part][step] = row_fragment(part, step); });
   }
 
-  HEED_DEVICE void add_dots(Scores& scores, int part) const {
-    const int own[2] = {gathered<Order::across>(0), gathered<Order::across>(1)};
+  // The columns' slots for find_dots, where two lanes share a column.
+  HEED_DEVICE void take_column(int slot) {
+    column = slot;
+    unrolled<2>([&](int c) {
+      across_[c] = slot_of_column(16 * c + lane() % 8 + lane() / 16 * 8) + (lane() & 8) * 2;
+    });
+  }
+
+  HEED_DEVICE void find_dots(Scores& scores, int part) const {
     scores.template add_product<kWidth>(
         [&](int, int step) { return kHoldsRows ? held_[part][step] : row_fragment(part, step); },
-        [&](int c, int step) {
-          return tile(0).template load<Order::across>(own[c], part * kWidth + 16 * step);
-        });
+        [&](int c, int step) { return load<false>(across_[c] + part * kPartBytes + 32 * step); });
   }
 
   HEED_DEVICE void add_weighted(Sums& sums, Scores& weights, int part) const {
-    const int own[2] = {gathered<Order::down>(0), gathered<Order::down>(1)};
-    const auto values = [&](int c, int step) {
-      return tile(0).template load<Order::down, true>(own[step], part * kWidth + 16 * c);
-    };
-    sums.template add_product<kStepColumns>([&](int, int step) { return weights.fragment(0, step); }, values);
+    const Fragment left[2] = {weights.fragment(0, 0), weights.fragment(0, 1)};
+    unrolled<kWidth / kPack>([&](int f) {
+      const Fragment right = load<true>(column + part * kPartBytes + 16 * f);
+      unrolled<2>(
+          [&](int c) { mma<T>(sums.block[0][f], left[c], right.quarter[2 * c], right.quarter[2 * c + 1]); });
+    });
   }
 
-  // offset_of(i) is where this lane's i-th row goes, or negative. The rows' slots are overwritten.
-  template <class Offset>
-  HEED_DEVICE void write(const GridTokens& x, Sums& sums, const Offset& offset_of) const {
-    Tile& stage = tile(first_row);
+  // offsets[i] is where this lane's i-th row goes. The rows' slots are overwritten.
+  HEED_DEVICE void write(const GridTokens& x, Sums& sums, const int64_t (&offsets)[2]) const {
+    Tile& stage = *reinterpret_cast<Tile*>(memory + rows);
     __syncwarp();
     unrolled<kWidth / 16>([&](int c) { stage.store(0, 16 * c, sums.fragment(0, c)); });
     __syncwarp();
-#pragma unroll 1
-    for (int i = 0; i < 2; ++i) {
-      const int64_t offset = offset_of(i);
-      for (int feature = lane() % 4 * kPack; offset >= 0 && feature < x.width; feature += 32) {
-        const T* from = &stage.at[Sums::row(i)][feature];
-        T* to = x.at<T>(offset + feature * x.stride[3]);
-        if (x.stride[3] == 1 && is_whole_pack(to, x.width - feature)) {
-          *reinterpret_cast<uint4*>(to) = *reinterpret_cast<const uint4*>(from);
-        } else {
-#pragma unroll 1
-          for (int e = 0; e < min(x.width - feature, kPack); ++e) to[e * x.stride[3]] = from[e];
-        }
+    const bool is_whole = x.width == kWidth && x.is_aligned;
+    unrolled<2>([&](int i) {
+      if (offsets[i] == kNoRow) return;
+      const T* from = stage.at[Sums::row(i)];
+      T* to = x.at<T>(offsets[i]);
+      if (is_whole) {
+        unrolled<kWidth / 32>([&](int n) {
+          reinterpret_cast<uint4*>(to)[4 * n + lane() % 4] =
+              reinterpret_cast<const uint4*>(from)[4 * n + lane() % 4];
+        });
+        return;
       }
-    }
+#pragma unroll 1
+      for (int first = lane() % 4 * kPack; first < x.width; first += 32) {
+        if (x.stride[3] == 1 && is_whole_pack(to + first, x.width - first)) {
+          *reinterpret_cast<uint4*>(to + first) = *reinterpret_cast<const uint4*>(from + first);
+          continue;
+        }
+#pragma unroll 1
+        for (int e = first; e < min(x.width, first + kPack); ++e) to[e * x.stride[3]] = from[e];
+      }
+    });
   }
 
  private:
   using Tile = SharedTile<T, kTileRows, 2 * kWidth>;
-  static constexpr bool kHoldsRows = kWidth <= 64;  // in registers
+  static constexpr int kPartBytes = kWidth * sizeof(T);
 
-  HEED_DEVICE Tile& tile(int slot) const {
-    return *reinterpret_cast<Tile*>(slots + slot * int{sizeof(Tile) / kTileRows});
-  }
-  // The row to ask SharedTile::load for, so that the lane's own step from it ends at its column's slot.
-  template <Order kOrder>
-  HEED_DEVICE int gathered(int half) const {
-    const int step = kOrder == Order::down ? lane() % 16 : lane() % 8 + lane() / 16 * 8;
-    return columns[16 * half + step] - step;
+  template <bool kTransposed>
+  HEED_DEVICE Fragment load(int place) const {
+    Fragment f;
+    auto& [a, b, c, d] = f.quarter;
+    if constexpr (kTransposed) {
+      asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0,%1,%2,%3}, [%4];"
+                   : "=r"(a), "=r"(b), "=r"(c), "=r"(d)
+                   : "r"(shared_address(memory) + place)
+                   : "memory");
+    } else {
+      asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0,%1,%2,%3}, [%4];"
+                   : "=r"(a), "=r"(b), "=r"(c), "=r"(d)
+                   : "r"(shared_address(memory) + place)
+                   : "memory");
+    }
+    return f;
   }
   HEED_DEVICE Fragment row_fragment(int part, int step) const {
-    return tile(0).template load<Order::down>(first_row, part * kWidth + 16 * step);
+    return reinterpret_cast<Tile*>(memory + rows)->template load<Order::down>(0, part * kWidth + 16 * step);
   }
 
   Fragment held_[2][kWidth / 16];
+  int across_[2];
 };
+
+template <class Use>
+HEED_DEVICE void with_element(DType dtype, const Use& use) {
+  dtype == DType::f32 ? use(0.0F) : dtype == DType::f16 ? use(Float16()) : use(BFloat16());
+}
 
 // In fp32, for any dtype, strides and head size. With `splits` each factor is the sum of two tf32 numbers,
 // and three products on tensor cores give all but the last few bits. Otherwise it takes plain multiply-adds.
+template <int kWidth>
 struct FloatProducts : Operands {
   using Element = float;
-  static constexpr int kSlice = 64;
+  static constexpr int kSlice = kWidth;  // 32 takes no larger head
+  static constexpr int kCopiers = 8;
   using Scores = WarpTile<float, kTileRows, kStepColumns>;
   using Sums = WarpTile<float, kTileRows, kSlice>;
-  static constexpr bool kExists = true;
+  static constexpr bool kHoldsRows = false, kExists = true;
   static int part_bytes(int width) { return static_cast<int>(round_up(width, 32) * sizeof(float)); }
 
   HEED_DEVICE explicit FloatProducts(const Operands& operands) : Operands(operands) {}
 
-  HEED_DEVICE void fetch(int slot, int part, const GridTokens& x, int64_t offset) const {
-    float* to = features(slot, part);
-    if (kArch >= 80 && x.dtype == DType::f32 && x.is_aligned()) {
-#pragma unroll 2
-      for (int feature = lane() % 4 * 4; feature < width(part); feature += 16)
-        copy_async<16>(to + feature, x.at<float>(offset + feature), max(0, min(x.width - feature, 4)));
-      return;
-    }
+  template <int kLanes>
+  HEED_DEVICE void fetch(unsigned thread, int part, const GridTokens& x, const TokenRun& run) const {
+    const bool is_plain = x.dtype == DType::f32 && x.is_aligned;
 #pragma unroll 1
-    for (int feature = lane() % 4 * kPack; feature < width(part); feature += 32) {
-      Pack pack;
-      load(pack, x, offset + feature * x.stride[3], x.width - feature);
-      unrolled<kPack>([&](int e) { to[feature + e] = pack[e]; });
+    for (int feature = thread % kLanes * 4; feature < width(part); feature += 4 * kLanes) {
+      const int count = max(0, min(x.width - feature, 4));
+      int64_t offset = run.offset + feature * x.stride[3];
+      float* to = features(run.slot, part) + feature;
+      if (kArch >= 80 && is_plain) {
+#pragma unroll 4
+        for (int n = 0; n < run.count; ++n, to += run.slot_step / 4, offset += run.offset_step)
+          copy_async<16>(to, x.at<float>(offset), count);
+        continue;
+      }
+#pragma unroll 1
+      for (int n = 0; n < run.count; ++n, to += run.slot_step / 4, offset += run.offset_step) {
+        with_element(x.dtype, [&]<class T>(T) {
+          const auto at = [&](int e) {
+            return e < count ? static_cast<float>(*x.at<T>(offset + e * x.stride[3])) : 0;
+          };
+          *reinterpret_cast<float4*>(to) = {at(0), at(1), at(2), at(3)};
+        });
+      }
     }
   }
 
+  HEED_DEVICE static float half_of_dot(const GridTokens& x, int64_t in_x, const GridTokens& y, int64_t in_y) {
+    float dot = 0;
+#pragma unroll 1
+    for (int start = lane() / 16 * 2 * kPack; start < x.width; start += 32) {
+      Pack of_x[2], of_y[2];
+      unrolled<2>([&](int n) {
+        const int feature = start + n * kPack;
+        load(of_x[n], x, in_x + feature * x.stride[3], x.width - feature);
+        load(of_y[n], y, in_y + feature * y.stride[3], x.width - feature);
+      });
+      unrolled<2 * kPack>([&](int n) { dot += of_x[n / kPack][n % kPack] * of_y[n / kPack][n % kPack]; });
+    }
+    return dot;
+  }
+
   HEED_DEVICE void hold_rows(int) {}
+  HEED_DEVICE void take_column(int slot) { column = slot; }
 
   // A sum may take its terms in any order, so a lane reads consecutive features where mma expects every
   // fourth.
-  HEED_DEVICE void add_dots(Scores& scores, int part) const {
-    const float* rows[2] = {features(first_row + Scores::row(0), part),
-                            features(first_row + Scores::row(1), part)};
+  HEED_DEVICE void find_dots(Scores& scores, int part) const {
+    const float* own[2] = {features(rows + Scores::row(0) * layout.bytes, part),
+                           features(rows + Scores::row(1) * layout.bytes, part)};
     if (splits()) {
 #pragma unroll 1
-      for (int start = lane() % 4 * kPack; start < width(part); start += 32) {
-        unrolled<2>([&](int half) {
-          const int d = start + 4 * half;
-          const float4 upper = four(rows[0] + d), lower = four(rows[1] + d);
-          unrolled<kStepColumns / 8>([&](int c) {
-            const float4 column = four(features(columns[8 * c + lane() / 4], part) + d);
-            float step[4] = {};
-            split_mma(step, {upper.x, lower.x, upper.y, lower.y}, column.x, column.y);
-            split_mma(step, {upper.z, lower.z, upper.w, lower.w}, column.z, column.w);
-            unrolled<4>([&](int n) { scores.block[0][c][n] += step[n]; });
+      for (int done = 0; done < width(part); done += 32) {
+        const int start = done + lane() % 4 * kPack;
+        const float4 upper[2] = {four(own[0] + start), four(own[0] + start + 4)},
+                     lower[2] = {four(own[1] + start), four(own[1] + start + 4)};
+        unrolled<kStepColumns / 8>([&](int c) {
+          const float* from = features(slot_of_column(8 * c + lane() / 4), part) + start;
+          float step[4] = {};
+          unrolled<2>([&](int half) {
+            const float4 a = upper[half], b = lower[half], other = four(from + 4 * half);
+            split_mma(step, {a.x, b.x, a.y, b.y}, other.x, other.y);
+            split_mma(step, {a.z, b.z, a.w, b.w}, other.z, other.w);
+          });
+          unrolled<4>([&](int n) {
+            scores.block[0][c][n] = kWidth == 32 ? step[n] : scores.block[0][c][n] + step[n];
           });
         });
       }
@@ -165,9 +280,12 @@ struct FloatProducts : Operands {
     }
 #pragma unroll 1
     for (int d = 0; d < width(part); d += 4) {
-      scores.for_each([&](float& value, int i, int j) {
-        const float4 a = four(rows[i] + d), b = four(features(columns[Scores::column(j)], part) + d);
-        value = fmaf(a.w, b.w, fmaf(a.z, b.z, fmaf(a.y, b.y, fmaf(a.x, b.x, value))));
+      unrolled<Scores::kOwnColumns>([&](int j) {
+        const float4 b = four(features(slot_of_column(Scores::column(j)), part) + d);
+        unrolled<2>([&](int i) {
+          const float4 a = four(own[i] + d);
+          scores(i, j) = fmaf(a.w, b.w, fmaf(a.z, b.z, fmaf(a.y, b.y, fmaf(a.x, b.x, scores(i, j)))));
+        });
       });
     }
   }
@@ -181,7 +299,7 @@ struct FloatProducts : Operands {
       if (splits()) {
         unrolled<kStepColumns / 8>([&](int c) {
           const auto read = [&](int j) {
-            return four(features(columns[Scores::column(j)], part) + start + lane() / 4 * 4);
+            return four(features(slot_of_column(Scores::column(j)), part) + start + lane() / 4 * 4);
           };
           const float4 even = read(2 * c), odd = read(2 * c + 1);
           const float4 left = {weights(0, 2 * c), weights(1, 2 * c), weights(0, 2 * c + 1),
@@ -197,7 +315,7 @@ struct FloatProducts : Operands {
           weights.for_each([&](float value, int i, int j) {
             const float weight = __shfl_sync(~0U, value, lane() / 4 * 4 + owner);
             const float* from =
-                features(columns[j / 2 * 8 + 2 * owner + j % 2], part) + start + lane() % 4 * kPack;
+                features(slot_of_column(j / 2 * 8 + 2 * owner + j % 2), part) + start + lane() % 4 * kPack;
             unrolled<2>([&](int half) {
               const float4 x = four(from + 4 * half);
               const float terms[4] = {x.x, x.y, x.z, x.w};
@@ -210,36 +328,37 @@ struct FloatProducts : Operands {
     });
   }
 
-  template <class Offset>
-  HEED_DEVICE void write(const GridTokens& x, Sums& sums, const Offset& offset_of) const {
+  HEED_DEVICE void write(const GridTokens& x, Sums& sums, const int64_t (&offsets)[2]) const {
 #pragma unroll 1
-    for (int n = 0; n < 4; ++n) {
+    for (int n = 0; n < kSlice / 16; ++n) {
       const int i = n % 2, feature = first_feature() + n / 2 * 32 + lane() % 4 * kPack;
       if (feature >= x.width) return;
       Pack pack;
       unrolled<kPack>([&](int e) {
         const auto of_row = [&](const float(&block)[4]) { return i == 0 ? block[e / 4] : block[2 + e / 4]; };
-        pack[e] = n < 2 ? of_row(sums.block[0][e % 4]) : of_row(sums.block[0][4 + e % 4]);
+        pack[e] = n < 2 ? of_row(sums.block[0][e % 4]) : of_row(sums.block[0][kSlice / 8 - 4 + e % 4]);
       });
-      if (const int64_t offset = offset_of(i); offset >= 0)
+      if (const int64_t offset = i == 0 ? offsets[0] : offsets[1]; offset != kNoRow)
         store(x, offset + feature * x.stride[3], pack, x.width - feature);
     }
   }
 
  private:
-  HEED_DEVICE static int first_feature() { return blockIdx.y * kSlice; }
+  HEED_DEVICE static int first_feature() { return kWidth == 32 ? 0 : blockIdx.y * kSlice; }
   HEED_DEVICE static float4 four(const float* from) { return *reinterpret_cast<const float4*>(from); }
-  HEED_DEVICE bool splits() const { return kArch >= 80 && layout.splits; }
-  HEED_DEVICE int width(int part) const { return (layout.start[part + 1] - layout.start[part]) / 4; }
+  HEED_DEVICE bool splits() const { return kArch >= 80 && layout.high_bits != 0; }
+  HEED_DEVICE int width(int part) const {
+    return kWidth == 32 ? 32 : part == 0 ? layout.widths[0] : layout.widths[1];
+  }
   HEED_DEVICE float* features(int slot, int part) const {
-    return reinterpret_cast<float*>(slots + slot * layout.bytes + layout.start[part]);
+    return reinterpret_cast<float*>(memory + slot) + part * width(0);
   }
 
   // sum (16 × 8) += a (16 × 8) · b (8 × 8). Tensor cores round toward zero, which a long sum must not pile
   // up, so callers start each step from 0.
-  HEED_DEVICE static void split_mma(float (&sum)[4], float4 a, float b0, float b1) {
-    const auto piece = [](float x, bool is_low) {
-      const uint32_t high = __float_as_uint(x) & 0xffffe000U;
+  HEED_DEVICE void split_mma(float (&sum)[4], float4 a, float b0, float b1) const {
+    const auto piece = [&](float x, bool is_low) {
+      const uint32_t high = __float_as_uint(x) & layout.high_bits;
       return is_low ? __float_as_uint(x - __uint_as_float(high)) : high;
     };
     if constexpr (kArch >= 80) {

@@ -3,107 +3,48 @@
 // through just its own part of that, its columns.
 #pragma once
 
-#include "kernels/attention/gpu.h"
-#include "kernels/attention/neighborhood/products.cuh"
+#include "kernels/attention/neighborhood/layout.cuh"
 #include "kernels/attention/softmax/portable.cuh"
 
 namespace heed {
 
-// What each lane has found out about one column of a step, for the others to read.
-struct alignas(16) ColumnBoard {
-  uint32_t place[kStepColumns], entry[kStepColumns];
-  int slot[kStepColumns];
+// The row that a lane finds for the warp: lane() % kTileRows. One that does not exist repeats one that does.
+struct Row {
+  unsigned b;
+  int h;
+  Point at, token;
+  bool exists;
 
-  // A lane's columns come in pairs, which it reads at once.
-  HEED_DEVICE static uint32_t of_column(const void* values, int j) {
-    const uint2 pair = static_cast<const uint2*>(values)[j / 2 * 4 + lane() % 4];
-    return j % 2 == 0 ? pair.x : pair.y;
+  HEED_DEVICE int64_t offset(const GridTokens& x) const { return x.offset_of(b, h, token); }
+  HEED_DEVICE int64_t query_index(const GridProblem& p) const { return p.query_index(b, h, token); }
+  HEED_DEVICE bool writes() const { return exists && lane() < kTileRows && blockIdx.y == 0; }
+};
+
+// What a Row's lane has found, for this lane's i-th row of the scores.
+template <class Value>
+HEED_DEVICE Value of_row(Value value, int i) {
+  return __shfl_sync(~0U, value, lane() / 4 + 8 * i);
+}
+
+// The common calls get steps of their own, without branches.
+enum class Extras { none, table, any };
+
+template <Extras kExtras>
+struct StepOptions {
+  HEED_DEVICE static bool drops(const GridProblem& p) {
+    return kExtras == Extras::any && p.dropout.is_active();
+  }
+  HEED_DEVICE static bool has_table(const GridProblem& p) {
+    return kExtras == Extras::any ? p.table != nullptr : kExtras == Extras::table;
   }
 };
 
-// A step's scores on their way from a tensor core's layout to a column for each lane.
-struct alignas(16) RowStage {
-  float at[kTileRows][kStepColumns + 8];
-};
-
-// How a block sums a relative bias's gradient. The first that fits is taken.
-enum class TableTier { each_warp, whole_block, in_memory };
-
-struct BlockLayout {
-  Tiling tiling;
-  SmallBox tile, warps;
-  Point chunk;
-  int pitch;
-  SlotLayout slot;
-  int boards, stages, tables, slots;  // offsets in shared memory, which starts with the block's Patch
-  TableTier table_tier;
-  int table_copies;
-  uint32_t entry_steps[kTileRows];  // from a tile's first query to each
-  Grid grid;
-};
-
-struct KernelNeeds {
-  bool by_keys;
-  int resident_warps;
-  int widths[2];  // of the one or two tensors in a slot
-  int result_width;
-  bool stages = false, sums_table = false, deterministic = false;
-};
-
-inline bool splits_floats() {
-  return requested_kernel() != "plain" && std::min(gpu_info().arch, loaded_arch()) >= 80;
-}
-
-template <class Products>
-BlockLayout block_layout(const GridProblem& p, const KernelNeeds& needs) {
-  const int64_t room = gpu_info().shared_memory;
-  const int first = Products::part_bytes(needs.widths[0]),
-            both = first + Products::part_bytes(needs.widths[1]);
-  const SlotLayout slot = {both + int{sizeof(QueryTerms)}, {0, first, both}, splits_floats()};
-  const int64_t table = needs.sums_table ? round_up(p.entries() * sizeof(float), 16) : 0;
-  const TableTier tier = table <= room / 32                          ? TableTier::each_warp
-                         : table <= room / 4 && !needs.deterministic ? TableTier::whole_block
-                                                                     : TableTier::in_memory;
-  const int64_t header = round_up(sizeof(Patch), 16),
-                stage = needs.stages || needs.sums_table ? sizeof(RowStage) : 0;
-  const int64_t of_warp = sizeof(ColumnBoard) + stage + kTileRows * slot.bytes;
-  const Footprint footprint = {slot.bytes, of_warp + (tier == TableTier::each_warp ? table : 0),
-                               header + (tier == TableTier::whole_block ? table : 0), needs.resident_warps};
-  const BlockPlan plan = plan_block(p.geometry, needs.by_keys, footprint, room);
-
-  const Point shape = point_of([&](int a) { return plan.tile[a] * plan.warps[a]; });
-  BlockLayout layout = {p.tiling(shape, needs.by_keys),
-                        SmallBox(plan.tile),
-                        SmallBox(plan.warps),
-                        plan.chunk,
-                        plan.pitch,
-                        slot};
-  const int warps = layout.warps.volume;
-  layout.table_tier = tier;
-  layout.table_copies = table == 0 || tier == TableTier::in_memory ? 0
-                        : tier == TableTier::each_warp             ? warps
-                                                                   : 1;
-  layout.boards = header;
-  layout.stages = layout.boards + warps * sizeof(ColumnBoard);
-  layout.tables = layout.stages + warps * stage;
-  layout.slots = layout.tables + layout.table_copies * table;
-  for (int r = 0; r < layout.tile.volume; ++r)
-    layout.entry_steps[r] = p.geometry.entry_part(layout.tile[r], false) - p.geometry.entry_part({}, false);
-  const auto slices = static_cast<unsigned>(ceil_div(needs.result_width, Products::kSlice));
-  layout.grid = {{block_count(layout.tiling.patches), slices}, 32U * warps, plan.bytes};
-  return layout;
-}
-
-// A position within a chunk, ten bits to an axis. The top bit of each is set in a difference that is negative
-// on some axis, so two subtractions test a column against a row's whole window.
-struct Place {
-  static constexpr uint32_t kOnes = 0x100401, kSigns = kOnes << 9, kNowhere = kLongestChunk;
-
-  HEED_DEVICE static uint32_t of(const Point& at) { return (at[0] << 20) + (at[1] << 10) + at[2]; }
-  HEED_DEVICE static int on(int axis, uint32_t place) { return place >> (20 - 10 * axis) & 1023; }
-  HEED_DEVICE static bool is_within(uint32_t place, uint32_t first, uint32_t last) {
-    return (((place - first) | (last - place)) & kSigns) == 0;
-  }
+// The column of a step that a lane was given.
+struct Column {
+  int head;
+  Point at;
+  uint32_t rows;   // a bit for each that sees it
+  uint32_t entry;  // in a relative bias, with the tile's first row
 };
 
 // The whole block makes one, and leaves if its patch does not exist.
@@ -117,247 +58,401 @@ class GridWalk {
 
   const Patch& patch;
   Products products;
+  Column column;
 
   HEED_DEVICE GridWalk(const GridProblem& p, const BlockLayout& layout, void* memory)
-      : patch(*static_cast<Patch*>(memory)),
+      : patch(static_cast<BlockHeader*>(memory)->patch),
         products(
-            {layout.slot, static_cast<char*>(memory) + layout.slots, kTileRows * warp(),
-             (reinterpret_cast<ColumnBoard*>(static_cast<char*>(memory) + layout.boards) + warp())->slot}),
+            {layout.slot, static_cast<char*>(memory), layout.rows + warp() * kTileRows * layout.slot.bytes}),
         p_(p),
         layout_(layout),
         memory_(static_cast<char*>(memory)),
         warp_(warp()) {
-    if (threadIdx.x < kAxes)
-      layout.tiling.find(*static_cast<Patch*>(memory), p.geometry, blockIdx.x, threadIdx.x);
-    for (int i = threadIdx.x; i < layout.table_copies * entries(); i += blockDim.x) tables()[i] = 0;
+    if (threadIdx.x < kAxes) layout.tiling.find(header().patch, p.geometry, blockIdx.x, threadIdx.x);
     __syncthreads();
-    const Point place = layout.warps[warp_];
-    corner_ = point_of([&](int a) { return patch.first[a] + place[a] * layout.tile.size[a]; });
-    unrolled<2>([&](int i) { entry_[i] = p.geometry.entry_part(row(Tile::row(i)), kByKeys); });
   }
 
-  // A row that does not exist repeats one that does.
-  HEED_DEVICE Point row(int r) const {
-    const Point step = layout_.tile[min(r, layout_.tile.volume - 1)];
-    return point_of([&](int a) { return min(corner_[a] + step[a], patch.last[a]); });
-  }
-  HEED_DEVICE bool has_row(int r) const {
-    const Point step = layout_.tile[r];
-    const auto fits = [&](int a) { return corner_[a] + step[a] <= patch.last[a]; };
-    return r < layout_.tile.volume && fits(0) && fits(1) && fits(2);
-  }
-  HEED_DEVICE Point row_token(int r) const { return p_.geometry.token(patch, row(r)); }
-  HEED_DEVICE int64_t query_index(int i) const {
-    return p_.query_index(patch.b, patch.h, row_token(Tile::row(i)));
+  HEED_DEVICE Row row() const {
+    const int r = lane() % kTileRows;
+    const Point first = corner(), step = layout_.tile[r];
+    Row row = {.b = item(), .h = patch.h, .exists = r < layout_.tile.volume};
+    unrolled<kAxes>([&](int a) {
+      row.exists &= first[a] + step[a] <= patch.last[a];
+      row.at[a] = min(first[a] + step[a], patch.last[a]);
+    });
+    row.token = p_.geometry.token(patch, row.at);
+    return row;
   }
 
-  HEED_DEVICE void fetch_rows(int part, const GridTokens& x) const {
-#pragma unroll 1
-    for (int r = lane() / 4; r < kTileRows; r += 8)
-      products.fetch(products.first_row + r, part, x, x.offset_of(patch.b, patch.h, row_token(r)));
-  }
-
-  HEED_DEVICE void write(const GridTokens& x, typename Products::Sums& sums) const {
-    products.write(x, sums, [&](int i) {
-      return has_row(Tile::row(i)) ? x.offset_of(patch.b, patch.h, row_token(Tile::row(i))) : -1;
+  HEED_DEVICE void fetch_rows(int part, const GridTokens& x, const Row& row) const {
+    unrolled<2>([&](int i) {
+      products.template fetch<4>(
+          threadIdx.x, part, x,
+          {products.rows + Tile::row(i) * layout_.slot.bytes, of_row(row.offset(x), i)});
     });
   }
 
-  // Calls step(this lane's column, its head) for each kStepColumns of the warp's halo. The slots hold kParts
-  // tensors, and the columns' `terms` if there are any. The rows' first kRowParts have been fetched.
-  template <int kParts, int kRowParts, class Step>
+  HEED_DEVICE void write(const GridTokens& x, typename Products::Sums& sums, const Row& row) const {
+    const int64_t offset = row.exists ? row.offset(x) : kNoRow;
+    products.write(x, sums, {of_row(offset, 0), of_row(offset, 1)});
+  }
+
+  // Calls step(StepOptions) for each kStepColumns of the warp's halo, and meanwhile() once, while the first
+  // are on their way. The slots hold kParts tensors, and the columns' `terms` if there are any. The rows'
+  // first kRowParts have been fetched.
+  template <int kParts, int kRowParts, class Meanwhile, class Step>
   HEED_DEVICE void for_each_step(const GridTokens& first, const GridTokens& second, const QueryTerms* terms,
-                                 const Step& step) {
-    // The first half of the warp has where each row's span begins, and the second where it ends.
-    const Point own = row(lane() % kTileRows);
-    const Point bound = point_of([&](int a) {
-      const Span span = p_.geometry.seen(patch, a, own[a], kByKeys);
-      return lane() < kTileRows ? span.begin : span.end;
-    });
-    const Point chunks = point_of([&](int a) { return divide_up(patch.halo_size[a], layout_.chunk[a]); });
-    const int first_head = kByKeys ? patch.h * p_.group : patch.h / p_.group;
-    for (int h = first_head; h < first_head + (kByKeys ? p_.group : 1); ++h) {
-      for (Point n = {}; n[0] < chunks[0]; advance(n, chunks)) {
-        const Chunk chunk = {point_of([&](int a) { return patch.halo_first[a] + n[a]; }), chunks};
-        const SmallBox box(point_of([&](int a) { return divide_up(patch.halo_size[a] - n[a], chunks[a]); }));
-        __syncthreads();  // The last chunk's readers must be done.
-        fetch_chunk<kParts>(chunk, box, h, first, second, terms);
-        const uint32_t local = Place::of(point_of([&](int a) {
-          return min(divide_up(max(bound[a] - chunk.first[a], 0), chunks[a]), box.size[a]);
-        }));
-        await_copies();
+                                 const Meanwhile& meanwhile, const Step& step) {
+    column.head = kByKeys ? patch.h * p_.group : p_.group == 1 ? patch.h : patch.h / p_.group;
+    Point done = {};
+    for (bool is_first = true;; is_first = false) {
+      const Chunk chunk = {
+          point_of([&](int a) { return patch.halo_first[a] + done[a]; }),
+          point_of([&](int a) { return min(patch.halo_size[a] - done[a], layout_.plan.chunk[a]); })};
+      // What the copies need is found again for each chunk, and leaves its registers to the steps.
+      asm volatile("mov.u32 %0, %%tid.x;" : "=r"(thread_));
+      fetch_chunk<kParts>(chunk, first, second);
+      if (kByKeys && kParts == 2) fetch_terms(chunk, terms);
+      for (int a = layout_.warps.volume - 1 - warp_; a < kAxes; a += layout_.warps.volume) map_axis(chunk, a);
+      const bool has_table = kRowParts > 0 && layout_.plan.table_bytes != 0;
+      const int first_kept = has_table ? fetch_table(chunk) : 0;
+      if (is_first) meanwhile();
+      await_copies();
+      if (is_first) {
         unrolled<kRowParts>([&](int part) { products.hold_rows(part); });
-        if (has_row(0)) step_through(chunk, local, [&](const Point& column) { step(column, h); });
+        if (!kByKeys && layout_.run > 1) clear_margins();
       }
+
+      if (kRowParts == 0 || (p_.table == nullptr && !p_.dropout.is_active() && p_.scale > 0)) {
+        step_through<Extras::none, kParts>(chunk, 0, step);
+      } else if constexpr (kRowParts > 0) {
+        has_table ? step_through<Extras::table, kParts>(chunk, first_kept, step)
+                  : step_through<Extras::any, kParts>(chunk, 0, step);
+      }
+      if (!advance(done) && (!kByKeys || ++column.head == (patch.h + 1) * p_.group)) return;
+      __syncthreads();  // The chunk's readers must be done.
     }
   }
 
-  // Within a step, for this lane's i-th row and j-th column.
-  HEED_DEVICE bool sees(int i, int j) const {
-    return Place::is_within(ColumnBoard::of_column(board().place, j), first_[i], last_[i]);
+  // These give functions of this lane's i-th row and j-th column, within a step.
+  HEED_DEVICE auto sights() const {
+    const auto pairs = own_columns<4>(board().rows);
+    uint32_t bits = 0;
+    unrolled<4>(
+        [&](int c) { bits |= __funnelshift_r(pairs[c], pairs[c], lane() / 4 - c) & 0x01010101U << c; });
+    return [bits](int i, int j) { return (bits >> (j % 2 * 16 + i * 8 + j / 2) & 1) != 0; };
   }
-  HEED_DEVICE uint32_t entry(int i, int j) const {
-    return entry_[i] + ColumnBoard::of_column(board().entry, j);
+  HEED_DEVICE auto entries(bool is_wanted = true) const {
+    return [of_column = own_columns<8>(board().entry, is_wanted), upper = entry_step(0),
+            lower = entry_step(1)](int i, int j) { return of_column[j] + (i == 0 ? upper : lower); };
   }
-  HEED_DEVICE const QueryTerms& terms(int j) const {
-    return terms_in(ColumnBoard::of_column(board().slot, j));
-  }
-  // For any row, and the column that this lane was given. The whole warp calls it.
-  HEED_DEVICE bool row_sees_own(int r) const {
-    const uint32_t first = __shfl_sync(~0U, first_[r / 8], r % 8 * 4),
-                   last = __shfl_sync(~0U, last_[r / 8], r % 8 * 4);
-    return Place::is_within(board().place[lane()], first, last);
+  HEED_DEVICE auto terms(const QueryTerms (&of_rows)[2], bool has_seeds) const {
+    return [&of_rows, lse = own_columns<8>(board().lse, kByKeys),
+            delta = own_columns<8>(board().delta, kByKeys),
+            seed = own_columns<8>(board().seed, kByKeys && has_seeds)](int i, int j) {
+      return kByKeys ? QueryTerms{__uint_as_float(lse[j]), __uint_as_float(delta[j]), seed[j]} : of_rows[i];
+    };
   }
 
   // The dots of the slots' first parts, with the bias, and with -∞ for the pairs that do not meet.
-  HEED_DEVICE Scores scores(int column_head) const {
+  template <Extras kExtras>
+  HEED_DEVICE Scores scores(StepOptions<kExtras>) const {
     Scores s;
-    products.add_dots(s, 0);
-    s.unit = p_.scale * kLog2E;
-    if (p_.table != nullptr) {
-      // The entry of a pair that does not meet may be anything.
-      const uint32_t first = (kByKeys ? column_head : patch.h) * entries(), last = p_.heads * entries() - 1;
-      s.for_each([&](float& value, int i, int j) {
-        value = fmaf(value, p_.scale, __ldg(p_.table + min(first + entry(i, j), last)));
-      });
-      s.unit = kLog2E;
-    } else if (p_.scale <= 0) {  // It would spoil the -∞.
-      s.for_each([&](float& value, int, int) { value *= p_.scale; });
+    if constexpr (kExtras == Extras::none) {
+      const auto sees = sights();
+      products.find_dots(s, 0);
+      s.for_each([&](float& value, int i, int j) { value = sees(i, j) ? value : -kInfinity; });
+      s.unit = p_.scale * kLog2E;
+    } else {
+      Tile biases = kExtras == Extras::table ? kept_biases() : any_biases();
+      products.find_dots(s, 0);
+      s.for_each([&](float& value, int i, int j) { value = fmaf(value, p_.scale, biases(i, j)); });
       s.unit = kLog2E;
     }
-    if (!sees_all_) s.for_each([&](float& value, int i, int j) { value = sees(i, j) ? value : -kInfinity; });
     return s;
   }
 
-  // Calls visit(r, value) for each row, with its value in the column that this lane was given.
-  template <class Visit>
-  HEED_DEVICE void for_each_row(Tile& tile, const Visit& visit) const {
-    RowStage& stage = reinterpret_cast<RowStage*>(memory_ + layout_.stages)[warp_];
-    tile.for_each([&](float value, int i, int j) { stage.at[Tile::row(i)][Tile::column(j)] = value; });
+  // Then the lane's own column of row r is at [r][lane()].
+  HEED_DEVICE RowStage& staged(Tile& tile) const {
+    unrolled<kStepColumns / 8>([&](int c) { stage_columns(tile, c, 8 * c); });
     __syncwarp();
-    unrolled<kTileRows>([&](int r) { visit(r, stage.at[r][lane()]); });
+    return stage();
+  }
+  HEED_DEVICE RowStage& stage() const {
+    return *reinterpret_cast<RowStage*>(memory_ + layout_.stages + warp_ * layout_.stage_bytes);
   }
 
-  // `terms` is 0 for the pairs that do not meet. One row's pairs all have different entries, so a warp that
-  // has its own table needs no atomics.
+  // `terms` is 0 for the pairs that do not meet. A row's term has the entry of the next row's term in the
+  // next column, so a lane sums such diagonals over a run of rows before it adds them to memory.
   HEED_DEVICE void add_to_table(const GridTableSums& target, Tile& terms) const {
     if (!target || blockIdx.y > 0) return;
-    const uint32_t first = board().entry[lane()] + p_.geometry.entry_part(corner_, false);
-    const auto add_by = [&](const auto& add) {
-      for_each_row(terms, [&](int r, float term) {
-        // An input that is not finite can make any term NaN.
-        if (const uint32_t e = first + layout_.entry_steps[r]; term != 0 && e < entries()) add(e, term);
-        __syncwarp();
+    staged(terms);
+    const uint32_t first =
+        ((blockIdx.x * kMostWarps + warp_ & target.copies - 1) * p_.heads + patch.h) * layout_.entries;
+    const auto add_runs = [&]<int kRun>() {
+      unrolled<kTileRows / kRun>([&](int n) {
+        const auto [entry, sum] = diagonal(kRun * n, kRun);
+        asm volatile("{.reg .pred p; setp.ne.u32 p, %2, 0; @p red.global.add.f32 [%0], %1;}" ::"l"(
+                         static_cast<float*>(target.sums) + (first + entry)),
+                     "f"(sum), "r"(int{sum != 0 && entry < layout_.entries}));
       });
     };
-    if (layout_.table_tier == TableTier::each_warp) {
-      add_by([own = tables() + warp_ * entries()](uint32_t e, float term) { own[e] += term; });
-    } else if (layout_.table_tier == TableTier::whole_block) {
-      add_by([&](uint32_t e, float term) { atomicAdd(tables() + e, term); });
+    if (!target.is_exact && layout_.run == 4) {
+      add_runs.template operator()<4>();
+    } else if (!target.is_exact && layout_.run == 3) {
+      add_runs.template operator()<3>();
     } else {
-      add_by([sums = target.of_head(p_, patch.h, blockIdx.x)](uint32_t e, float term) { sums[e].add(term); });
+#pragma unroll 1
+      for (int r = 0; r < layout_.tile.volume; r += layout_.run) {
+        const auto [entry, sum] = diagonal(r, layout_.run);
+        if (sum == 0 || entry >= layout_.entries)
+          continue;  // An input that is not finite can make any term NaN.
+        if (target.is_exact) {
+          static_cast<ExactSum*>(target.sums)[first + entry].add(sum);
+        } else {
+          atomicAdd(static_cast<float*>(target.sums) + (first + entry), sum);
+        }
+      }
     }
-  }
-
-  // The whole block calls it, after its last step.
-  HEED_DEVICE void flush_table(const GridTableSums& target) const {
-    if (layout_.table_copies == 0) return;
-    __syncthreads();
-    ExactSum* sums = target.of_head(p_, patch.h, blockIdx.x);
-    for (int e = threadIdx.x; e < entries(); e += blockDim.x) {
-      float sum = 0;
-      for (int copy = 0; copy < layout_.table_copies; ++copy) sum += tables()[copy * entries() + e];
-      sums[e].add(sum);
-    }
+    __syncwarp();
+    if (lane() % 4 >= 2) stage_columns(terms, 3, -8);
   }
 
  private:
   struct Chunk {
-    Point first, step;
-
-    HEED_DEVICE Point operator[](const Point& local) const {
-      return point_of([&](int a) { return first[a] + step[a] * local[a]; });
-    }
+    Point first, size;
   };
 
-  HEED_DEVICE static int divide_up(int value, int divisor) {
-    return divisor == 1 ? value : static_cast<unsigned>(value + divisor - 1) / divisor;
-  }
-  HEED_DEVICE static void advance(Point& n, const Point& size) {
-    if (++n[2] == size[2]) n[2] = 0, ++n[1];
-    if (n[1] == size[1]) n[1] = 0, ++n[0];
-  }
-
-  HEED_DEVICE int entries() const { return static_cast<int>(p_.entries()); }
-  HEED_DEVICE float* tables() const { return reinterpret_cast<float*>(memory_ + layout_.tables); }
+  HEED_DEVICE unsigned item() const { return patch.b; }
+  HEED_DEVICE BlockHeader& header() const { return *reinterpret_cast<BlockHeader*>(memory_); }
   HEED_DEVICE ColumnBoard& board() const {
     return reinterpret_cast<ColumnBoard*>(memory_ + layout_.boards)[warp_];
   }
-  HEED_DEVICE QueryTerms& terms_in(int slot) const {
-    return *reinterpret_cast<QueryTerms*>(products.slots + slot * layout_.slot.bytes + layout_.slot.start[2]);
+  HEED_DEVICE int rows_at(int a, int tile, int position) const {
+    return layout_.positions[a] + (tile * layout_.plan.positions(a) + position) * sizeof(uint16_t);
   }
   HEED_DEVICE int slot_of(const Point& local) const {
-    return kTileRows * layout_.warps.volume + (local[0] * layout_.chunk[1] + local[1]) * layout_.pitch +
-           local[2];
+    return layout_.chunk + local[0] * layout_.plan.plane_bytes + local[1] * layout_.plan.line_bytes +
+           local[2] * layout_.slot.bytes;
+  }
+  HEED_DEVICE QueryTerms& terms_in(int slot) const {
+    return reinterpret_cast<QueryTerms*>(memory_ + slot + layout_.slot.bytes)[-1];
+  }
+  HEED_DEVICE Point corner() const {
+    const Point place = layout_.warps[warp_];
+    return point_of([&](int a) { return patch.first[a] + place[a] * layout_.tile.size[a]; });
+  }
+  HEED_DEVICE int entries_ahead(const Point& at) const {
+    return at[0] * layout_.entry_pitch[0] + at[1] * layout_.entry_pitch[1] + at[2];
+  }
+  HEED_DEVICE int entry_step(int i) const {
+    return (kByKeys ? 1 : -1) * entries_ahead(layout_.tile[Tile::row(i)]);
   }
 
-  template <int kParts>
-  HEED_DEVICE void fetch_chunk(const Chunk& chunk, const SmallBox& box, int h, const GridTokens& first,
-                               const GridTokens& second, const QueryTerms* terms) const {
-    const Point corner = p_.geometry.token(patch, chunk.first);
-    const Point step = point_of([&](int a) { return chunk.step[a] * p_.geometry.axes[a].dilation; });
-    // Offsets are linear in the position, so most of their products need not be made for each token.
-    const auto linear = [&](const auto& offset_of) {
-      return [start = offset_of(patch.b, h, corner), z = offset_of(0, 0, Point{step[0], 0, 0}),
-              y = offset_of(0, 0, Point{0, step[1], 0}),
-              x = offset_of(0, 0, Point{0, 0, step[2]})](const Point& at) {
-        return start + z * static_cast<uint32_t>(at[0]) + y * static_cast<uint32_t>(at[1]) +
-               x * static_cast<uint32_t>(at[2]);
-      };
-    };
-    const auto in_first =
-        linear([&](int64_t b, int head, const Point& at) { return first.offset_of(b, head, at); });
-    const auto in_second =
-        linear([&](int64_t b, int head, const Point& at) { return second.offset_of(b, head, at); });
-    const auto in_terms =
-        linear([&](int64_t b, int head, const Point& at) { return p_.query_index(b, head, at); });
+  template <int kWords>
+  HEED_DEVICE static std::array<uint32_t, kWords> own_columns(const void* all, bool is_wanted = true) {
+    std::array<uint32_t, kWords> own = {};
+    unrolled<kWords / 4>([&](int n) {
+      if (!is_wanted) return;
+      const uint4 four = static_cast<const uint4*>(all)[lane() % 4 * (kWords / 4) + n];
+      own[4 * n] = four.x, own[4 * n + 1] = four.y, own[4 * n + 2] = four.z, own[4 * n + 3] = four.w;
+    });
+    return own;
+  }
+
+  // Puts the c-th eight columns in the stage, from `first` on.
+  HEED_DEVICE void stage_columns(Tile& tile, int c, int first) const {
+    unrolled<2>([&](int i) {
+      reinterpret_cast<float2&>(stage()[Tile::row(i)][first + Tile::column(0)]) = {tile(i, 2 * c),
+                                                                                   tile(i, 2 * c + 1)};
+    });
+  }
+
+  HEED_DEVICE void clear_margins() const {
+    __syncwarp();
+    reinterpret_cast<float2*>(stage()[lane() / 2] - RowStage::kMargin)[lane() % 2] = {};
+  }
+
+  // The entry and the sum of the diagonal that ends in this lane's column, over `count` rows from `first` on.
+  HEED_DEVICE std::pair<uint32_t, float> diagonal(int first, int count) const {
+    const int last = first + count - 1;
+    float sum = stage()[last][lane()];
+    unrolled<kLongestRun - 1>([&](int n) {
+      if (n + 1 < count) sum += stage()[last - n - 1][lane() - n - 1];
+    });
+    return {column.entry + layout_.entry_steps[last], sum};
+  }
+
+  // The board has each column's place in the kept entries, above its bits for the rows.
+  HEED_DEVICE Tile kept_biases() const {
+    const auto words = own_columns<8>(board().entry);
+    Tile biases;
+    biases.for_each([&](float& value, int i, int j) {
+      const void* entry = __cvta_shared_to_generic(kept_rows_[i] + (static_cast<int>(words[j]) >> 16));
+      value = (words[j] & 1 << Tile::row(i)) != 0 ? *static_cast<const float*>(entry) : -kInfinity;
+    });
+    return biases;
+  }
+
+  HEED_DEVICE Tile any_biases() const {
+    const auto sees = sights();
+    Tile biases;
+    biases.for_each([&](float& value, int i, int j) { value = sees(i, j) ? 0 : -kInfinity; });
+    if (p_.table == nullptr) return biases;
+    const auto entry = entries();
+    biases.for_each([&](float& value, int i, int j) {
+      if (sees(i, j)) value = __ldg(head_table() + entry(i, j));
+    });
+    return biases;
+  }
+
+  HEED_DEVICE const float* head_table() const {
+    return p_.table + (kByKeys ? column.head : patch.h) * layout_.entries;
+  }
+
+  // Starts to copy the entries that the chunk can need, and returns the first.
+  HEED_DEVICE int fetch_table(const Chunk& chunk) const {
+    const int least = layout_.middle_entry + entries_ahead(point_of([&](int a) {
+                        return kByKeys ? patch.first[a] - (chunk.first[a] + chunk.size[a] - 1)
+                                       : chunk.first[a] - patch.last[a];
+                      }));
+    const int first = max(least, 0), count = min(layout_.plan.table_bytes / 4, layout_.entries - first);
 #pragma unroll 1
-    for (int n = threadIdx.x / 4; n < box.volume; n += blockDim.x / 4) {
-      const Point local = box[n];
-      const int slot = slot_of(local);
-      products.fetch(slot, 0, first, in_first(local));
-      if (kParts == 2) products.fetch(slot, 1, second, in_second(local));
-      if (terms != nullptr && lane() % 4 == 0) {  // as a pack of 16 bytes
-        copy_async<16>(reinterpret_cast<Float16*>(&terms_in(slot)),
-                       reinterpret_cast<const Float16*>(terms + in_terms(local)), kPack);
+    for (int e = thread_; e < count; e += blockDim.x)
+      copy_async<4>(reinterpret_cast<float*>(memory_ + layout_.table) + e, head_table() + first + e, 1);
+    return first;
+  }
+
+  // Moves to the next chunk, or back to the first if there is none.
+  HEED_DEVICE bool advance(Point& done) const {
+#pragma unroll
+    for (int a = kAxes - 1; a >= 0; --a) {
+      if ((done[a] += layout_.plan.chunk[a]) < patch.halo_size[a]) return true;
+      done[a] = 0;
+    }
+    return false;
+  }
+
+  // Some lanes take one tensor at one place of a line, and go down the lines of a plane. If the chunk has
+  // only one line, they go along it.
+  template <int kParts>
+  HEED_DEVICE void fetch_chunk(const Chunk& chunk, const GridTokens& first, const GridTokens& second) const {
+    constexpr int kLanes = Products::kCopiers * kParts;
+    const int part = thread_ / Products::kCopiers % kParts, together = blockDim.x / kLanes;
+    GridTokens x = first;
+    if (part == 1) x = second;
+    const bool is_line = chunk.size[1] == 1;
+    const SmallBox places({1, kLargestChunk, is_line ? min(chunk.size[2], together) : chunk.size[2]});
+    const int slot_step = is_line ? together * layout_.slot.bytes : layout_.plan.line_bytes;
+    const int64_t offset_step = is_line ? x.stride[2] * p_.geometry.axes[2].dilation * together
+                                        : x.line_stride * p_.geometry.axes[1].dilation;
+#pragma unroll 1
+    for (int n = thread_ / kLanes; n < chunk.size[0] * places.size[2]; n += together) {
+      const Point local = {places[n][1], 0, places[n][2]};
+      const Point token =
+          p_.geometry.token(patch, point_of([&](int a) { return chunk.first[a] + local[a]; }));
+      const int count = is_line ? places[chunk.size[2] - 1 - local[2]][1] + 1 : chunk.size[1];
+      products.template fetch<Products::kCopiers>(
+          thread_, part, x,
+          {slot_of(local), x.offset_of(item(), column.head, token), count, slot_step, offset_step});
+    }
+  }
+
+  HEED_DEVICE void fetch_terms(const Chunk& chunk, const QueryTerms* terms) const {
+    const SmallBox box(chunk.size);
+    terms += p_.query_index(item(), column.head, p_.geometry.token(patch, chunk.first));
+#pragma unroll 1
+    for (int n = thread_; n < box.volume; n += blockDim.x) {
+      int ahead = 0;
+      unrolled<kAxes>([&](int a) {
+        ahead = ahead * p_.geometry.axes[a].length + box[n][a] * p_.geometry.axes[a].dilation;
+      });
+      copy_async<16>(reinterpret_cast<Float16*>(&terms_in(slot_of(box[n]))),  // as a pack of 16 bytes
+                     reinterpret_cast<const Float16*>(terms + ahead), kPack);
+    }
+  }
+
+  // One warp finds, for each tile along axis a, what it reaches of the chunk and which rows see each
+  // position.
+  HEED_DEVICE void map_axis(const Chunk& chunk, int a) const {
+    const int origin = a == 0 ? chunk.first[0] : a == 1 ? chunk.first[1] : chunk.first[2];
+    const int size = a == 0 ? chunk.size[0] : a == 1 ? chunk.size[1] : chunk.size[2];
+    const int tiles = layout_.warps.size[a], length = layout_.tile.size[a];
+    const int first = patch.first[a], last = patch.last[a];
+    const int own_lane = thread_ % 32;
+
+    // Two lanes take a tile, for its first and its last row.
+    const int tile_first = first + own_lane / 2 * length;
+    const Span span =
+        p_.geometry.seen(patch, a, min(tile_first + own_lane % 2 * (length - 1), last), kByKeys);
+    const int begin = max(span.begin - origin, 0), own_end = max(min(span.end - origin, size), 0);
+    int end = __shfl_down_sync(~0U, own_end, 1);
+    if (tile_first > last || end <= begin) {
+      end = begin;
+    } else if (!kByKeys &&
+               a == kAxes - 1) {  // A diagonal of add_to_table must end in the line where it starts.
+      const bool is_even = p_.geometry.axes[kAxes - 1].stride == 1 && !p_.geometry.documents;
+      end = min(end + layout_.run - 1, is_even ? own_end + length - 1 : INT32_MAX);
+    }
+    if (own_lane % 2 == 0 && own_lane / 2 < tiles)
+      header().reach[a][own_lane / 2] = {begin, end - begin, SmallBox::inverse(end - begin),
+                                         rows_at(a, own_lane / 2, begin)};
+
+#pragma unroll 1
+    for (int position = own_lane; position < size + layout_.run - 1; position += 32) {
+      const Span rows = p_.geometry.seen(patch, a, origin + min(position, size - 1), !kByKeys) &
+                        Span{first, position < size ? last + 1 : first};
+#pragma unroll 1
+      for (int tile = 0, start = first; tile < tiles; ++tile, start += length) {
+        const auto before = [&](int row) {
+          return 1U << max(min(row - start, length), 0) * layout_.row_steps[a];
+        };
+        *reinterpret_cast<uint16_t*>(memory_ + rows_at(a, tile, position)) =
+            layout_.first_rows[a] * (before(max(rows.end, rows.begin)) - before(rows.begin));
       }
     }
   }
 
-  // `local` is this lane's bound within the chunk.
-  template <class Step>
-  HEED_DEVICE void step_through(const Chunk& chunk, uint32_t local, const Step& step) {
-    const auto first_of = [&](int r) { return __shfl_sync(~0U, local, r); };
-    const auto end_of = [&](int r) { return __shfl_sync(~0U, local, kTileRows + r); };
-    unrolled<2>([&](int i) {
-      first_[i] = first_of(Tile::row(i));
-      last_[i] = end_of(Tile::row(i)) - Place::kOnes;
-    });
-    const uint32_t start = first_of(0), end = end_of(kTileRows - 1);
-    const uint32_t common_first = first_of(kTileRows - 1), common_last = end_of(0) - Place::kOnes;
-    const SmallBox own(point_of([&](int a) { return max(Place::on(a, end) - Place::on(a, start), 0); }));
-    for (int done = 0; done < own.volume; done += kStepColumns) {
+  template <Extras kExtras, int kParts, class Step>
+  HEED_DEVICE void step_through(const Chunk& chunk, int first_kept, const Step& step) {
+    const Point place = layout_.warps[warp_];
+    TileReach reach[kAxes];
+    unrolled<kAxes>([&](int a) { reach[a] = header().reach[a][place[a]]; });
+    const Point start = point_of([&](int a) { return reach[a].start; });
+    const SmallBox box(point_of([&](int a) { return reach[a].size; }), reach[2].inverse, reach[1].inverse);
+    const Point origin = point_of([&](int a) { return chunk.first[a] + start[a]; });
+    constexpr int kSign = kByKeys ? -1 : 1;  // of a column in key - query
+    const Point first_row = corner();
+    const int first_entry = layout_.middle_entry +
+                            kSign * entries_ahead(point_of([&](int a) { return origin[a] - first_row[a]; }));
+    const int first_slot = slot_of(start) - layout_.chunk, last_x = chunk.size[2] - 1 - start[2];
+    const int own = lane() / 2 % 4 * 8 + lane() / 8 * 2 + lane() % 2;  // on the board
+    unrolled<2>([&](int i) { kept_rows_[i] = shared_address(memory_) + layout_.table + 4 * entry_step(i); });
+#pragma unroll 1
+    for (int done = 0; done < box.volume; done += kStepColumns) {
       // A column that does not exist repeats the last, and nobody sees it.
-      const Point step_in = own[min(done + lane(), own.volume - 1)];
-      const Point at = point_of([&](int a) { return Place::on(a, start) + step_in[a]; });
-      const uint32_t place = done + lane() < own.volume ? Place::of(at) : Place::kNowhere;
+      const Point at = box[min(done + lane(), box.volume - 1)];
+      const int slot =
+          first_slot +
+          slot_of({at[0], at[1],
+                   kByKeys || (kParts == 2 && kExtras == Extras::none) ? at[2] : min(at[2], last_x)});
+      column.at = point_of([&](int a) { return origin[a] + at[a]; });
+      column.rows = done + lane() < box.volume ? ~0U : 0;
+      unrolled<kAxes>(
+          [&](int a) { column.rows &= reinterpret_cast<const uint16_t*>(memory_ + reach[a].rows)[at[a]]; });
+      column.entry = first_entry + kSign * entries_ahead(at);
+      products.take_column(slot);
       __syncwarp();
-      board().place[lane()] = place;
-      board().entry[lane()] = p_.geometry.entry_part(chunk[at], !kByKeys);
-      board().slot[lane()] = slot_of(at);
+      if (kExtras != Extras::table) board().rows[own] = column.rows;
+      if (kExtras == Extras::table) board().entry[own] = (column.entry - first_kept) * 4 << 16 | column.rows;
+      if (kExtras == Extras::any) board().entry[own] = column.entry;
+      if (kByKeys && kParts == 2) {
+        const float2 terms = reinterpret_cast<const float2&>(terms_in(slot));
+        board().lse[own] = terms.x, board().delta[own] = terms.y;
+        if (StepOptions<kExtras>::drops(p_)) board().seed[own] = terms_in(slot).seed;
+      }
       __syncwarp();
-      sees_all_ = __all_sync(~0U, Place::is_within(place, common_first, common_last));
-      step(chunk[at]);
+      step(StepOptions<kExtras>());
     }
   }
 
@@ -365,9 +460,8 @@ class GridWalk {
   const BlockLayout& layout_;
   char* memory_;
   int warp_;
-  Point corner_;
-  uint32_t entry_[2], first_[2], last_[2];  // of this lane's rows
-  bool sees_all_;
+  unsigned thread_;
+  uint32_t kept_rows_[2];
 };
 
 }  // namespace heed

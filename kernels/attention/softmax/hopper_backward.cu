@@ -339,7 +339,7 @@ void start_backward(const AttentionBackward& backward, const Problem& p, const G
 
 }  // namespace hopper
 
-bool hopper_backward(const AttentionBackward& given) {
+bool hopper_backward(const AttentionBackward& given, bool window_shifts) {
   for (const Tensor* x : {&given.out, &given.dq, &given.dk, &given.dv}) {
     if (!*x || !Strided(*x).has_aligned_rows()) return false;
   }
@@ -349,7 +349,8 @@ bool hopper_backward(const AttentionBackward& given) {
   AttentionBackward backward = given;
   backward.call = hopper::tileable(given.call);
   backward.d_out = hopper::tileable(given.d_out);
-  const Problem p(backward.call);
+  Problem p(backward.call);
+  p.pattern.shifts = window_shifts;
   const BiasGradientSums bias_sums(backward);
   const Gradients g(backward, bias_sums.target());
   if (g.d_bias.is_shared()) bias_sums.clear_matrix();

@@ -193,10 +193,11 @@ void start_forward(const AttentionForward& forward, const Problem& p) {
 
 }  // namespace hopper
 
-bool hopper_forward(const AttentionForward& given) {
+bool hopper_forward(const AttentionForward& given, bool window_shifts) {
   if (!Strided(given.out).has_aligned_rows()) return false;
   const AttentionForward forward = {given.out, given.lse, hopper::tileable(given.call)};
-  const Problem p(forward.call);
+  Problem p(forward.call);
+  p.pattern.shifts = window_shifts;
   hopper::with_variant(p, [&]<class T, int kWidth, hopper::BiasKind kBias>() {
     if (p.dropout)
       return hopper::start_forward<hopper::Forward<T, 64, hopper::BiasKind::none, true>, 64>(forward, p);

@@ -34,6 +34,7 @@ struct Pattern {
   int queries, keys;
   int left, right;  // of the window; queries + keys is no limit, and causal is a right of 0
   Strided key_lengths, documents;
+  bool shifts = false;  // at either end the window moves inward, and keeps its size
 
   // A query's place among the keys.
   HEED_HOST_DEVICE int position(int query) const { return query + keys - queries; }
@@ -45,14 +46,17 @@ struct Pattern {
   }
 
   HEED_HOST_DEVICE Span keys_of(int64_t b, int query) const {
-    const Span window = {position(query) - left, position(query) + right + 1};
+    const int middle = shifts ? std::max(std::min(position(query), keys - 1 - right), left) : position(query);
+    const Span window = {middle - left, middle + right + 1};
     return window & Span{0, key_count(b)} & document_of(b, query, keys);
   }
 
   // The inverse, for a key below key_count(b).
   HEED_HOST_DEVICE Span queries_of(int64_t b, int key) const {
     const int query = key - position(0);
-    return Span{query - right, query + left + 1} & document_of(b, key, queries);
+    const bool is_first = shifts && key <= left + right, is_last = shifts && key >= keys - 1 - left - right;
+    return Span{is_first ? 0 : query - right, is_last ? queries : query + left + 1} &
+           document_of(b, key, queries);
   }
 
  private:

@@ -16,8 +16,8 @@ bool hopper_takes(const AttentionCall& call);
 bool hopper_relays(const AttentionCall& call);
 // These return false, having written nothing, if a result's rows are not aligned, or if backward is not asked
 // for all of dq, dk and dv, or must be deterministic and does not relay.
-bool hopper_forward(const AttentionForward& forward);
-bool hopper_backward(const AttentionBackward& backward);
+bool hopper_forward(const AttentionForward& forward, bool window_shifts = false);
+bool hopper_backward(const AttentionBackward& backward, bool window_shifts = false);
 
 // Why cuDNN cannot take the call, or nothing. With `ask`, cuDNN itself is asked too, which builds its plans.
 std::string cudnn_refusal(const AttentionCall& call, bool ask);

@@ -268,7 +268,23 @@ TEST_P(NeighborhoodKernel, EvenDilatedStridedAndFlatWindows) {
   }
 }
 
-// Its table is too large for each warp of a GPU to have one, and its halo for one chunk.
+// An H100 runs these in the large tiles of softmax attention.
+TEST_P(NeighborhoodKernel, WideWindowsOnASequenceShiftAtItsEnds) {
+  for (const reference::GridAxis axis : {reference::GridAxis{520, 131, 1, 1, false},
+                                         {300, 256, 1, 1, false},
+                                         {130, 130, 1, 1, false},
+                                         {300, 100, 1, 1, true}}) {
+    GridTrial trial({axis}, {1, 2, 1, 0, 0, 16, 16}, float_dtypes(device()).back(), device());
+    EXPECT_TRUE(trial.is_right()) << axis.window;
+    trial.add_table();
+    for (const bool deterministic : {false, true}) {
+      trial.call.deterministic = deterministic;
+      EXPECT_TRUE(trial.is_right()) << axis.window;
+    }
+  }
+}
+
+// Its halo is too large for one chunk.
 TEST_P(NeighborhoodKernel, AWindowAsLargeAsTheGridIsFullAttention) {
   const ScopedVariable memory("HEED_MAX_SHARED_MEMORY", "65536");
   GridTrial trial({{3, 3, 1, 1, false}, {7, 7, 1, 1, false}, {10, 10, 1, 1, false}}, {1, 2, 1, 0, 0, 40, 8},
@@ -319,8 +335,8 @@ TEST_P(NeighborhoodKernel, ADryRunCountsThePaddedCopies) {
   const Tensor lse = Tensor::empty({2, 2, 64}, DType::f32, device());
   const AllocatorScope dry(pool);
   launch(NeighborhoodBackward{x, x, x, {}, x, {}, x, lse, {.q = x, .k = x, .v = x, .neighborhood = {{9}}}});
-  // The GPU pads the rows of q, k, v and d_out to 16 bytes.
-  EXPECT_EQ(pool.reserved_bytes(device()), device() == Device::cpu ? 0 : 4 * lse.count() * 16);
+  // The GPU pads the rows of q, k, v, out and d_out to 16 bytes.
+  EXPECT_EQ(pool.reserved_bytes(device()), device() == Device::cpu ? 0 : 5 * lse.count() * 16);
 }
 
 TEST(Neighborhood, RefusesWhatDoesNotFit) {
@@ -385,18 +401,23 @@ TEST(NeighborhoodPlan, AlwaysFitsInSharedMemory) {
                           static_cast<int>(std::min(r.dilation, r.length)), static_cast<int>(r.stride),
                           r.causal};
     }
-    // Up to two tensors of 256 floats, with the largest tables that a kernel keeps.
+    // Up to two tensors of 256 floats.
     const int64_t cap = dice.among({65536, 101376, 232448}), token = 16 + 128 * dice.between(1, 16);
-    const Footprint needs = {token, 16 * token + 2944 + dice.between(0, cap / 32), dice.between(0, cap / 4),
-                             dice.among({8, 12, 16})};
+    const Footprint needs = {token, 16 * token + dice.between(576, 2880), 480, dice.among({8, 12, 16}),
+                             dice.one_in(2)};
     const BlockPlan plan = plan_block(geometry, dice.one_in(2), needs, cap);
-    const int64_t warps = volume_of(plan.warps), slots = int64_t{plan.chunk[0]} * plan.chunk[1] * plan.pitch;
-    ASSERT_TRUE(plan.bytes <= cap &&
-                plan.bytes == needs.block_bytes + warps * needs.warp_bytes + slots * token)
+    const int64_t warps = volume_of(plan.warps);
+    ASSERT_TRUE(plan.bytes <= cap && plan.bytes == needs.block_bytes + warps * needs.warp_bytes +
+                                                       plan.position_bytes() + plan.table_bytes +
+                                                       int64_t{plan.chunk[0]} * plan.plane_bytes)
         << seed;
     ASSERT_TRUE(volume_of(plan.tile) <= kTileRows && warps >= 1 && warps <= kMostWarps) << seed;
-    ASSERT_TRUE(slots >= 1 && slots <= kLargestChunk && plan.chunk[2] <= plan.pitch &&
-                std::ranges::max(plan.chunk) <= kLongestChunk)
+    ASSERT_TRUE(std::ranges::min(plan.chunk) >= 1 && std::ranges::max(plan.chunk) <= kLongestChunk &&
+                volume_of(plan.chunk) <= kLargestChunk)
+        << seed;
+    ASSERT_TRUE(plan.chunk[2] * token <= plan.line_bytes &&
+                plan.chunk[1] * plan.line_bytes <= plan.plane_bytes &&
+                (plan.line_bytes | plan.plane_bytes) % 16 == 0)
         << seed;
   }
 }
@@ -405,6 +426,18 @@ TEST(NeighborhoodPlan, FitsTheTileToTheWindow) {
   EXPECT_EQ(tile_shape({{{}, {128, 13}, {128, 13}}}, false), (Point{1, 4, 4}));
   EXPECT_EQ(tile_shape({{{5, 5}, {256, 5}, {256, 5}}}, false), (Point{5, 1, 3}));
   EXPECT_EQ(tile_shape({{{}, {256, 49}, {64, 1}}}, true), (Point{1, 16, 1}));
+}
+
+TEST(NeighborhoodPlan, DivisorsDivideExactly) {
+  for (const int64_t value :
+       {1LL, 2LL, 3LL, 7LL, 640LL, 65537LL, (1LL << 30) + 1, (1LL << 31) - 1, 1LL << 31, 3LL << 40}) {
+    for (const int64_t near : {int64_t{1}, value, INT32_MAX / value * value, int64_t{INT32_MAX}}) {
+      for (int64_t n = std::max<int64_t>(near - 1, 0); n <= std::min<int64_t>(near + 1, INT32_MAX); ++n) {
+        EXPECT_EQ(Divisor(value).quotient<unsigned>(n), n / value) << n << " / " << value;
+        EXPECT_EQ(Divisor(value).remainder<unsigned>(n), n % value) << n << " % " << value;
+      }
+    }
+  }
 }
 
 TEST(NeighborhoodPlan, SmallBoxesDivideExactly) {
