@@ -35,26 +35,6 @@ struct Shared {
   Stage<kDepth> stages[HopperTile::kMostStages];
 };
 
-// d = a · bᵀ, plus d if kAdds, over 16 terms.
-template <bool kAdds, class T, int kColumns>
-HEED_DEVICE void wgmma_along(WarpTile<T, 16, kColumns>& d, const Fragment& a, uint64_t b) {
-#define HEED_INPUTS \
-  "r"(a.quarter[0]), "r"(a.quarter[1]), "r"(a.quarter[2]), "r"(a.quarter[3]), "l"(b), "n"(int{kAdds})
-  HEED_WGMMA(64, HEED_NAMES32, "{%32,%33,%34,%35}, %36, %37, 1, 1, 0", HEED_SUMS16(0), HEED_SUMS16(16));
-#undef HEED_INPUTS
-}
-
-// Starts out = a · bᵀ, with a in registers.
-template <class Out, int kSteps, class Right>
-HEED_DEVICE void start_dots(Out& out, Fragment (&a)[kSteps], const Right& b) {
-  unrolled<4 * kSteps>([&](int i) { asm volatile("" : "+r"(a[i / 4].quarter[i % 4])::"memory"); });
-  asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
-  wgmma_along<false>(out, a[0], b.descriptor(0, 0));
-#pragma unroll
-  for (int i = 1; i < kSteps; ++i) wgmma_along<true>(out, a[i], b.descriptor(0, 16 * i));
-  asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
-}
-
 template <int kDepth, bool kAnswers>
 class Scanner {
  public:
@@ -156,7 +136,8 @@ class Scanner {
       Fragment rounded[kDepth / 16];
       unrolled<kDepth / 16>([&](int c) { rounded[c] = state_.fragment(0, c); });
       start_product(scores, stage.q, 0, stage.k);
-      start_dots(sums, rounded, stage.q);
+      pin(rounded);
+      start_product(sums, rounded, stage.q, 0);
       load_values();
       wait_for_products<1>(scores);
       post_weights(stage, scores, chunk);

@@ -225,7 +225,6 @@ void NeighborhoodForward::cuda() const {
 void NeighborhoodBackward::cuda() const {
   if (const auto wide = as_wide_window(call)) {
     const AttentionBackward whole = {dq, dk, dv, {}, d_relative_bias, d_out, d_lse, out, lse, *wide};
-    if (is_dry_run()) return whole.cuda();  // which then only takes its scratch
     if (hopper_backward(whole, !call.neighborhood.causal[0])) return;
   }
   NeighborhoodBackward backward = *this;

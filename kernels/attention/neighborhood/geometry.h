@@ -20,12 +20,6 @@ HEED_HOST_DEVICE Point point_of(const Coordinate& on_axis) {
 
 HEED_HOST_DEVICE int64_t volume_of(const Point& size) { return int64_t{size[0]} * size[1] * size[2]; }
 
-// The n-th point of a box in row-major order.
-HEED_HOST_DEVICE Point nth_point(const Point& size, unsigned n) {
-  const unsigned line = n / size[2];
-  return {static_cast<int>(line / size[1]), static_cast<int>(line % size[1]), static_cast<int>(n % size[2])};
-}
-
 struct Axis {
   int length = 1, window = 1, dilation = 1, stride = 1;
   bool causal = false;

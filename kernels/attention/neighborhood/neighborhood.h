@@ -81,7 +81,7 @@ struct NeighborhoodSum {
   void cuda() const;
 };
 
-// The kernel that the call would get: cpu, portable, split or plain. It reads no element.
+// The kernel that the call would get: cpu, hopper, portable, split or plain. It reads no element.
 AttentionKernel neighborhood_kernel(const NeighborhoodCall& call);
 
 }  // namespace heed

@@ -1,9 +1,8 @@
 // What the GPU's neighborhood kernels share. A warp owns a small box of tokens, its rows: queries, or keys.
-// The block copies the halo of all its boxes to shared memory, from where the tokens lie, and each warp steps
-// through just its own part of that, its columns.
+// It steps through just its own part of the block's halo, its columns.
 #pragma once
 
-#include "kernels/attention/neighborhood/layout.cuh"
+#include "kernels/attention/neighborhood/halo.cuh"
 #include "kernels/attention/softmax/portable.cuh"
 
 namespace heed {
@@ -49,28 +48,21 @@ struct Column {
 
 // The whole block makes one, and leaves if its patch does not exist.
 template <class Products, bool kByKeys>
-class GridWalk {
+class GridWalk : public Halo {
  public:
   using Tile = typename Products::Scores;
   struct Scores : Tile {
     float unit, shift = 0;  // as RunningSoftmax takes them
   };
 
-  const Patch& patch;
   Products products;
   Column column;
 
   HEED_DEVICE GridWalk(const GridProblem& p, const BlockLayout& layout, void* memory)
-      : patch(static_cast<BlockHeader*>(memory)->patch),
+      : Halo(p, layout, memory),
         products(
             {layout.slot, static_cast<char*>(memory), layout.rows + warp() * kTileRows * layout.slot.bytes}),
-        p_(p),
-        layout_(layout),
-        memory_(static_cast<char*>(memory)),
-        warp_(warp()) {
-    if (threadIdx.x < kAxes) layout.tiling.find(header().patch, p.geometry, blockIdx.x, threadIdx.x);
-    __syncthreads();
-  }
+        warp_(warp()) {}
 
   HEED_DEVICE Row row() const {
     const int r = lane() % kTileRows;
@@ -111,11 +103,12 @@ class GridWalk {
           point_of([&](int a) { return min(patch.halo_size[a] - done[a], layout_.plan.chunk[a]); })};
       // What the copies need is found again for each chunk, and leaves its registers to the steps.
       asm volatile("mov.u32 %0, %%tid.x;" : "=r"(thread_));
-      fetch_chunk<kParts>(chunk, first, second);
-      if (kByKeys && kParts == 2) fetch_terms(chunk, terms);
-      for (int a = layout_.warps.volume - 1 - warp_; a < kAxes; a += layout_.warps.volume) map_axis(chunk, a);
+      fetch_chunk<kParts>(products, chunk, column.head, first, second);
+      if (kByKeys && kParts == 2) fetch_terms(chunk, column.head, terms);
+      for (int a = layout_.warps.volume - 1 - warp_; a < kAxes; a += layout_.warps.volume)
+        map_axis<kByKeys>(chunk, a);
       const bool has_table = kRowParts > 0 && layout_.plan.table_bytes != 0;
-      const int first_kept = has_table ? fetch_table(chunk) : 0;
+      const int first_kept = has_table ? fetch_table<kByKeys>(chunk, head_table()) : 0;
       if (is_first) meanwhile();
       await_copies();
       if (is_first) {
@@ -219,31 +212,15 @@ class GridWalk {
   }
 
  private:
-  struct Chunk {
-    Point first, size;
-  };
-
-  HEED_DEVICE unsigned item() const { return patch.b; }
-  HEED_DEVICE BlockHeader& header() const { return *reinterpret_cast<BlockHeader*>(memory_); }
   HEED_DEVICE ColumnBoard& board() const {
     return reinterpret_cast<ColumnBoard*>(memory_ + layout_.boards)[warp_];
-  }
-  HEED_DEVICE int rows_at(int a, int tile, int position) const {
-    return layout_.positions[a] + (tile * layout_.plan.positions(a) + position) * sizeof(uint16_t);
-  }
-  HEED_DEVICE int slot_of(const Point& local) const {
-    return layout_.chunk + local[0] * layout_.plan.plane_bytes + local[1] * layout_.plan.line_bytes +
-           local[2] * layout_.slot.bytes;
-  }
-  HEED_DEVICE QueryTerms& terms_in(int slot) const {
-    return reinterpret_cast<QueryTerms*>(memory_ + slot + layout_.slot.bytes)[-1];
   }
   HEED_DEVICE Point corner() const {
     const Point place = layout_.warps[warp_];
     return point_of([&](int a) { return patch.first[a] + place[a] * layout_.tile.size[a]; });
   }
-  HEED_DEVICE int entries_ahead(const Point& at) const {
-    return at[0] * layout_.entry_pitch[0] + at[1] * layout_.entry_pitch[1] + at[2];
+  HEED_DEVICE const float* head_table() const {
+    return p_.table + (kByKeys ? column.head : patch.h) * layout_.entries;
   }
   HEED_DEVICE int entry_step(int i) const {
     return (kByKeys ? 1 : -1) * entries_ahead(layout_.tile[Tile::row(i)]);
@@ -306,113 +283,6 @@ class GridWalk {
     return biases;
   }
 
-  HEED_DEVICE const float* head_table() const {
-    return p_.table + (kByKeys ? column.head : patch.h) * layout_.entries;
-  }
-
-  // Starts to copy the entries that the chunk can need, and returns the first.
-  HEED_DEVICE int fetch_table(const Chunk& chunk) const {
-    const int least = layout_.middle_entry + entries_ahead(point_of([&](int a) {
-                        return kByKeys ? patch.first[a] - (chunk.first[a] + chunk.size[a] - 1)
-                                       : chunk.first[a] - patch.last[a];
-                      }));
-    const int first = max(least, 0), count = min(layout_.plan.table_bytes / 4, layout_.entries - first);
-#pragma unroll 1
-    for (int e = thread_; e < count; e += blockDim.x)
-      copy_async<4>(reinterpret_cast<float*>(memory_ + layout_.table) + e, head_table() + first + e, 1);
-    return first;
-  }
-
-  // Moves to the next chunk, or back to the first if there is none.
-  HEED_DEVICE bool advance(Point& done) const {
-#pragma unroll
-    for (int a = kAxes - 1; a >= 0; --a) {
-      if ((done[a] += layout_.plan.chunk[a]) < patch.halo_size[a]) return true;
-      done[a] = 0;
-    }
-    return false;
-  }
-
-  // Some lanes take one tensor at one place of a line, and go down the lines of a plane. If the chunk has
-  // only one line, they go along it.
-  template <int kParts>
-  HEED_DEVICE void fetch_chunk(const Chunk& chunk, const GridTokens& first, const GridTokens& second) const {
-    constexpr int kLanes = Products::kCopiers * kParts;
-    const int part = thread_ / Products::kCopiers % kParts, together = blockDim.x / kLanes;
-    GridTokens x = first;
-    if (part == 1) x = second;
-    const bool is_line = chunk.size[1] == 1;
-    const SmallBox places({1, kLargestChunk, is_line ? min(chunk.size[2], together) : chunk.size[2]});
-    const int slot_step = is_line ? together * layout_.slot.bytes : layout_.plan.line_bytes;
-    const int64_t offset_step = is_line ? x.stride[2] * p_.geometry.axes[2].dilation * together
-                                        : x.line_stride * p_.geometry.axes[1].dilation;
-#pragma unroll 1
-    for (int n = thread_ / kLanes; n < chunk.size[0] * places.size[2]; n += together) {
-      const Point local = {places[n][1], 0, places[n][2]};
-      const Point token =
-          p_.geometry.token(patch, point_of([&](int a) { return chunk.first[a] + local[a]; }));
-      const int count = is_line ? places[chunk.size[2] - 1 - local[2]][1] + 1 : chunk.size[1];
-      products.template fetch<Products::kCopiers>(
-          thread_, part, x,
-          {slot_of(local), x.offset_of(item(), column.head, token), count, slot_step, offset_step});
-    }
-  }
-
-  HEED_DEVICE void fetch_terms(const Chunk& chunk, const QueryTerms* terms) const {
-    const SmallBox box(chunk.size);
-    terms += p_.query_index(item(), column.head, p_.geometry.token(patch, chunk.first));
-#pragma unroll 1
-    for (int n = thread_; n < box.volume; n += blockDim.x) {
-      int ahead = 0;
-      unrolled<kAxes>([&](int a) {
-        ahead = ahead * p_.geometry.axes[a].length + box[n][a] * p_.geometry.axes[a].dilation;
-      });
-      copy_async<16>(reinterpret_cast<Float16*>(&terms_in(slot_of(box[n]))),  // as a pack of 16 bytes
-                     reinterpret_cast<const Float16*>(terms + ahead), kPack);
-    }
-  }
-
-  // One warp finds, for each tile along axis a, what it reaches of the chunk and which rows see each
-  // position.
-  HEED_DEVICE void map_axis(const Chunk& chunk, int a) const {
-    const int origin = a == 0 ? chunk.first[0] : a == 1 ? chunk.first[1] : chunk.first[2];
-    const int size = a == 0 ? chunk.size[0] : a == 1 ? chunk.size[1] : chunk.size[2];
-    const int tiles = layout_.warps.size[a], length = layout_.tile.size[a];
-    const int first = patch.first[a], last = patch.last[a];
-    const int own_lane = thread_ % 32;
-
-    // Two lanes take a tile, for its first and its last row.
-    const int tile_first = first + own_lane / 2 * length;
-    const Span span =
-        p_.geometry.seen(patch, a, min(tile_first + own_lane % 2 * (length - 1), last), kByKeys);
-    const int begin = max(span.begin - origin, 0), own_end = max(min(span.end - origin, size), 0);
-    int end = __shfl_down_sync(~0U, own_end, 1);
-    if (tile_first > last || end <= begin) {
-      end = begin;
-    } else if (!kByKeys &&
-               a == kAxes - 1) {  // A diagonal of add_to_table must end in the line where it starts.
-      const bool is_even = p_.geometry.axes[kAxes - 1].stride == 1 && !p_.geometry.documents;
-      end = min(end + layout_.run - 1, is_even ? own_end + length - 1 : INT32_MAX);
-    }
-    if (own_lane % 2 == 0 && own_lane / 2 < tiles)
-      header().reach[a][own_lane / 2] = {begin, end - begin, SmallBox::inverse(end - begin),
-                                         rows_at(a, own_lane / 2, begin)};
-
-#pragma unroll 1
-    for (int position = own_lane; position < size + layout_.run - 1; position += 32) {
-      const Span rows = p_.geometry.seen(patch, a, origin + min(position, size - 1), !kByKeys) &
-                        Span{first, position < size ? last + 1 : first};
-#pragma unroll 1
-      for (int tile = 0, start = first; tile < tiles; ++tile, start += length) {
-        const auto before = [&](int row) {
-          return 1U << max(min(row - start, length), 0) * layout_.row_steps[a];
-        };
-        *reinterpret_cast<uint16_t*>(memory_ + rows_at(a, tile, position)) =
-            layout_.first_rows[a] * (before(max(rows.end, rows.begin)) - before(rows.begin));
-      }
-    }
-  }
-
   template <Extras kExtras, int kParts, class Step>
   HEED_DEVICE void step_through(const Chunk& chunk, int first_kept, const Step& step) {
     const Point place = layout_.warps[warp_];
@@ -456,11 +326,7 @@ class GridWalk {
     }
   }
 
-  const GridProblem& p_;
-  const BlockLayout& layout_;
-  char* memory_;
   int warp_;
-  unsigned thread_;
   uint32_t kept_rows_[2];
 };
 

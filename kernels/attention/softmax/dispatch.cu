@@ -58,23 +58,30 @@ void backward_from_exact_output(AttentionBackward backward) {
   plain_backward(backward);
 }
 
-// About what backward holds at once, for a dry run to count. Tensor cores sum dq in fp32 and in whole tiles,
-// which for small heads can outweigh all of a block's activations.
-std::vector<Tensor> backward_scratch(const AttentionBackward& backward) {
+// About what the portable backward holds at once, for a dry run to count. It sums dq in fp32 and in whole
+// tiles, which for small heads can outweigh all of a block's activations.
+std::vector<Tensor> portable_scratch(const AttentionBackward& backward) {
   const AttentionCall& call = backward.call;
-  if (needs_exact_output(call)) return {Tensor::empty(backward.out.shape(), DType::f32, Device::cuda)};
-  if (takes_narrow(call) || !why_not_portable(call).empty()) return {};
   constexpr int64_t kRows = 64, kMostCopies = 8;
-  const bool on_hopper = tries_hopper(call) && (!is_deterministic(call) || hopper_relays(call));
   const int64_t to_fill = ceil_div(4 * gpu_info().multiprocessors, call.k.size(0) * call.k.size(1));
-  const int64_t copies = is_deterministic(call) && !on_hopper
-                             ? std::min({to_fill, kMostCopies, ceil_div(call.k.size(2), kRows)})
-                             : 1;
-  const Shape sums = {copies, call.q.size(0), call.q.size(1),
-                      round_up(call.q.size(2), on_hopper ? 2 * kRows : kRows),
-                      round_up(call.q.size(3), on_hopper ? 64 : 32)};
+  const int64_t copies =
+      is_deterministic(call) ? std::min({to_fill, kMostCopies, ceil_div(call.k.size(2), kRows)}) : 1;
+  const Shape sums = {copies, call.q.size(0), call.q.size(1), round_up(call.q.size(2), kRows),
+                      round_up(call.q.size(3), 32)};
   return {Tensor::empty(sums, DType::f32, Device::cuda), with_aligned_rows(call.q), with_aligned_rows(call.k),
           with_aligned_rows(call.v), with_aligned_rows(backward.d_out)};
+}
+
+void take_scratch(const AttentionBackward& backward) {
+  const AttentionCall& call = backward.call;
+  const bool is_exact = needs_exact_output(call);
+  if (!is_exact && (takes_narrow(call) || (tries_hopper(call) && hopper_backward(backward)))) return;
+  const BiasGradientSums bias_sums(backward);
+  if (is_exact) {
+    Tensor::empty(backward.out.shape(), DType::f32, Device::cuda);
+  } else if (why_not_portable(call).empty()) {
+    portable_scratch(backward);
+  }
 }
 
 // The threads that share threadIdx.y share a row, with a pack each.
@@ -134,11 +141,7 @@ void AttentionForward::cuda() const {
 }
 
 void AttentionBackward::cuda() const {
-  if (is_dry_run()) {
-    const BiasGradientSums bias_sums(*this);
-    backward_scratch(*this);
-    return;
-  }
+  if (is_dry_run()) return take_scratch(*this);
   if (needs_exact_output(call)) return backward_from_exact_output(*this);
   if (takes_narrow(call)) return narrow_backward(*this);
   if (tries_hopper(call) && hopper_backward(*this)) return;

@@ -135,8 +135,7 @@ struct Backward {
   HEED_DEVICE void sum_table(const Problem& p, const BiasGradient& d_bias, int worker) {
     uint32_t turn = 0;
     take_heads(p, [&](const Task& task, int h) {
-      const int radius = p.bias.radius;
-      TableSums table = {d_bias.table_sums + h * (2 * int64_t{radius} + 1) + radius, radius};
+      TableSums<kBiasWarps> table(p, d_bias, h);
       take_tiles(task, turn, [&](const ScoreTile& tile, int query) {
         table.add<T>(tile, task.first_row - p.pattern.position(query), worker);
       });
@@ -355,6 +354,11 @@ bool hopper_backward(const AttentionBackward& given, bool window_shifts) {
   const Gradients g(backward, bias_sums.target());
   if (g.d_bias.is_shared()) bias_sums.clear_matrix();
   hopper::with_variant(p, [&]<class T, int kWidth, hopper::BiasKind kBias>() {
+    if (is_dry_run()) {  // It only counts dq's sums.
+      const int64_t rows = round_up(p.pattern.queries, hopper::tile_queries(kWidth));
+      Tensor::empty({p.batch, p.heads, rows, relays ? 64 : kWidth}, DType::f32, Device::cuda);
+      return;
+    }
     if (relays) return hopper::relay_backward(backward, p, g);
     if constexpr (kWidth != 64 || kBias != hopper::BiasKind::none)
       hopper::start_backward<T, kWidth, kBias>(backward, p, g);

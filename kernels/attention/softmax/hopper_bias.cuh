@@ -21,10 +21,15 @@ HEED_DEVICE void add_eight(float (&sums)[8], uint32_t address) {
 }
 
 // Sums tiles along their diagonals into one head's table. The two ends take most, so they wait in registers.
+template <int kWarps>
 struct TableSums {
   ExactSum* middle;
   int radius;
   float first = 0, last = 0;
+
+  HEED_DEVICE TableSums(const Problem& p, const BiasGradient& d_bias, int h)
+      : middle(d_bias.table_sums + h * (2 * int64_t{p.bias.radius} + 1) + p.bias.radius),
+        radius(p.bias.radius) {}
 
   HEED_DEVICE void add(int distance, float value) {
     if (distance <= -radius) {
@@ -42,15 +47,16 @@ struct TableSums {
     if (corner - kQueries + 1 >= radius || corner + kKeys - 1 <= -radius) {
       float sums[8] = {};
 #pragma unroll 2
-      for (int i = worker; i < sizeof(tile) / 16; i += 32 * kBiasWarps)
+      for (int i = worker; i < sizeof(tile) / 16; i += 32 * kWarps)
         add_eight<T>(sums, shared_address(&tile) + 16 * i);
       return add(corner, sums[0] + sums[1] + sums[2] + sums[3] + sums[4] + sums[5] + sums[6] + sums[7]);
     }
     // Eight lanes sum a diagonal of 8 × 8 blocks, a row each, and then trade to sum that block's diagonals.
+    constexpr int kLoads = kWarps == kBiasWarps ? 1 : 4;  // at a time; the spare warps have few registers
     const int row = worker % 8;
-    for (int diagonal = worker / 8 - kQueries / 8; diagonal < kKeys / 8; diagonal += 4 * kBiasWarps) {
+    for (int diagonal = worker / 8 - kQueries / 8; diagonal < kKeys / 8; diagonal += 4 * kWarps) {
       float sums[8] = {}, above = 0, below = 0;
-#pragma unroll 1
+#pragma unroll kLoads
       for (int i = max(0, -diagonal); i < min(kQueries / 8, kKeys / 8 - diagonal); ++i)
         add_eight<T>(sums, tile.address(8 * i + row, 8 * (i + diagonal)));
 #pragma unroll
@@ -59,8 +65,10 @@ struct TableSums {
         above += column >= row ? value : 0;
         below += column >= row ? 0 : value;
       }
-      add(corner + 8 * diagonal + row, above);
-      add(corner + 8 * diagonal + row - 8, below);
+      // The next eight lanes have the rest of these distances, which spares atomics.
+      const float rest = __shfl_down_sync(~0U, below, 8);
+      add(corner + 8 * diagonal + row, lane() < 24 ? above + rest : above);
+      if (lane() < 8) add(corner + 8 * diagonal + row - 8, below);
     }
   }
 

@@ -209,6 +209,11 @@ HEED_DEVICE void pin(WarpTile<T, 16, kColumns>& tile) {
   tile.for_each([](float& value, int, int) { asm volatile("" : "+f"(value)::"memory"); });
 }
 
+template <int kSteps>
+HEED_DEVICE void pin(Fragment (&a)[kSteps]) {
+  unrolled<4 * kSteps>([&](int i) { asm volatile("" : "+r"(a[i / 4].quarter[i % 4])::"memory"); });
+}
+
 // Until only the last kPending products are unfinished.
 template <int kPending, class... Results>
 HEED_DEVICE void wait_for_products(Results&... results) {
@@ -275,8 +280,7 @@ HEED_DEVICE void start_product(Out& out, const Fragment (&a)[kSteps], const Righ
 // Starts sums += a · b[first :], where a is an earlier result, rounded.
 template <class Sums, int kSteps, class Right>
 HEED_DEVICE void start_sum(Sums& sums, Fragment (&a)[kSteps], const Right& b, int first = 0) {
-  unrolled<4 * kSteps>([&](int i) { asm volatile("" : "+r"(a[i / 4].quarter[i % 4])::"memory"); });
-  pin(sums);
+  pin(a), pin(sums);
   asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
   unrolled<kSteps>([&](int i) { wgmma(sums, a[i], b.descriptor(first + 16 * i, 0)); });
   asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");

@@ -1,8 +1,8 @@
-// Backward for heads of up to 64 without a bias, where the softmax takes as long as the products. A task owns
-// keys. Two warpgroups keep their k, v, dk and dv in registers and never wait for each other. A third turns
-// the scores' gradient into the task's part of dq, and the parts are relayed through L2: the first is stored,
-// the next ones are added, and the last one takes the sum and writes dq.
-#include "kernels/attention/softmax/hopper.cuh"
+// Backward for heads of up to 64 with no bias but a table, where the softmax takes as long as the products. A
+// task owns keys. Two warpgroups keep their k, v, dk and dv in registers and never wait for each other. A
+// third turns the scores' gradient into the table's, and into the task's part of dq. The parts are relayed
+// through L2: the first is stored, the next ones are added, and the last one takes the sum and writes dq.
+#include "kernels/attention/softmax/hopper_bias.cuh"
 #include "kernels/attention/softmax/tiers.h"
 
 namespace heed {
@@ -20,7 +20,7 @@ constexpr int kBlockThreads = 4 * kGroupThreads;
 struct alignas(16) Baton {
   int parts;       // that are in the sum
   int tickets;     // places in the order that tasks have taken
-  Span key_tiles;  // that have a part
+  Span key_tiles;  // that have a part; if they are not consecutive, as many below 0
 };
 
 // A task's place in that order.
@@ -57,8 +57,11 @@ HEED_DEVICE void add_four(float4* to, const float4& four) {
 #endif
 }
 
-template <class T, bool kDrops>
+enum class Extra { none, dropout, table };
+
+template <class T, Extra kExtra>
 struct Relay {
+  static constexpr bool kDrops = kExtra == Extra::dropout, kHasTable = kExtra == Extra::table;
   static constexpr int kStages = 3;
   using QueryTile = Tile<kQueries, kWidth>;
   using KeyTile = Tile<kKeys, kWidth>;
@@ -68,6 +71,7 @@ struct Relay {
   QueryTile q[kStages], d_out[kStages];
   Tile<kQueries, kKeys> d_scores[2];
   Terms terms[kStages];
+  float lines[kStages][kQueries + kKeys];  // a tile's biases, by key - query + kQueries
   Span spans[2][kKeys];
   Role role;
   Barrier role_given, part_stored, role_done;
@@ -92,16 +96,16 @@ struct Relay {
     __syncthreads();
     const int warp = heed::warp();
     if (warp < 4) {
-      lower_registers<24>();
+      lower_registers<kHasTable ? 32 : 24>();
       if (threadIdx.x == 0) feed(p, plan, x);
       // Each of these waits for L2 at every tile, so it has a warp of its own.
       if (warp == 1) take_batons(p, plan, x.scratch);
       if (warp == 2) pass_batons(p, x.scratch);
     } else if (warp < 8) {
-      lower_registers<72>();
+      lower_registers<kHasTable ? 80 : 72>();
       sum_dq(p, g, x.scratch, warp - 4);
     } else {
-      raise_registers<208>();
+      raise_registers<kHasTable ? 200 : 208>();
       sum_dk_dv(p, g, warp - 8);
     }
   }
@@ -129,11 +133,14 @@ struct Relay {
       walk(p, task, [&](int h, int tile) {
         const int stage = turn % kStages;
         Barrier& queries = ring.acquire(turn++);
-        queries.expect(2 * sizeof(QueryTile) + sizeof(Terms));
+        queries.expect(2 * sizeof(QueryTile) + sizeof(Terms) + (kHasTable ? sizeof(lines[0]) : 0));
         q[stage].fill(x.q, task.b, h, tile * kQueries, 0, queries);
         d_out[stage].fill(x.d_out, task.b, h, tile * kQueries, 0, queries);
         load_bytes(&terms[stage], x.scratch.terms + x.scratch.index(p, task.b, h, tile), sizeof(Terms),
                    queries);
+        if (!kHasTable) return;
+        const float* line = plan.line + int64_t{h} * plan.line_length + plan.line_origin;
+        load_bytes(lines[stage], line + task.first_row - (tile + 1) * kQueries, sizeof(lines[0]), queries);
       });
     });
   }
@@ -178,7 +185,13 @@ struct Relay {
             WarpTile<T, 16, kStep> gradients;
             float offsets[kStep / 4], deltas[kStep / 4];
             // Before the products, as shared memory serves them first.
-            Terms::read(offsets, terms[stage].offsets, column);
+            [[maybe_unused]] float biases[kStep / 4 + 2];
+            if constexpr (!kHasTable) {
+              Terms::read(offsets, terms[stage].offsets, column);
+            } else {
+              const float* line = lines[stage] + kQueries + row + Sums::row(1) - column - Sums::column(0);
+              unrolled<kStep / 4 + 2>([&](int n) { biases[n] = line[-(n / 2 * 8 + n % 2)]; });
+            }
             start_product(weights, keys, q[stage], column);
             start_product(gradients, values, d_out[stage], column);
             [[maybe_unused]] uint32_t kept[kStep / 16];
@@ -186,9 +199,13 @@ struct Relay {
               weights.for_each_draw(dropout.of(p), [&](int, int c, uint32_t bits) { kept[c] = bits; });
 
             wait_for_products<1>(weights);
+            if constexpr (kHasTable) {
+              weights.add([&](int i, int j) { return biases[j + 2 - 2 * i]; });
+              Terms::read(offsets, terms[stage].offsets, column);  // into the biases' registers
+            }
             if (!all.holds(weights.columns())) weights.hide(seen);
             weights.for_each([&](float& value, int, int j) {
-              value = power_of_two(fmaf(value, p.scale * kLog2E, offsets[j]));
+              value = power_of_two(fmaf(value, weights.unit * kLog2E, offsets[j]));
             });
             Terms::read(deltas, terms[stage].deltas, column);
             wait_for_products<0>(gradients);
@@ -242,10 +259,10 @@ struct Relay {
                    : "=l"(counts)
                    : "l"(baton), "l"(uint64_t{1} << 32)
                    : "memory");
-      const int place =
-          plan.in_order ? task.first_row / kKeys - key_tiles.begin : static_cast<int>(counts >> 32);
+      const bool in_order = plan.in_order && key_tiles.begin >= 0;
+      const int place = in_order ? task.first_row / kKeys - key_tiles.begin : static_cast<int>(counts >> 32);
       const bool is_last = place + 1 == key_tiles.size();
-      const int awaited = plan.in_order || is_last ? place : min(place, 1);
+      const int awaited = in_order || is_last ? place : min(place, 1);
       for (auto parts = static_cast<int>(counts); parts < awaited;)
         asm volatile("ld.acquire.gpu.global.s32 %0, [%1];" : "=r"(parts) : "l"(baton) : "memory");
       role_done.wait(turn + 1);
@@ -288,7 +305,7 @@ struct Relay {
           pin(part);
           start_product<true, true>(part, d_scores[turn % 2], row, k[key_turn % 2]);
           wait_for_products<0>(part);
-          if (row > 0) score_ring.release(turn);
+          if (row > 0 && !kHasTable) score_ring.release(turn);
           const auto four = [&](int j) {
             const auto& [a, b, c, d] = part.block[0][j];
             return float4{a, b, c, d};
@@ -304,6 +321,15 @@ struct Relay {
           }
         }
         if (!is_last) part_stored.arrive_as_warp();
+        if constexpr (kHasTable) {
+          if (g.d_bias) {
+            TableSums<kQueryWarps> table(p, g.d_bias, h);
+            table.add<T>(d_scores[turn % 2], task.first_row - p.pattern.position(tile * kQueries),
+                         32 * warp + lane());
+            table.finish();
+          }
+          score_ring.release(turn);
+        }
         ++turn;
       });
       key_ring.release(key_turn++);
@@ -318,11 +344,28 @@ __global__ void __launch_bounds__(kBlockThreads, 1)
   if constexpr (kIsTarget) shared_block<Block>().run(p, g, plan, x);
 }
 
+// A warp counts the tasks that come to a tile of queries. Document ids that come back are invalid, but only
+// the CPU refuses them, and a count from the pattern would then leave a task waiting for ever.
+HEED_DEVICE Span count_key_tiles(const Plan& plan, int b, int tile) {
+  int count = 0, first = INT32_MAX, last = 0;
+  for (int key_tile = lane(); key_tile < plan.tiles; key_tile += 32) {
+    if (plan.reaches[b * plan.tiles + key_tile].holds(tile))
+      ++count, first = min(first, key_tile), last = key_tile;
+  }
+  for (int lanes = 16; lanes > 0; lanes /= 2) {
+    count += __shfl_xor_sync(~0U, count, lanes);
+    first = min(first, __shfl_xor_sync(~0U, first, lanes)),
+    last = max(last, __shfl_xor_sync(~0U, last, lanes));
+  }
+  return last + 1 - first == count ? Span{first, last + 1} : Span{-count, 0};
+}
+
 // A block writes a tile's terms and baton, and its dq if it sees no key. The last tiles go first: they are
 // the likeliest to be in L2 now, and the first ones will be wanted next.
 template <class T>
 __global__ void __launch_bounds__(kThreads)
-    terms_kernel(const __grid_constant__ Problem p, const __grid_constant__ Gradients g, Scratch scratch) {
+    terms_kernel(const __grid_constant__ Problem p, const __grid_constant__ Gradients g,
+                 const __grid_constant__ Plan plan, Scratch scratch) {
   constexpr int kLanes = kWidth / kPack, kRows = kThreads / kLanes, kPasses = kQueries / kRows;
   const unsigned index = gridDim.x - 1 - blockIdx.x, head = index / scratch.tiles;
   const int b = head / p.heads, h = head % p.heads, first = index % scratch.tiles * kQueries;
@@ -353,14 +396,17 @@ __global__ void __launch_bounds__(kThreads)
   if (own_pass < kPasses) scratch.terms[index].set(row, terms);
   if (threadIdx.x >= 32) return;
   const Span seen = Reach(p.pattern.keys_of(b, first), p.pattern.keys_of(b, first + count - 1)).some;
-  if (threadIdx.x == 0) scratch.batons[index] = {0, 0, {seen.begin / kKeys, (seen.end - 1) / kKeys + 1}};
-  for (int i = row_of(0); seen.is_empty() && feature < p.dim && i < count; i += 32 / kLanes)
+  const Span key_tiles = p.pattern.documents ? count_key_tiles(plan, b, first / kQueries)
+                         : seen.is_empty()   ? Span{0, 0}
+                                             : Span{seen.begin / kKeys, (seen.end - 1) / kKeys + 1};
+  if (threadIdx.x == 0) scratch.batons[index] = {0, 0, key_tiles};
+  for (int i = row_of(0); key_tiles.is_empty() && feature < p.dim && i < count; i += 32 / kLanes)
     *reinterpret_cast<uint4*>(g.dq.at<T>(g.dq.offset(b, h, first + i) + feature)) = {};
 }
 
-template <class T, bool kDrops>
+template <class T, Extra kExtra>
 void start_relay(const AttentionBackward& backward, const Problem& p, const Gradients& g) {
-  using Block = Relay<T, kDrops>;
+  using Block = Relay<T, kExtra>;
   const AttentionCall& call = backward.call;
   const auto head_tiles = static_cast<int>(ceil_div(p.pattern.queries, kQueries));
   const int64_t tiles = p.batch * p.heads * head_tiles;
@@ -380,7 +426,7 @@ void start_relay(const AttentionBackward& backward, const Problem& p, const Grad
                           {call.v, kKeys, kWidth},
                           {backward.d_out, kQueries, kWidth},
                           scratch};
-  start("attention's row terms", terms_kernel<T>, {block_count(tiles), kThreads}, p, g, scratch);
+  start("attention's row terms", terms_kernel<T>, {block_count(tiles), kThreads}, p, g, tasks.plan, scratch);
   start("attention's gradients", relay_kernel<Block>, tasks.grid(kBlockThreads, sizeof(Block)), p, g,
         tasks.plan, x);
 }
@@ -389,7 +435,8 @@ void start_relay(const AttentionBackward& backward, const Problem& p, const Grad
 
 void relay_backward(const AttentionBackward& backward, const Problem& p, const Gradients& g) {
   const auto with_type = [&]<class T>(T) {
-    p.dropout ? start_relay<T, true>(backward, p, g) : start_relay<T, false>(backward, p, g);
+    if (p.dropout) return start_relay<T, Extra::dropout>(backward, p, g);
+    p.bias.table ? start_relay<T, Extra::table>(backward, p, g) : start_relay<T, Extra::none>(backward, p, g);
   };
   p.q.dtype == DType::f16 ? with_type(Float16{}) : with_type(BFloat16{});
 }

@@ -197,7 +197,7 @@ __device__ void differentiate(const Problem& p, const Gradients& g) {
   Row<kDim> d_first[kSlots] = {}, dv[kSlots] = {};
 #pragma unroll
   for (int s = 0; s < kSlots; ++s) {
-    if (own.has(0)) rows[s] = load(kByKeys, own.h, min(own.row(s), own.length - 1));
+    if (!own.spans[s].is_empty()) rows[s] = load(kByKeys, own.h, own.row(s));  // padding may hold NaN
   }
   for (int member = 0; member < (kByKeys ? p.group : 1); ++member) {
     const int h = kByKeys ? own.h * p.group + member : own.h, other_head = kByKeys ? h : h / p.group;

@@ -150,8 +150,11 @@ TEST_P(Attention, SanitizerCaseWhereManyTilesOfKeysAddToDq) {
     trial.set_dropout(0.2F);
     EXPECT_TRUE(trial.is_right());
   }
-  Trial unseeing({1, 2, 1, 300, 130, 40, 40}, DType::f16,
-                 device());  // The first tile of queries sees no key.
+  Trial tabled({2, 2, 1, 260, 400, 40, 40}, DType::bf16, device());
+  tabled.set_table(tabled.random({2, 201}));
+  EXPECT_TRUE(tabled.is_right());
+  // The first tile of queries sees no key.
+  Trial unseeing({1, 2, 1, 300, 130, 40, 40}, DType::f16, device());
   unseeing.call.causal = true;
   EXPECT_TRUE(unseeing.is_right());
 }
@@ -200,18 +203,41 @@ TEST_P(Attention, RowsThatSeeNoKeyGetZeros) {
 }
 
 TEST_P(Attention, PaddingPastAKeyLengthMayHoldNan) {
-  on_each_tier([](DType dtype) {
-    Trial trial({1, 2, 2, 130, 200, 64, 64}, dtype, device());
-    trial.call.key_lengths = integers({150}, {1});
+  const auto expect_no_effect = [](const Sizes& sizes, int length, DType dtype) {
+    Trial trial(sizes, dtype, device());
+    trial.call.key_lengths = integers({length}, {1});
     trial.call.deterministic = true;
-    trial.run();
-    const Values out = values_of(trial.out);
-    const Values dq = values_of(trial.dq);
-    for (const Tensor& x : {trial.call.k, trial.call.v}) fill(x.slice(2, 150, 200), NAN);
-    trial.run();
-    EXPECT_TRUE(is_close(values_of(trial.out), out, 0));
-    EXPECT_TRUE(is_close(values_of(trial.dq), dq, 0));
+    const auto results = [&] {
+      trial.run();
+      return std::array{values_of(trial.out), values_of(trial.dq), values_of(trial.dk), values_of(trial.dv)};
+    };
+    const auto clean = results();
+    for (const Tensor& x : {trial.call.k, trial.call.v}) fill(x.slice(2, length, sizes.keys), NAN);
+    const auto padded = results();
+    for (size_t i = 0; i < clean.size(); ++i) EXPECT_TRUE(is_close(padded[i], clean[i], 0)) << i;
+  };
+  on_each_tier([&](DType dtype) {
+    expect_no_effect({1, 2, 2, 130, 200, 64, 64}, 150, dtype);
+    expect_no_effect({1, 2, 2, 16, 16, 8, 8}, 5, dtype);
   });
+}
+
+TEST_P(Attention, InvalidDocumentsDoNotHangAGpu) {
+  if (device() == Device::cpu) GTEST_SKIP() << "the CPU refuses them";
+  for (const bool deterministic : {false, true}) {
+    for (const auto& [begin, end] : {std::pair{128, 256}, {300, 384}}) {
+      Trial trial({2, 1, 1, 512, 512, 64, 64}, DType::bf16, device());
+      trial.call.causal = true;
+      trial.call.deterministic = deterministic;
+      trial.run();
+      const Values of_valid_item = values_of(trial.dq.select(0, 1));
+      std::vector<int32_t> ids(1024);
+      std::fill(ids.begin() + begin, ids.begin() + end, 1);
+      trial.call.documents = integers(ids, {2, 512});
+      trial.run();
+      EXPECT_TRUE(is_close(values_of(trial.dq.select(0, 1)), of_valid_item, rounding_tolerance(DType::bf16)));
+    }
+  }
 }
 
 TEST_P(Attention, OneKeyOrVeryLowScoresStayFinite) {
@@ -412,8 +438,12 @@ TEST_P(Attention, NamesItsKernelInADryRun) {
 
 TEST_P(Attention, ADryRunCountsTheScratchOfSmallHeads) {
   if (device() == Device::cpu) GTEST_SKIP() << "its scratch does not grow with the batch";
-  for (const auto& [tier, dim] :
-       {std::pair{"portable", 4}, {"portable", 8}, {"portable", 20}, {"hopper", 40}}) {
+  for (const auto& [tier, dim] : {std::pair{"portable", 4},
+                                  {"portable", 8},
+                                  {"portable", 20},
+                                  {"hopper", 24},
+                                  {"hopper", 40},
+                                  {"hopper", 72}}) {
     const ScopedVariable first("HEED_ATTENTION", tier);
     for (const bool deterministic : {false, true}) {
       Trial trial({2, 2, 2, 250, 250, dim, dim}, DType::f16, device());

@@ -284,6 +284,25 @@ TEST_P(NeighborhoodKernel, WideWindowsOnASequenceShiftAtItsEnds) {
   }
 }
 
+TEST_P(NeighborhoodKernel, SweepOfWideWindows) {
+  const int64_t first = environment_number("HEED_SWEEP_SEED", 1);
+  for (int64_t seed = first; seed < first + environment_number("HEED_SWEEP_CASES", 10); ++seed) {
+    Dice dice(seed);
+    const int64_t length = dice.between(96, 520), dim = dice.among({8, 40, 64, 72});
+    const Sizes s = {1, dice.between(1, 2), 1, 0, 0, dim, dice.one_in(4) ? 16 : dim};
+    GridTrial trial({{length, dice.between(96, length), 1, 1, dice.one_in(3)}}, s,
+                    dice.among({DType::bf16, DType::f16}), device(), dice.layout(), seed);
+    trial.call.deterministic = dice.one_in(2);
+    if (!dice.one_in(3)) trial.add_table(dice.one_in(3));
+    if (dice.one_in(3)) {
+      std::vector<int32_t> ids(length);
+      std::fill(ids.begin() + dice.between(1, length), ids.end(), 1);
+      trial.call.documents = Tensor::from(ids, {1, length}, device());
+    }
+    EXPECT_TRUE(trial.is_right()) << "HEED_SWEEP_SEED=" << seed;
+  }
+}
+
 // Its halo is too large for one chunk.
 TEST_P(NeighborhoodKernel, AWindowAsLargeAsTheGridIsFullAttention) {
   const ScopedVariable memory("HEED_MAX_SHARED_MEMORY", "65536");
@@ -445,7 +464,10 @@ TEST(NeighborhoodPlan, SmallBoxesDivideExactly) {
     for (const Point size :
          {Point{kLargestChunk / length, 1, length}, Point{kLargestChunk / length, length, 1}}) {
       const SmallBox box(size);
-      for (int n = 0; n < box.volume; ++n) ASSERT_TRUE(box[n] == nth_point(size, n)) << length;
+      for (int n = 0; n < box.volume; ++n) {
+        const int line = n / size[2];
+        ASSERT_TRUE(box[n] == (Point{line / size[1], line % size[1], n % size[2]})) << length;
+      }
     }
   }
 }

@@ -112,6 +112,7 @@ Trial aligned_trial(Dice& dice, Device device, unsigned seed) {
     if (dice.one_in(2))
       trial.set_table(trial.random({s.heads, 2 * dice.between(0, dice.among({8, 300})) + 1}));
     if (dice.one_in(3)) trial.call.alibi_slopes = map(MapOp::abs, trial.random({s.heads}, 0.1F));
+    trial.call.deterministic = dice.one_in(4);
   }
   if (dice.one_in(4)) trial.d_lse = random_tensor(trial.lse.shape(), DType::f32, device, seed);
   if (dice.one_in(8)) trial.d_bias = trial.d_relative_bias = {};
