@@ -8,7 +8,8 @@
 namespace heed {
 namespace {
 
-constexpr size_t kMostJobs = 10;  // about a block's; each keeps its inputs in memory
+// A block's. Sums are not counted, as a dry run does not see those that kernels queue.
+constexpr int kMostProducts = 4;
 
 thread_local SideStreams* active = nullptr;
 
@@ -34,7 +35,6 @@ void SideStreams::during(const std::function<void()>& pass) {
   // A profile times each kernel alone.
   const Activation activation(current_watcher() == nullptr ? this : nullptr);
   jobs_.clear();
-  started_ = 0;
   pass();
   while (!jobs_.empty()) finish_oldest();
 }
@@ -47,8 +47,8 @@ int64_t SideStreams::reserved_bytes() const {
 
 // Waiting for an event of a stream that is being captured makes the lane part of the same graph.
 void SideStreams::start(Job& job) {
-  lanes_.resize(kLanes);
-  Lane& lane = lanes_[started_++ % kLanes];
+  lanes_.resize(2);
+  Lane& lane = lanes_[static_cast<int>(job.kind)];
   Event forked(Device::cuda);
   forked.record();
   const StreamScope on_lane(lane.stream);
@@ -64,11 +64,13 @@ void SideStreams::finish_oldest() {
   jobs_.pop_front();
 }
 
-void add_aside(const Tensor& total, std::function<void()> work) {
+void add_aside(SideJob kind, const Tensor& total, std::function<void()> work) {
   if (active == nullptr || total.device() == Device::cpu) return work();
   finish_adding_to(total);
-  if (active->jobs_.size() == kMostJobs) active->finish_oldest();
-  SideStreams::Job& job = active->jobs_.emplace_back(total, std::move(work));
+  while (kind == SideJob::product &&
+         std::ranges::count(active->jobs_, kind, &SideStreams::Job::kind) == kMostProducts)
+    active->finish_oldest();
+  SideStreams::Job& job = active->jobs_.emplace_back(kind, total, std::move(work));
   is_dry_run() ? job.work() : active->start(job);
 }
 

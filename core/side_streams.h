@@ -12,10 +12,11 @@
 
 namespace heed {
 
+// Each kind has a stream. A product keeps large inputs in memory, and takes cuBLAS's workspace.
+enum class SideJob : uint8_t { sum, product };
+
 class SideStreams {
  public:
-  static constexpr int kLanes = 2;
-
   // Runs `pass`, in which add_aside() uses these streams. The current stream then waits for them all.
   void during(const std::function<void()>& pass);
   int64_t reserved_bytes() const;  // for their kernels' scratch
@@ -26,6 +27,7 @@ class SideStreams {
     Pool scratch;
   };
   struct Job {
+    SideJob kind;
     Tensor total;
     std::function<void()> work;  // kept, with its tensors, until the main stream has waited for it
     std::optional<Event> done;
@@ -34,18 +36,17 @@ class SideStreams {
   void start(Job& job);
   void finish_oldest();
 
-  friend void add_aside(const Tensor& total, std::function<void()> work);
+  friend void add_aside(SideJob kind, const Tensor& total, std::function<void()> work);
   friend void finish_adding_to(const Tensor& total);
   friend void wait_for_side_streams();
 
   std::deque<Lane> lanes_;
   std::deque<Job> jobs_;
-  size_t started_ = 0;
 };
 
 // Runs `work`, which adds to `total` and writes nothing else, after what is queued so far: on a side stream
 // within SideStreams::during(), and otherwise on the current one. It must hold its tensors by value.
-void add_aside(const Tensor& total, std::function<void()> work);
+void add_aside(SideJob kind, const Tensor& total, std::function<void()> work);
 
 // Call this before any other use of `total`.
 void finish_adding_to(const Tensor& total);

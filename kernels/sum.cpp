@@ -42,7 +42,7 @@ void Sum::cpu() const {
 
 void add_column_sums(const Tensor& out, const Tensor& x) {
   const Sum sum = {out.view({1, x.size(-1)}), x.view({1, rows_of(x), x.size(-1)}), true};
-  add_aside(out, [sum] { launch(sum); });
+  add_aside(SideJob::sum, out, [sum] { launch(sum); });
 }
 
 Tensor sum_to(const Tensor& x, const Shape& shape) {

@@ -6,9 +6,9 @@ namespace heed {
 
 // Sums over the middle axis, in an order that the shape alone decides.
 struct Sum {
-  Tensor out;  // fp32 [outer, inner]
-  Tensor x;    // [outer, terms, inner]
-  bool accumulate = false;
+  Tensor out;               // fp32 [outer, inner]
+  Tensor x;                 // [outer, terms, inner]
+  bool accumulate = false;  // on a GPU, its last addition may go by add_aside()
 
   Device check() const;
   void cpu() const;

@@ -30,9 +30,7 @@ class Linear {
             &parameters.add(weight_name_, {outputs, inputs}, {.deviation = gain * weight_deviation(inputs)})),
         bias_(has_bias ? &parameters.add(name + ".bias", {outputs}, {}) : nullptr) {}
 
-  Var operator()(const Var& x, std::optional<ActivationKind> activation = {}) const {
-    return linear(x, *weight_, bias(), activation);
-  }
+  Var operator()(const Var& x) const { return linear(x, *weight_, bias()); }
   // These two multiply in fp8 if the pass asks for it and the weights allow it.
   Var operator()(const Var& x, const Pass& pass) const {
     const std::optional<Fp8Layer> layer = in_fp8(pass);

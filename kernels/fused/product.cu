@@ -1,5 +1,7 @@
 #include "kernels/fused/product.cuh"
 
+#include "kernels/attention/gpu.h"
+
 namespace heed::hopper::fused {
 namespace {
 
@@ -39,8 +41,9 @@ Factors::Factors(const Tensor& a, const Tensor& b, bool paired)
 
 bool Factors::suit(const Tensor& a, const Tensor& b) {
   const GpuInfo gpu = gpu_info();
-  return kIsBuilt && gpu.arch == 90 && gpu.shared_memory >= sizeof(ProductBlock<Terms::along>) &&
-         is_tileable(a) && (is_tileable(b) || is_tileable(b.transpose(0, 1))) &&
+  return kIsBuilt && gpu.arch == 90 && loaded_arch() == 90 &&
+         gpu.shared_memory >= sizeof(ProductBlock<Terms::along>) && is_tileable(a) &&
+         (is_tileable(b) || is_tileable(b.transpose(0, 1))) &&
          std::min(a.size(0), b.size(0)) >= 2 * kProductRows &&
          a.size(0) * b.size(0) >= gpu.multiprocessors * kProductRows * kProductColumns;
 }

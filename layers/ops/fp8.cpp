@@ -68,7 +68,7 @@ struct Product {
     add_gradient(layer.bias.grad, gradient.column_sums);
     if (const Tensor d_weight = gradient_accumulator(layer.weight.grad)) {
       const Fp8Matmul product = {.out = d_weight, .a = dy.columns, .b = input_columns, .accumulate = true};
-      add_aside(d_weight, [product] { launch(product); });
+      add_aside(SideJob::product, d_weight, [product] { launch(product); });
       add_gradient(layer.weight.grad, d_weight);
     }
     const Tensor dx =

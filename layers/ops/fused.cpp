@@ -1,7 +1,5 @@
 #include "layers/ops/fused.h"
 
-#include <utility>
-
 #include "core/side_streams.h"
 #include "kernels/fused/activation.h"
 #include "kernels/map.h"
@@ -44,7 +42,7 @@ struct Product {
   void add_weight_gradient(const Tensor& dy) const {
     if (const Tensor d_weight = gradient_accumulator(weight.grad)) {
       const Matmul product = {.out = d_weight, .a = dy.transpose(0, 1), .b = input, .accumulate = true};
-      add_aside(d_weight, [product] { launch(product); });
+      add_aside(SideJob::product, d_weight, [product] { launch(product); });
       add_gradient(weight.grad, d_weight);
     }
   }
@@ -67,32 +65,18 @@ Product product_of(const Tensor& x, const Var& weight, const Var& bias) {
 
 }  // namespace
 
-Var linear(const Var& x, const Var& weight, const Var& bias, std::optional<ActivationKind> activation) {
+Var linear(const Var& x, const Var& weight, const Var& bias) {
   const Product layer = product_of(x.value, weight, bias);
-  Tensor out, hidden;
-  if (activation) {
-    const Activate done = layer.run_with(*activation);
-    out = done.out, hidden = done.x;
-  } else {
-    const Matmul product = layer.forward();
-    launch(product);
-    out = product.out;
-  }
-  const auto backward = [layer, activation, hidden, flat = out.shape(),
-                         x_grad = x.grad](const Tensor& arrived) {
-    Tensor dy = contiguous(arrived).view(flat);
-    if (activation) {
-      const Tensor d_bias = gradient_accumulator(layer.bias.grad);
-      const Tensor d_activation = std::exchange(dy, empty_like(hidden));
-      launch(ActivateBackward{dy, d_bias, d_activation, hidden, *activation});
-      add_gradient(layer.bias.grad, d_bias);
-    } else {
-      layer.add_bias_gradient(dy);
-    }
+  const Matmul product = layer.forward();
+  launch(product);
+  const auto backward = [layer, flat = product.out.shape(), x_grad = x.grad](const Tensor& arrived) {
+    const Tensor dy = contiguous(arrived).view(flat);
+    layer.add_bias_gradient(dy);
     layer.add_weight_gradient(dy);
     layer.add_input_gradient(x_grad, dy);
   };
-  return record(out.view(with_width(x.shape(), out.size(1))), {x.grad, weight.grad, bias.grad}, backward);
+  return record(product.out.view(with_width(x.shape(), weight.size(0))), {x.grad, weight.grad, bias.grad},
+                backward);
 }
 
 Var mlp(const Var& x, const Var& up_weight, const Var& up_bias, ActivationKind activation,

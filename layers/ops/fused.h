@@ -2,7 +2,6 @@
 #pragma once
 
 #include <functional>
-#include <optional>
 #include <vector>
 
 #include "core/tape.h"
@@ -11,8 +10,8 @@
 
 namespace heed {
 
-// activation(x · weightᵀ + bias), for a weight of [outputs, inputs]. The bias is optional.
-Var linear(const Var& x, const Var& weight, const Var& bias, std::optional<ActivationKind> activation = {});
+// x · weightᵀ + bias, for a weight of [outputs, inputs]. The bias is optional.
+Var linear(const Var& x, const Var& weight, const Var& bias);
 
 // Two such layers with the activation between them, whose gradient can then join the second one's product.
 Var mlp(const Var& x, const Var& up_weight, const Var& up_bias, ActivationKind activation,

@@ -88,10 +88,7 @@ TEST_P(Ops, AliasedInputsAndStridedGradientsAreOrdinary) {
 
 TEST_P(Ops, Linear) {
   EXPECT_TRUE(is_right({{2, 3, 4}, {5, 4}, {5}}, [](const Inputs& x) { return linear(x[0], x[1], x[2]); }));
-  EXPECT_TRUE(is_right({{3, 4}, {6, 4}, {6}},
-                       [](const Inputs& x) { return linear(x[0], x[1], x[2], ActivationKind::gelu); }));
-  EXPECT_TRUE(is_right({{3, 4}, {6, 4}},
-                       [](const Inputs& x) { return linear(x[0], x[1], {}, ActivationKind::swiglu); }));
+  EXPECT_TRUE(is_right({{3, 4}, {6, 4}}, [](const Inputs& x) { return linear(x[0], x[1], {}); }));
 }
 
 TEST_P(Ops, Mlp) {

@@ -27,7 +27,7 @@ TEST_P(Aside, ChangesNoBitOfASharedParametersGradient) {
     Tape tape;
     Var x = input;
     for (int i = 0; i < 4; ++i) {
-      x = linear(matmul(x, weight) + bias, weight, bias, ActivationKind::gelu);
+      x = mlp(matmul(x, weight) + bias, weight, bias, ActivationKind::gelu, weight, bias);
       x = add_norm({}, linear(x, weight * 0.5F, bias * 2.0F), bias, bias, NormKind::layer).out;
     }
     tape.backward(sum(x * input), full({}, 1, DType::f32, device()));

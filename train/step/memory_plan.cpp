@@ -40,7 +40,7 @@ Measurement measure(const Config& config, const Hardware& hardware, const Bluepr
   if (purpose == Purpose::training) network.train_pass(batch, std::exchange(reports, nullptr));
   network.evaluation_pass(Tensor::empty({2 + blueprint.sums}, DType::f32, hardware.device), batch, reports);
   const int64_t pass_bytes = passing.reserved_bytes(hardware.device);
-  const int streams = 1 + (purpose == Purpose::training ? SideStreams::kLanes : 0);
+  const int streams = purpose == Purpose::training && !plan.recompute ? 2 : 1;  // that multiply
   plan.bytes = lasting.reserved_bytes(hardware.device) + pass_bytes +
                (hardware.device == Device::cuda ? streams * kBlasWorkspaceBytes : 0);
   // A dry run does not see the kernels' scratch, nor the batches that the feeds hold.

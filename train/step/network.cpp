@@ -13,7 +13,7 @@ namespace {
 constexpr int64_t kFirstLossScaleExponent = 4;
 
 void add_to(const Tensor& total, const Tensor& part) {
-  add_aside(total, [=] { launch(Map{.op = MapOp::add, .out = total, .a = total, .b = part}); });
+  add_aside(SideJob::sum, total, [=] { launch(Map{.op = MapOp::add, .out = total, .a = total, .b = part}); });
 }
 
 }  // namespace
@@ -115,11 +115,13 @@ void Network::train_pass(const Batch& batch, std::vector<AttentionReport>* repor
                                             .recompute = recompute_,
                                             .fp8 = uses_fp8_ ? &*fp8_peaks_ : nullptr});
   if (reports != nullptr) *reports = of_both_directions;
-  side_streams_.during([&] {
+  const auto backward = [&] {
     add_to(number(&StepNumbers::loss_sum), score.loss.value);
     add_to(number(&StepNumbers::count), score.count);
     tape.backward(score.loss, number(&StepNumbers::loss_scale));
-  });
+  };
+  // Side streams would keep much of the memory that recomputing is meant to save.
+  recompute_ ? backward() : side_streams_.during(backward);
 
   const Tensor first_example = random_state_.select(0, 2);
   launch(Map{
