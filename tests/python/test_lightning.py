@@ -67,6 +67,8 @@ def test_two_halves_equal_one_call(device, normalize, cut):
 
 
 def test_eight_stacked_calls_on_one_tensor(device):
+    """On some inputs the stack amplifies rounding a thousandfold, for the formula in fp32 too."""
+
     def loss_of(attention):
         def loss(x):
             slopes = heed.alibi_slopes(3, device=device)
@@ -81,8 +83,9 @@ def test_eight_stacked_calls_on_one_tensor(device):
     (x,) = leaves(device, (1, 3, 70, 64))
     found = with_gradients(loss_of(heed.lightning_attention), [x])
     exact = with_gradients(loss_of(naive_lightning), [x.detach().double().requires_grad_()])
-    for value, right in zip(found, exact, strict=True):
-        assert largest_error(value, right) <= 1e-4 * size(right)
+    naive = with_gradients(loss_of(naive_lightning), [x])
+    for value, rounded, right in zip(found, naive, exact, strict=True):
+        assert largest_error(value, right) <= max(1e-4 * size(right), 2 * largest_error(rounded, right))
 
 
 def assert_head_is_right(found, inputs, slope, d_out, rows=slice(None), **options):

@@ -166,12 +166,15 @@ def test_dropout_follows_the_seed_on_every_device(device):
 
 def test_memory_does_not_grow_with_the_window(gpu):
     inputs = leaves(gpu, *[(2, 4, 64, 64, 32)] * 3, dtype=torch.bfloat16)
-    peaks = []
+    d_out = torch.ones_like(inputs[0])
+    peaks, kept = [], []  # Autograd's own thread may free a result late, so none is freed.
     for window in (5, 63):
         torch.cuda.reset_peak_memory_stats()
-        with_gradients(functools.partial(heed.neighborhood_attention, window=window), inputs)
-        peaks.append(torch.cuda.max_memory_allocated())
-    assert peaks[1] <= peaks[0]
+        before = torch.cuda.memory_allocated()
+        out = heed.neighborhood_attention(*inputs, window=window)
+        kept.append((out, torch.autograd.grad(out, inputs, d_out, retain_graph=True)))
+        peaks.append(torch.cuda.max_memory_allocated() - before)
+    assert peaks[1] <= peaks[0] + 2**20  # PyTorch may hand out a block that much too large
 
 
 def test_autocast_and_layout(device):

@@ -124,7 +124,6 @@ struct BiasGradient {
     }
   }
 
- private:
   HEED_HOST_DEVICE ExactSum& table_sum(const Bias& bias, int h, int distance) const {
     return table_sums[h * (2 * int64_t{bias.radius} + 1) + bias.radius + distance];
   }

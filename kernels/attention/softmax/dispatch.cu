@@ -1,4 +1,6 @@
 // Chooses the GPU's tier for a call, and holds the small kernels around the tiers.
+#include <cfloat>
+
 #include "kernels/attention/softmax/tiers.h"
 #include "kernels/attention/softmax/walk.cuh"
 #include "kernels/map.h"
@@ -45,8 +47,8 @@ std::string why_not_portable(const AttentionCall& call) {
 
 // A score's gradient is its weight × (d_out · v - d_out · out). With very few keys the two nearly cancel,
 // and what a 16-bit `out` lost in rounding can outweigh the rest.
+constexpr int kFewKeys = 8;
 bool needs_exact_output(const AttentionCall& call) {
-  constexpr int64_t kFewKeys = 8;
   const bool sees_one_key = call.window_left == 0 && (call.causal || call.window_right == 0);
   return call.q.dtype() != DType::f32 && (call.k.size(2) <= kFewKeys || sees_one_key);
 }
@@ -84,7 +86,31 @@ void take_scratch(const AttentionBackward& backward) {
   }
 }
 
+// The host cannot see that key_lengths leaves so few keys. This is d_out · out over one pack of features,
+// with the output computed again.
+__device__ float exact_dot(const Problem& p, const Pack& d_out, int b, int h, int query, int feature,
+                           int count) {
+  const Span keys = p.pattern.keys_of(b, query);
+  float largest = -FLT_MAX, total = 0, sum = 0;
+  for (int key = keys.begin; key < keys.end; ++key) {
+    float score = 0, dot = 0;
+    for (int d = 0; d < p.dim; ++d)
+      score += p.q.load(p.q.offset(b, h, query, d)) * p.k.load(p.k.offset(b, h / p.group, key, d));
+    score = score * p.scale + p.bias.of_pair(b, h, query, key) +
+            p.bias.of_distance(h, key - p.pattern.position(query));
+    Pack v;
+    load(v, p.v, p.v.offset(b, h / p.group, key, feature), count);
+    for (int i = 0; i < kPack; ++i) dot += v[i] * d_out[i];
+    if (const WeightDropout& x = p.dropout)
+      dot *= x.factor(x.kept(b, h, x.patch_of(query), x.patch_of(key)), x.slot_of(query), x.slot_of(key));
+    const float most = fmaxf(largest, score), shrink = expf(largest - most), weight = expf(score - most);
+    largest = most, total = total * shrink + weight, sum = sum * shrink + weight * dot;
+  }
+  return total == 0 ? 0 : sum / total;
+}
+
 // The threads that share threadIdx.y share a row, with a pack each.
+template <bool kMayHaveFewKeys>
 __global__ void row_terms_kernel(const __grid_constant__ Problem p, const __grid_constant__ Gradients g,
                                  RowTerms* terms, unsigned blocks_per_head) {
   const unsigned head = blockIdx.x / blocks_per_head, b = head / p.heads, h = head % p.heads;
@@ -95,6 +121,8 @@ __global__ void row_terms_kernel(const __grid_constant__ Problem p, const __grid
   load(d_out, g.d_out, g.d_out.offset(b, h, query, feature), count);
   float dot = 0;
   for (int i = 0; i < kPack; ++i) dot += out[i] * d_out[i];
+  if (kMayHaveFewKeys && count > 0 && p.pattern.key_count(b) <= kFewKeys)
+    dot = exact_dot(p, d_out, b, h, query, feature, count);
   dot = reduce_row(dot, Plus());
   if (threadIdx.x == 0 && count > 0) terms[p.row_index(b, h, query)] = row_terms(p, g, b, h, query, dot);
 }
@@ -119,8 +147,10 @@ Tensor find_row_terms(const Problem& p, const Gradients& g) {
   const Tensor terms = Tensor::empty({p.batch * p.heads * p.pattern.queries, 2}, DType::f32, Device::cuda);
   const dim3 threads = row_block(ceil_div(p.value_dim, kPack), 32);
   const unsigned per_head = block_count(ceil_div(p.pattern.queries, threads.y));
-  start("attention's row terms", row_terms_kernel, {block_count(p.batch * p.heads * per_head), threads}, p, g,
-        static_cast<RowTerms*>(terms.raw()), per_head);
+  const bool may_have_few_keys = p.pattern.key_lengths && g.out.dtype != DType::f32;
+  start("attention's row terms", may_have_few_keys ? row_terms_kernel<true> : row_terms_kernel<false>,
+        {block_count(p.batch * p.heads * per_head), threads}, p, g, static_cast<RowTerms*>(terms.raw()),
+        per_head);
   return terms;
 }
 

@@ -74,10 +74,9 @@ int section_size(int64_t head_bytes, int tiles);
 // Hands each task from the feeding thread to the other warps.
 struct TaskQueue {
   Task tasks[2];
-  Ring<2> ring;
+  Ring<2, true> ring;
 
-  // Every lane reads a task, and says so itself.
-  HEED_DEVICE void init(int warps) { ring.init(32 * warps); }
+  HEED_DEVICE void init(int warps) { ring.init(warps); }
 
   template <class Body>
   HEED_DEVICE void post_each(const Plan& plan, const Body& body) {
@@ -103,7 +102,7 @@ struct TaskQueue {
                          uniform(posted.h),
                          uniform(posted.first_row),
                          {uniform(posted.tiles.begin), uniform(posted.tiles.end)}};
-      ring.empty[turn % 2].arrive();
+      ring.release(turn);
       if (task.first_row < 0) return;
       body(task);
     }

@@ -135,7 +135,7 @@ struct Backward {
   HEED_DEVICE void sum_table(const Problem& p, const BiasGradient& d_bias, int worker) {
     uint32_t turn = 0;
     take_heads(p, [&](const Task& task, int h) {
-      TableSums<kBiasWarps> table(p, d_bias, h);
+      TableSums table = {p, d_bias, h};
       take_tiles(task, turn, [&](const ScoreTile& tile, int query) {
         table.add<T>(tile, task.first_row - p.pattern.position(query), worker);
       });

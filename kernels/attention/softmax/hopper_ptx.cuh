@@ -78,20 +78,24 @@ struct Barrier {
   }
 };
 
-// Buffers that one thread fills and some warps read, in turn. Each side counts the turns.
-template <int kStages>
+// Buffers that one thread fills and some warps read, in turn. Each side counts the turns. racecheck does not
+// see a warp's arrival as covering its lanes' own reads, so with kEachLane they all arrive.
+template <int kStages, bool kEachLane = false>
 struct Ring {
   Barrier full[kStages], empty[kStages];
 
   HEED_DEVICE void init(int readers, int writers = 1) {
-    for (int i = 0; i < kStages; ++i) full[i].init(writers), empty[i].init(readers);
+    for (int i = 0; i < kStages; ++i)
+      full[i].init(writers), empty[i].init(kEachLane ? 32 * readers : readers);
   }
   HEED_DEVICE Barrier& acquire(uint32_t turn) {
     empty[turn % kStages].wait(turn / kStages + 1);
     return full[turn % kStages];
   }
   HEED_DEVICE void wait(uint32_t turn) { full[turn % kStages].wait(turn / kStages); }
-  HEED_DEVICE void release(uint32_t turn) { empty[turn % kStages].arrive_as_warp(); }
+  HEED_DEVICE void release(uint32_t turn) {
+    kEachLane ? empty[turn % kStages].arrive() : empty[turn % kStages].arrive_as_warp();
+  }
 };
 
 // A [B, H, rows, columns] tensor of 16-bit floats, for the copy engine. What lies outside it reads as 0.

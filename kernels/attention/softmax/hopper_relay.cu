@@ -76,10 +76,10 @@ struct Relay {
   Role role;
   Barrier role_given, part_stored, role_done;
   SharedDropout dropout;
-  Ring<2> score_ring;
-  Ring<2> key_ring;  // the spans go with the keys
-  Ring<1> value_ring;
-  Ring<kStages> ring;
+  Ring<2, kHasTable> score_ring;
+  Ring<2, true> key_ring;  // the spans go with the keys
+  Ring<1, true> value_ring;
+  Ring<kStages, true> ring;
   TaskQueue queue;
 
   HEED_DEVICE void run(const Problem& p, const Gradients& g, const Plan& plan, const RelayTensors& x) {
@@ -87,7 +87,7 @@ struct Relay {
       key_ring.init(kKeyWarps + kQueryWarps);
       value_ring.init(kKeyWarps);
       ring.init(kKeyWarps);
-      score_ring.init(kQueryWarps, kKeyWarps);
+      score_ring.init(kQueryWarps, kHasTable ? 32 * kKeyWarps : kKeyWarps);
       role_given.init(1), part_stored.init(kQueryWarps), role_done.init(1);
       queue.init(kKeyWarps + kQueryWarps + 2);
       publish_shared();
@@ -223,7 +223,8 @@ struct Relay {
             start_sum(dv, packed_weights, d_out[stage], column);
             start_sum(dk, packed, q[stage], column);
             share();
-            if (column > 0) score_ring.full[turn % 2].arrive_as_warp();
+            if (Barrier& shared = score_ring.full[turn % 2]; column > 0)
+              kHasTable ? shared.arrive() : shared.arrive_as_warp();
             wait_for_products<0>(dk, dv);
           }
           ring.release(turn++);
@@ -285,12 +286,14 @@ struct Relay {
     uint32_t key_turn = 0, turn = 0;
     queue.take_each([&](const Task& task) {
       if (task.tiles.is_empty()) return;
+      TableSums table = {p, g.d_bias, task.h * p.group};
       key_ring.wait(key_turn);
       walk(p, task, [&](int h, int tile) {
         float4* sum = scratch.sums + int64_t{scratch.index(p, task.b, h, tile)} * kTileFours +
                       warp * (kTileFours / kQueryWarps) + lane();
         role_given.wait(turn);
-        const bool is_first = uniform(role.is_first), is_last = uniform(role.is_last);
+        const Role own = lane() == 0 ? role : Role{};
+        const bool is_first = uniform(own.is_first), is_last = uniform(own.is_last);
 #pragma unroll 1
         for (int row = 0; row < kQueries; row += kGroupRows, sum += 32 * kWidth / 8) {
           Sums part;
@@ -323,15 +326,14 @@ struct Relay {
         if (!is_last) part_stored.arrive_as_warp();
         if constexpr (kHasTable) {
           if (g.d_bias) {
-            TableSums<kQueryWarps> table(p, g.d_bias, h);
-            table.add<T>(d_scores[turn % 2], task.first_row - p.pattern.position(tile * kQueries),
-                         32 * warp + lane());
-            table.finish();
+            if (h != table.head) table.finish(), table.head = h;
+            table.add_square<T>(d_scores[turn % 2], task.first_row - p.pattern.position(tile * kQueries));
           }
           score_ring.release(turn);
         }
         ++turn;
       });
+      if (kHasTable && g.d_bias) table.finish();
       key_ring.release(key_turn++);
     });
   }

@@ -263,7 +263,8 @@ template <bool kByKeys>
 __device__ __forceinline__ void differentiate(Patch& weights, Patch& d_scores, const Walk<kByKeys>& walk,
                                               const Gradients& g, const RowTerms* terms, int h, Span other) {
   const Problem& p = walk.p;
-  const Span queries = kByKeys ? other : walk.own, keys = kByKeys ? walk.own : other;
+  const Span live = {walk.own.begin, walk.own.begin + walk.spans.live};  // padding may hold NaN
+  const Span queries = kByKeys ? other : walk.own, keys = kByKeys ? live : other;
   const Rows d_out = {g.d_out, walk.b, h, queries, p.value_dim},
              v = {p.v, walk.b, h / p.group, keys, p.value_dim};
   dot(d_scores, walk.shared, kByKeys ? v : d_out, kByKeys ? d_out : v);

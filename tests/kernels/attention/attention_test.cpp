@@ -140,6 +140,19 @@ TEST_P(Attention, SanitizerCaseWithMoreTilesThanMultiprocessors) {
   }
 }
 
+TEST_P(Attention, SanitizerCaseWithMoreTilesThanStages) {
+  if (device() == Device::cpu) GTEST_SKIP() << "needs a GPU";
+  for (const int64_t dim : {16, 40, 72}) {
+    Trial trial({1, 1, 1, 648, 648, dim, dim}, DType::bf16, device());
+    EXPECT_TRUE(trial.is_right());
+    trial.set_table(trial.random({1, 301}));
+    EXPECT_TRUE(trial.is_right());
+    Trial biased({2, 1, 1, 648, 648, dim, dim}, DType::bf16, device());
+    biased.set_bias(biased.random({648, 648}));
+    EXPECT_TRUE(biased.is_right());
+  }
+}
+
 TEST_P(Attention, SanitizerCaseWhereManyTilesOfKeysAddToDq) {
   if (device() == Device::cpu) GTEST_SKIP() << "needs a GPU";
   for (const bool deterministic : {false, true}) {
@@ -150,9 +163,6 @@ TEST_P(Attention, SanitizerCaseWhereManyTilesOfKeysAddToDq) {
     trial.set_dropout(0.2F);
     EXPECT_TRUE(trial.is_right());
   }
-  Trial tabled({2, 2, 1, 260, 400, 40, 40}, DType::bf16, device());
-  tabled.set_table(tabled.random({2, 201}));
-  EXPECT_TRUE(tabled.is_right());
   // The first tile of queries sees no key.
   Trial unseeing({1, 2, 1, 300, 130, 40, 40}, DType::f16, device());
   unseeing.call.causal = true;
@@ -219,6 +229,18 @@ TEST_P(Attention, PaddingPastAKeyLengthMayHoldNan) {
   on_each_tier([&](DType dtype) {
     expect_no_effect({1, 2, 2, 130, 200, 64, 64}, 150, dtype);
     expect_no_effect({1, 2, 2, 16, 16, 8, 8}, 5, dtype);
+  });
+}
+
+TEST_P(Attention, ManyQueriesMayShareVeryFewKeys) {
+  on_each_tier([](DType dtype) {
+    for (const int length : {1, 3}) {
+      Trial trial({2, 2, 1, 400, 40, 128, 128}, dtype, device());
+      trial.call.key_lengths = integers({30, length}, {2});
+      trial.set_table(trial.random({2, 9}));
+      trial.set_dropout(0.1F);
+      EXPECT_TRUE(trial.is_right());
+    }
   });
 }
 
@@ -449,6 +471,7 @@ TEST_P(Attention, ADryRunCountsTheScratchOfSmallHeads) {
       Trial trial({2, 2, 2, 250, 250, dim, dim}, DType::f16, device());
       trial.call.deterministic = deterministic;
       if (attention_kernel(trial.call).name != tier) continue;
+      if (deterministic && dim > 64) continue;  // which Hopper's backward leaves to cuDNN
       const auto bytes = [&](Pool::Mode mode) {
         Pool pool(mode);
         const AllocatorScope scope(pool);

@@ -139,9 +139,10 @@ TEST_P(AttentionSweep, MatchesTheOracle) {
   }
 }
 
-// On a GPU these draw three keys and heads of 256 in bf16, where rounding the output costs the most.
+// On a GPU these draw three keys and heads of 256 in bf16, or a key length of 1 with dropout, where rounding
+// the output costs the most.
 TEST_P(AttentionSweep, GradientsOverVeryFewKeys) {
-  for (const int64_t seed : {30184, 60004}) expect_right(device(), seed);
+  for (const int64_t seed : {30184, 60004, 1944}) expect_right(device(), seed);
 }
 
 TEST_P(AttentionSweep, HopperMatchesTheOracle) {
