@@ -5,10 +5,10 @@
 namespace heed {
 namespace {
 
-// Estimates of an H100 multiprocessor's cycles, from counts of instructions and of bytes.
-constexpr double kWarpCycles = 100;  // to find its rows, and to write them
-constexpr double kChunkCycles = 70;  // of each warp, to find its part of a chunk
-constexpr double kStepCycles = 20;   // besides the products
+// The cycles that a warp waits or works, fitted to the times of an H100 on many plans for six windows.
+constexpr double kChunkCycles = 1500;  // for a chunk to arrive
+constexpr double kPlaceCycles = 50;    // to start the copies down a plane's lines at one place
+constexpr double kStepCycles = 20;     // besides the products
 constexpr double kProductCyclesPerByte = 0.3, kCopyCyclesPerByte = 0.03;
 constexpr int kBankBytes = 128;
 
@@ -66,6 +66,20 @@ int table_bytes(const Geometry& g, const BlockPlan& plan) {
   return std::max(kept, of_tile) <= kLargestTable ? static_cast<int>(round_up(kept * 4, 16)) : 0;
 }
 
+// A warp with a small part of a chunk waits for those with more.
+double block_cycles(const BlockPlan& plan, const Point& halo, const Point& tile_halo,
+                    const Footprint& footprint) {
+  const auto token_bytes = static_cast<double>(footprint.token_bytes);
+  const auto chunks = static_cast<double>(volume_of(pieces(halo, plan.chunk)));
+  const double steps = steps_over(point_of([&](int a) { return std::min(tile_halo[a], plan.chunk[a]); }));
+  const double bytes = token_bytes * static_cast<double>(volume_of(halo)) + chunks * plan.table_bytes;
+  const double copies = kCopyCyclesPerByte * bytes + kPlaceCycles * chunks * plan.chunk[0] * plan.chunk[2];
+  const double cycles =
+      chunks * (kChunkCycles + steps * (kStepCycles + kProductCyclesPerByte * token_bytes)) +
+      copies / static_cast<double>(volume_of(plan.warps));
+  return footprint.keeps_table && plan.table_bytes == 0 ? 1.2 * cycles : cycles;
+}
+
 // Calls visit(box) for each box of at most `volume` that is no larger than `bound`, the widest first.
 template <class Visit>
 void for_each_box(const Point& bound, int volume, const Visit& visit) {
@@ -97,7 +111,6 @@ BlockPlan plan_block(const Geometry& geometry, bool by_keys, const Footprint& fo
   const Point tile = tile_shape(geometry, by_keys);
   const Point tile_halo = typical_halo(geometry, tile, by_keys);
   const Point tiles = pieces(group_sizes(geometry), tile);
-  const auto token_bytes = static_cast<double>(footprint.token_bytes);
   BlockPlan best = {};
   double least = HUGE_VAL;
   for_each_box(tiles, kMostWarps, [&](const Point& warps) {
@@ -118,19 +131,9 @@ BlockPlan plan_block(const Geometry& geometry, bool by_keys, const Footprint& fo
       if (plan.bytes > room) continue;
       plan.bytes += fixed;
 
-      // A warp with a small part of a chunk waits for those with more, but leaves its turns to other blocks.
-      const auto chunks = static_cast<double>(volume_of(pieces(halo, plan.chunk)));
-      const double most = steps_over(point_of([&](int a) { return std::min(tile_halo[a], plan.chunk[a]); }));
-      const double steps = (chunks * most + steps_over(tile_halo)) / 2;
-      const double of_warp =
-          kWarpCycles + chunks * kChunkCycles + steps * (kStepCycles + kProductCyclesPerByte * token_bytes);
-      const double of_block =
-          count * of_warp + kCopyCyclesPerByte * (token_bytes * static_cast<double>(volume_of(halo)) +
-                                                  chunks * plan.table_bytes);
-      // Other warps hide a warp's waits, and other blocks a block's copies.
-      const double stalls = (1 + 8.0 / (resident * count)) * (1 + 0.5 / resident);
-      const double cost = static_cast<double>(volume_of(pieces(tiles, warps))) * of_block * stalls *
-                          (footprint.keeps_table && plan.table_bytes == 0 ? 1.2 : 1);
+      // Other blocks hide a part of a block's waits.
+      const double cost = static_cast<double>(volume_of(pieces(tiles, warps))) *
+                          block_cycles(plan, halo, tile_halo, footprint) * (1 + 1.0 / resident) / resident;
       if (cost < least) least = cost, best = plan;
     }
   });

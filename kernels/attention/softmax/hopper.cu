@@ -13,8 +13,7 @@ constexpr bool kIsBuilt = true;
 constexpr bool kIsBuilt = false;
 #endif
 
-constexpr int kAlignedFloats = 4;  // the copy engine starts at a multiple of them
-constexpr int kFar = 2048;         // queries from which ALiBi hides enough to repay a pass over q and k
+constexpr int kFar = 2048;  // queries from which ALiBi hides enough to repay a pass over q and k
 constexpr int64_t kSectionBytes = 16 << 20;  // what stays in L2 beside the tensors that stream through it
 
 // The driver's library is not linked, so that heed also starts where there is none.
@@ -181,7 +180,7 @@ PlanStorage::PlanStorage(const Problem& p, bool by_keys, int tile_queries, bool 
   plan.taken = &plan.reaches[tiles].begin;
   if (p.bias.has_distances()) {
     plan.line_origin = static_cast<int>(round_up(p.pattern.queries, tile_queries));
-    plan.line_length = plan.line_origin + static_cast<int>(round_up(p.pattern.keys, kKeys)) + kAlignedFloats;
+    plan.line_length = plan.line_origin + static_cast<int>(round_up(p.pattern.keys, kKeys)) + 1;
     line = Tensor::empty({p.heads, plan.line_length}, DType::f32, Device::cuda);
     plan.line = line.data<float>();
   }
@@ -202,7 +201,7 @@ Grid PlanStorage::grid(int threads, int64_t shared_bytes) const {
 
 bool hopper_relays(const AttentionCall& call) {
   const int64_t dim = std::max(call.q.size(3), call.v.size(3));
-  if (dim > 64 || call.bias || call.alibi_slopes || (call.relative_bias && call.dropout)) return false;
+  if (dim > 64 || call.bias || call.relative_bias || call.alibi_slopes) return false;
   return dim > 32 || call.dropout || is_deterministic(call);
 }
 

@@ -50,7 +50,7 @@ struct Backward {
   float4 dq[kWarps][kDqColumns / 8][32];
   TileTerms<kQueries> terms[kStages];
   Ring<kKeyStages> key_ring;
-  Ring<kStages> ring;
+  Ring<kStages, true> ring;
   Barrier written[kStages], other_written[kStages];  // d_scores, here and in the pair's other block
   TaskQueue queue;
 
@@ -167,7 +167,7 @@ struct Backward {
         other_written[turn % kStages].arrive_in_other_block();
         other_written[turn % kStages].wait(turn / kStages);
         add_tile<T, true>(to, matrix.stride[2], tile, rows, columns, warp);
-        ring.empty[turn % kStages].arrive_in_other_block();
+        ring.empty[turn % kStages].arrive_in_other_block(32);
       });
     });
   }

@@ -8,78 +8,61 @@ namespace heed::hopper {
 
 inline constexpr int kBiasWarps = 3;
 
-HEED_DEVICE uint4 load_eight(uint32_t address) {
-  uint4 w;
-  asm volatile("ld.shared.v4.u32 {%0,%1,%2,%3}, [%4];"
-               : "=r"(w.x), "=r"(w.y), "=r"(w.z), "=r"(w.w)
-               : "r"(address));
-  return w;
-}
-
-template <class T>
-HEED_DEVICE void add_eight(float (&sums)[8], const uint4& eight) {
-  const uint32_t words[] = {eight.x, eight.y, eight.z, eight.w};
-  unrolled<4>([&](int i) {
-    const float2 pair = unpack_pair<T>(words[i]);
-    sums[2 * i] += pair.x, sums[2 * i + 1] += pair.y;
-  });
+// Adds the eight elements at address_of(i), for each i of `range`. Shared memory answers late beside the
+// products, so it is asked for several at once.
+template <class T, class Address>
+HEED_DEVICE void add_eights(float (&sums)[8], Span range, const Address& address_of) {
+  constexpr int kAtOnce = 4;
+#pragma unroll 1
+  for (int first = range.begin; first < range.end; first += kAtOnce) {
+    uint32_t words[kAtOnce][4] = {};
+    unrolled<kAtOnce>([&](int n) {
+      auto& [a, b, c, d] = words[n];
+      if (first + n >= range.end) return;
+      asm volatile("ld.shared.v4.u32 {%0,%1,%2,%3}, [%4];"
+                   : "=r"(a), "=r"(b), "=r"(c), "=r"(d)
+                   : "r"(address_of(first + n)));
+    });
+    unrolled<4 * kAtOnce>([&](int n) {
+      const float2 pair = unpack_pair<T>(words[n / 4][n % 4]);
+      sums[n % 4 * 2] += pair.x, sums[n % 4 * 2 + 1] += pair.y;
+    });
+  }
 }
 
 // Sums tiles along their diagonals into one head's table. The two ends take most, so they wait in registers.
-// Eight lanes sum a diagonal of 8 × 8 blocks, a row each. A `corner` is the distance at a first query and
-// key.
 struct TableSums {
   const Problem& p;
   const BiasGradient& d_bias;
   int head;
   float first = 0, last = 0;
 
-  // For the spare warps, which have registers for one load at a time.
+  // `corner` is the distance at the tile's first query and key.
   template <class T, int kQueries>
   HEED_DEVICE void add(const Tile<kQueries, kKeys>& tile, int corner, int worker) {
-    if (is_past_an_end(corner, kQueries)) {
+    constexpr int kWorkers = 32 * kBiasWarps;
+    if (corner - kQueries + 1 >= p.bias.radius || corner + kKeys - 1 <= -p.bias.radius) {
       float sums[8] = {};
-#pragma unroll 2
-      for (int i = worker; i < sizeof(tile) / 16; i += 32 * kBiasWarps)
-        add_eight<T>(sums, load_eight(shared_address(&tile) + 16 * i));
-      return add_all(corner, sums);
+      add_eights<T>(sums, {0, (int{sizeof(tile)} / 16 - worker + kWorkers - 1) / kWorkers},
+                    [&](int i) { return shared_address(&tile) + 16 * (i * kWorkers + worker); });
+      return add(corner, sums[0] + sums[1] + sums[2] + sums[3] + sums[4] + sums[5] + sums[6] + sums[7]);
     }
-    for (int diagonal = worker / 8 - kQueries / 8; diagonal < kKeys / 8; diagonal += 4 * kBiasWarps) {
-      float sums[8] = {};
-#pragma unroll 1
-      for (int i = max(0, -diagonal); i < min(kQueries / 8, kKeys / 8 - diagonal); ++i)
-        add_eight<T>(sums, load_eight(tile.address(8 * i + worker % 8, 8 * (i + diagonal))));
-      add_block(corner + 8 * diagonal, trade(sums));
-    }
-  }
-
-  // For a whole warpgroup. Shared memory answers late beside the products, so it is asked for much at once.
-  template <class T>
-  HEED_DEVICE void add_square(const Tile<kKeys, kKeys>& tile, int corner) {
-    constexpr int kBlocks = kKeys / 8;
-    unsigned worker = threadIdx.x % kGroupThreads;
-    asm volatile("" : "+r"(worker));  // so that no registers keep the addresses between tiles
-    const int diagonal = worker / 8;
-    float upper[8] = {}, lower[8] = {};  // before and after the diagonal wraps around
-    const auto visit = [&](const auto& take) {
-      unrolled<2>([&](int half) {
-        uint4 rows[kBlocks / 2];
-        unrolled<kBlocks / 2>([&](int n) {
-          const int i = half * kBlocks / 2 + n;
-          rows[n] = load_eight(tile.address(8 * i + worker % 8, 8 * (i + diagonal) & kKeys - 1));
-        });
-        unrolled<kBlocks / 2>([&](int n) { take(rows[n], half * kBlocks / 2 + n + diagonal < kBlocks); });
+    // Eight lanes sum a diagonal of 8 × 8 blocks, a row each, and then trade to sum that block's diagonals.
+    const int row = worker % 8;
+    for (int diagonal = worker / 8 - kQueries / 8; diagonal < kKeys / 8; diagonal += kWorkers / 8) {
+      float sums[8] = {}, above = 0, below = 0;
+      add_eights<T>(sums, Span{0, kQueries / 8} & Span{-diagonal, kKeys / 8 - diagonal},
+                    [&](int i) { return tile.address(8 * i + row, 8 * (i + diagonal)); });
+      unrolled<8>([&](int column) {
+        const float value = __shfl_sync(~0U, sums[column], (column - row) & 7, 8);
+        above += column >= row ? value : 0;
+        below += column >= row ? 0 : value;
       });
-    };
-    if (is_past_an_end(corner, kKeys)) {
-      visit([&](const uint4& row, bool) { add_eight<T>(upper, row); });
-      return add_all(corner, upper);
+      // The next eight lanes have the rest of these distances, which spares atomics.
+      const float rest = __shfl_down_sync(~0U, below, 8);
+      add(corner + 8 * diagonal + row, lane() < 24 ? above + rest : above);
+      if (lane() < 8) add(corner + 8 * diagonal + row - 8, below);
     }
-    visit([&](const uint4& row, bool is_upper) {
-      is_upper ? add_eight<T>(upper, row) : add_eight<T>(lower, row);
-    });
-    const float2 halves[] = {trade(upper), trade(lower)};
-    unrolled<2>([&](int i) { add_block(corner + 8 * diagonal - i * kKeys, halves[i]); });
   }
 
   HEED_DEVICE void finish() {
@@ -89,14 +72,9 @@ struct TableSums {
     if (lane() < 2)
       d_bias.table_sum(p.bias, head, lane() == 0 ? -p.bias.radius : p.bias.radius)
           .add(lane() == 0 ? first : last);
-    first = last = 0;
   }
 
  private:
-  HEED_DEVICE bool is_past_an_end(int corner, int queries) const {
-    return corner - queries + 1 >= p.bias.radius || corner + kKeys - 1 <= -p.bias.radius;
-  }
-
   HEED_DEVICE void add(int distance, float value) {
     if (distance <= -p.bias.radius) {
       first += value;
@@ -105,28 +83,6 @@ struct TableSums {
     } else {
       d_bias.table_sum(p.bias, head, distance).add(value);
     }
-  }
-
-  HEED_DEVICE void add_all(int distance, const float (&sums)[8]) {
-    add(distance, sums[0] + sums[1] + sums[2] + sums[3] + sums[4] + sums[5] + sums[6] + sums[7]);
-  }
-
-  // From a row of a block to the sums of two of its diagonals: lane() % 8, and that less 8.
-  HEED_DEVICE static float2 trade(const float (&row)[8]) {
-    float2 sums = {};
-    unrolled<8>([&](int column) {
-      const float value = __shfl_sync(~0U, row[column], (column - lane()) & 7, 8);
-      sums.x += column >= lane() % 8 ? value : 0;
-      sums.y += column >= lane() % 8 ? 0 : value;
-    });
-    // The next eight lanes have the rest of these distances, which spares atomics.
-    const float rest = __shfl_down_sync(~0U, sums.y, 8);
-    return {lane() < 24 ? sums.x + rest : sums.x, sums.y};
-  }
-
-  HEED_DEVICE void add_block(int corner, float2 sums) {
-    add(corner + lane() % 8, sums.x);
-    if (lane() < 8) add(corner + lane() - 8, sums.y);
   }
 };
 

@@ -56,11 +56,13 @@ struct Barrier {
     __syncwarp();
     if (lane() == 0) arrive();
   }
-  HEED_DEVICE void arrive_in_other_block() {
+  HEED_DEVICE void arrive_in_other_block(int count = 1) {
     __syncwarp();
     if (lane() != 0) return;
-    asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(in_other_block(shared_address(this)))
-                 : "memory");
+    asm volatile(
+        "mbarrier.arrive.shared::cluster.b64 _, [%0], %1;" ::"r"(in_other_block(shared_address(this))),
+        "r"(count)
+        : "memory");
   }
   // Arrives, and holds the phase open until copies have brought that many bytes.
   HEED_DEVICE void expect(int bytes) {

@@ -1,8 +1,8 @@
-// Backward for heads of up to 64 with no bias but a table, where the softmax takes as long as the products. A
-// task owns keys. Two warpgroups keep their k, v, dk and dv in registers and never wait for each other. A
-// third turns the scores' gradient into the table's, and into the task's part of dq. The parts are relayed
-// through L2: the first is stored, the next ones are added, and the last one takes the sum and writes dq.
-#include "kernels/attention/softmax/hopper_bias.cuh"
+// Backward for heads of up to 64 without a bias, where the softmax takes as long as the products. A task owns
+// keys. Two warpgroups keep their k, v, dk and dv in registers and never wait for each other. A third turns
+// the scores' gradient into the task's part of dq, and the parts are relayed through L2: the first is stored,
+// the next ones are added, and the last one takes the sum and writes dq.
+#include "kernels/attention/softmax/hopper.cuh"
 #include "kernels/attention/softmax/tiers.h"
 
 namespace heed {
@@ -57,11 +57,8 @@ HEED_DEVICE void add_four(float4* to, const float4& four) {
 #endif
 }
 
-enum class Extra { none, dropout, table };
-
-template <class T, Extra kExtra>
+template <class T, bool kDrops>
 struct Relay {
-  static constexpr bool kDrops = kExtra == Extra::dropout, kHasTable = kExtra == Extra::table;
   static constexpr int kStages = 3;
   using QueryTile = Tile<kQueries, kWidth>;
   using KeyTile = Tile<kKeys, kWidth>;
@@ -71,14 +68,13 @@ struct Relay {
   QueryTile q[kStages], d_out[kStages];
   Tile<kQueries, kKeys> d_scores[2];
   Terms terms[kStages];
-  float lines[kStages][kQueries + kKeys];  // a tile's biases, by key - query + kQueries
   Span spans[2][kKeys];
   Role role;
   Barrier role_given, part_stored, role_done;
   SharedDropout dropout;
-  Ring<2, kHasTable> score_ring;
+  Ring<2> score_ring;
   Ring<2, true> key_ring;  // the spans go with the keys
-  Ring<1, true> value_ring;
+  Ring<1> value_ring;
   Ring<kStages, true> ring;
   TaskQueue queue;
 
@@ -87,7 +83,7 @@ struct Relay {
       key_ring.init(kKeyWarps + kQueryWarps);
       value_ring.init(kKeyWarps);
       ring.init(kKeyWarps);
-      score_ring.init(kQueryWarps, kHasTable ? 32 * kKeyWarps : kKeyWarps);
+      score_ring.init(kQueryWarps, kKeyWarps);
       role_given.init(1), part_stored.init(kQueryWarps), role_done.init(1);
       queue.init(kKeyWarps + kQueryWarps + 2);
       publish_shared();
@@ -96,16 +92,16 @@ struct Relay {
     __syncthreads();
     const int warp = heed::warp();
     if (warp < 4) {
-      lower_registers<kHasTable ? 32 : 24>();
+      lower_registers<24>();
       if (threadIdx.x == 0) feed(p, plan, x);
       // Each of these waits for L2 at every tile, so it has a warp of its own.
       if (warp == 1) take_batons(p, plan, x.scratch);
       if (warp == 2) pass_batons(p, x.scratch);
     } else if (warp < 8) {
-      lower_registers<kHasTable ? 80 : 72>();
+      lower_registers<72>();
       sum_dq(p, g, x.scratch, warp - 4);
     } else {
-      raise_registers<kHasTable ? 200 : 208>();
+      raise_registers<208>();
       sum_dk_dv(p, g, warp - 8);
     }
   }
@@ -133,14 +129,11 @@ struct Relay {
       walk(p, task, [&](int h, int tile) {
         const int stage = turn % kStages;
         Barrier& queries = ring.acquire(turn++);
-        queries.expect(2 * sizeof(QueryTile) + sizeof(Terms) + (kHasTable ? sizeof(lines[0]) : 0));
+        queries.expect(2 * sizeof(QueryTile) + sizeof(Terms));
         q[stage].fill(x.q, task.b, h, tile * kQueries, 0, queries);
         d_out[stage].fill(x.d_out, task.b, h, tile * kQueries, 0, queries);
         load_bytes(&terms[stage], x.scratch.terms + x.scratch.index(p, task.b, h, tile), sizeof(Terms),
                    queries);
-        if (!kHasTable) return;
-        const float* line = plan.line + int64_t{h} * plan.line_length + plan.line_origin;
-        load_bytes(lines[stage], line + task.first_row - (tile + 1) * kQueries, sizeof(lines[0]), queries);
       });
     });
   }
@@ -185,13 +178,7 @@ struct Relay {
             WarpTile<T, 16, kStep> gradients;
             float offsets[kStep / 4], deltas[kStep / 4];
             // Before the products, as shared memory serves them first.
-            [[maybe_unused]] float biases[kStep / 4 + 2];
-            if constexpr (!kHasTable) {
-              Terms::read(offsets, terms[stage].offsets, column);
-            } else {
-              const float* line = lines[stage] + kQueries + row + Sums::row(1) - column - Sums::column(0);
-              unrolled<kStep / 4 + 2>([&](int n) { biases[n] = line[-(n / 2 * 8 + n % 2)]; });
-            }
+            Terms::read(offsets, terms[stage].offsets, column);
             start_product(weights, keys, q[stage], column);
             start_product(gradients, values, d_out[stage], column);
             [[maybe_unused]] uint32_t kept[kStep / 16];
@@ -199,13 +186,9 @@ struct Relay {
               weights.for_each_draw(dropout.of(p), [&](int, int c, uint32_t bits) { kept[c] = bits; });
 
             wait_for_products<1>(weights);
-            if constexpr (kHasTable) {
-              weights.add([&](int i, int j) { return biases[j + 2 - 2 * i]; });
-              Terms::read(offsets, terms[stage].offsets, column);  // into the biases' registers
-            }
             if (!all.holds(weights.columns())) weights.hide(seen);
             weights.for_each([&](float& value, int, int j) {
-              value = power_of_two(fmaf(value, weights.unit * kLog2E, offsets[j]));
+              value = power_of_two(fmaf(value, p.scale * kLog2E, offsets[j]));
             });
             Terms::read(deltas, terms[stage].deltas, column);
             wait_for_products<0>(gradients);
@@ -223,8 +206,7 @@ struct Relay {
             start_sum(dv, packed_weights, d_out[stage], column);
             start_sum(dk, packed, q[stage], column);
             share();
-            if (Barrier& shared = score_ring.full[turn % 2]; column > 0)
-              kHasTable ? shared.arrive() : shared.arrive_as_warp();
+            if (column > 0) score_ring.full[turn % 2].arrive_as_warp();
             wait_for_products<0>(dk, dv);
           }
           ring.release(turn++);
@@ -286,7 +268,6 @@ struct Relay {
     uint32_t key_turn = 0, turn = 0;
     queue.take_each([&](const Task& task) {
       if (task.tiles.is_empty()) return;
-      TableSums table = {p, g.d_bias, task.h * p.group};
       key_ring.wait(key_turn);
       walk(p, task, [&](int h, int tile) {
         float4* sum = scratch.sums + int64_t{scratch.index(p, task.b, h, tile)} * kTileFours +
@@ -308,7 +289,7 @@ struct Relay {
           pin(part);
           start_product<true, true>(part, d_scores[turn % 2], row, k[key_turn % 2]);
           wait_for_products<0>(part);
-          if (row > 0 && !kHasTable) score_ring.release(turn);
+          if (row > 0) score_ring.release(turn);
           const auto four = [&](int j) {
             const auto& [a, b, c, d] = part.block[0][j];
             return float4{a, b, c, d};
@@ -324,16 +305,8 @@ struct Relay {
           }
         }
         if (!is_last) part_stored.arrive_as_warp();
-        if constexpr (kHasTable) {
-          if (g.d_bias) {
-            if (h != table.head) table.finish(), table.head = h;
-            table.add_square<T>(d_scores[turn % 2], task.first_row - p.pattern.position(tile * kQueries));
-          }
-          score_ring.release(turn);
-        }
         ++turn;
       });
-      if (kHasTable && g.d_bias) table.finish();
       key_ring.release(key_turn++);
     });
   }
@@ -406,9 +379,9 @@ __global__ void __launch_bounds__(kThreads)
     *reinterpret_cast<uint4*>(g.dq.at<T>(g.dq.offset(b, h, first + i) + feature)) = {};
 }
 
-template <class T, Extra kExtra>
+template <class T, bool kDrops>
 void start_relay(const AttentionBackward& backward, const Problem& p, const Gradients& g) {
-  using Block = Relay<T, kExtra>;
+  using Block = Relay<T, kDrops>;
   const AttentionCall& call = backward.call;
   const auto head_tiles = static_cast<int>(ceil_div(p.pattern.queries, kQueries));
   const int64_t tiles = p.batch * p.heads * head_tiles;
@@ -437,8 +410,7 @@ void start_relay(const AttentionBackward& backward, const Problem& p, const Grad
 
 void relay_backward(const AttentionBackward& backward, const Problem& p, const Gradients& g) {
   const auto with_type = [&]<class T>(T) {
-    if (p.dropout) return start_relay<T, Extra::dropout>(backward, p, g);
-    p.bias.table ? start_relay<T, Extra::table>(backward, p, g) : start_relay<T, Extra::none>(backward, p, g);
+    p.dropout ? start_relay<T, true>(backward, p, g) : start_relay<T, false>(backward, p, g);
   };
   p.q.dtype == DType::f16 ? with_type(Float16{}) : with_type(BFloat16{});
 }
