@@ -3,6 +3,7 @@
 
 #include <cmath>
 
+#include "kernels/map.h"
 #include "layers/attention/position_bias.h"
 #include "layers/modules.h"
 #include "layers/ops/general.h"
@@ -15,6 +16,8 @@ class LightningAttention : public Attention {
   explicit LightningAttention(const AttentionSetup& setup)
       : name_(setup.name),
         causal_(setup.options.causal),
+        dropout_(setup.model.dropout),
+        site_(random_site(name_)),
         norm_weight_(
             &setup.parameters.add(name_ + ".norm.weight", {setup.model.attention_width()}, {.mean = 1})),
         gate_(setup.parameters, name_ + ".gate", setup.model.width, setup.model.attention_width(),
@@ -46,7 +49,7 @@ class LightningAttention : public Attention {
   Var attend(const Heads& heads, const Pass& pass) const override {
     Tensor* state = pass.carried != nullptr ? &pass.carried->states[name_] : nullptr;
     const LightningResult result =
-        lightning_attention(heads,
+        lightning_attention({heads.q, heads.k, with_dropout(heads.v, pass)},
                             {.slopes = fixed_slopes_ != nullptr ? *fixed_slopes_ : Tensor(),
                              .initial_state = state != nullptr ? *state : Tensor(),
                              .documents = pass.documents,
@@ -71,8 +74,17 @@ class LightningAttention : public Attention {
   }
 
  private:
+  // The weights never exist, so all those of a key are dropped together, through its value.
+  Var with_dropout(const Var& v, const Pass& pass) const {
+    const Dropout settings = pass.dropout(dropout_, site_);
+    if (!settings) return v;
+    return v * dropout(full(with_width(v.shape(), 1), 1, v.value.dtype(), v.value.device()), settings);
+  }
+
   std::string name_;
   bool causal_;
+  double dropout_;
+  uint32_t site_;
   const Var* norm_weight_;
   Linear gate_;
   const Tensor* fixed_slopes_ = nullptr;

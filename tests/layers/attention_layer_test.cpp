@@ -88,6 +88,25 @@ TEST_P(AttentionLayer, LearnedDecayStartsAsAlibi) {
   EXPECT_FALSE(is_close(fresh_output({.kind = "lightning", .decay = DecayKind::none}, 20), alibi, 1e-2));
 }
 
+TEST_P(AttentionLayer, LightningDropsAKeysWeightsInTrainingAlone) {
+  const AttentionOptions options = {.kind = "lightning"};
+  TransformerOptions model = one_layer(options);
+  model.dropout = 0.5;
+  Parameters parameters;
+  const auto layer = make_attention({parameters, "layer", model, options, {20}});
+  parameters.allocate(device(), DType::f32, 0);
+  const Values whole = fresh_output(options, 1);
+  EXPECT_EQ(values_of(layer->attend(random_heads(1), {}).value), whole);
+
+  const Pass training = {.random_state = Tensor::from<int64_t>({1, 2, 0}, {3}, device()), .examples = 2};
+  const Values dropped = values_of(layer->attend(random_heads(1), training).value);
+  Values expected = whole;
+  // With one token, each key head's output is dropped or doubled: two query heads of two features.
+  for (size_t i = 0; i < whole.size(); ++i) expected[i] *= dropped[i / 4 * 4] == 0 ? 0 : 2;
+  EXPECT_TRUE(is_close(dropped, expected, 1e-5));
+  EXPECT_TRUE(std::ranges::count(dropped, 0) > 0 && std::ranges::count(dropped, 0) < std::ssize(dropped));
+}
+
 TEST_P(AttentionLayer, LightningsStateAndSlopesHaveGradients) {
   for (const bool only_state : {false, true}) {
     const auto function = [&](const Inputs& x) {
