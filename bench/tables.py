@@ -27,7 +27,7 @@ def _time(result: Json | None, key: str) -> str:
     if result is None:
         return ""
     if key not in result:
-        return str(result["status"])
+        return "" if result["status"] == "recorded" else str(result["status"])
     return milliseconds(result[key]) + ("" if result["status"] == "ok" else f" ({result['status']})")
 
 
@@ -44,9 +44,9 @@ def _measured(record: Json) -> list[tuple[str, Json]]:
 
 
 def _table(caption: str, header: list[str], rows: list[list[str]]) -> str:
-    return f"{caption}\n\n" + "".join(
-        f"| {' | '.join(row)} |\n" for row in [header, ["---"] * len(header), *rows]
-    )
+    """Leaves out the columns that are empty."""
+    columns = [(title, "---", *cells) for title, *cells in zip(header, *rows, strict=True) if any(cells)]
+    return f"{caption}\n\n" + "".join(f"| {' | '.join(row)} |\n" for row in zip(*columns, strict=True))
 
 
 def _conditions(record: Json) -> str:
