@@ -126,5 +126,5 @@ def test_the_report_replaces_only_its_sections(tmp_path, monkeypatch):
     assert text.endswith(tables.attention(record) + "<!-- end attention -->\nbelow\n")
     assert "| f1 | 2.00 | 9.00 | 3.00 | missing | 1.50× | 2.00× |" in text
     assert "| f1 | 0.500 | 0.250 | 1.00 | missing | 0.50× | 2.00× |" in text
-    assert "| l-4k | 2.00 |  | 2.00× |" in text
+    assert "| l-4k | 2.00 | 2.00× |" in text
     assert "fast 3.00 ms" in (tmp_path / "attention.svg").read_text(encoding="utf-8")

@@ -81,6 +81,9 @@ void take_scratch(const AttentionBackward& backward) {
   const BiasGradientSums bias_sums(backward);
   if (is_exact) {
     Tensor::empty(backward.out.shape(), DType::f32, Device::cuda);
+  } else if (is_deterministic(call) && why_not_cudnn(call, false).empty()) {
+    Tensor::empty(with_width(call.q.shape(), call.k.size(2)), call.q.dtype(),
+                  Device::cuda);  // the scores' gradient
   } else if (why_not_portable(call).empty()) {
     portable_scratch(backward);
   }

@@ -7,14 +7,14 @@
 
 namespace heed {
 namespace hopper {
-namespace {
+namespace relay {
 
-constexpr int kWidth = 64;
-constexpr int kQueries = 128;  // in a tile
-constexpr int kStep = 64;      // queries in registers at a time
-constexpr int kKeyWarps = 8, kQueryWarps = 4;
-constexpr int kTileFours = kQueries * kWidth / 4;  // float4s in a tile of dq
-constexpr int kBlockThreads = 4 * kGroupThreads;
+inline constexpr int kWidth = 64;
+inline constexpr int kQueries = 128;  // in a tile
+inline constexpr int kStep = 64;      // queries in registers at a time
+inline constexpr int kKeyWarps = 8, kQueryWarps = 4;
+inline constexpr int kTileFours = kQueries * kWidth / 4;  // float4s in a tile of dq
+inline constexpr int kBlockThreads = 4 * kGroupThreads;
 
 // How far the sum of a tile of dq has come.
 struct alignas(16) Baton {
@@ -406,11 +406,11 @@ void start_relay(const AttentionBackward& backward, const Problem& p, const Grad
         tasks.plan, x);
 }
 
-}  // namespace
+}  // namespace relay
 
 void relay_backward(const AttentionBackward& backward, const Problem& p, const Gradients& g) {
   const auto with_type = [&]<class T>(T) {
-    p.dropout ? start_relay<T, true>(backward, p, g) : start_relay<T, false>(backward, p, g);
+    p.dropout ? relay::start_relay<T, true>(backward, p, g) : relay::start_relay<T, false>(backward, p, g);
   };
   p.q.dtype == DType::f16 ? with_type(Float16{}) : with_type(BFloat16{});
 }

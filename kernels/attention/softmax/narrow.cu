@@ -253,6 +253,8 @@ bool is_narrow(const AttentionCall& call) {
   const auto is_short = [](const Tensor& x) {
     return x.size(2) >= 1 && x.size(2) <= kLongest && has_whole_rows(x);
   };
+  // A length may leave so few keys that a 16-bit output is too coarse for backward.
+  if (call.key_lengths && call.q.dtype() != DType::f32) return false;
   return (dim == 4 || dim == 8) && call.v.size(3) == dim && heads <= INT32_MAX / kLongest &&
          is_short(call.q) && is_short(call.k) && is_short(call.v) && !call.bias && !call.relative_bias &&
          !call.alibi_slopes && !call.mask;

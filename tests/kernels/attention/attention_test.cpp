@@ -244,6 +244,13 @@ TEST_P(Attention, ManyQueriesMayShareVeryFewKeys) {
   });
 }
 
+TEST_P(Attention, NarrowHeadsMayShareOneKey) {
+  Trial trial({2, 4, 1, 128, 40, 8, 8}, float_dtypes(device()).back(), device());
+  trial.call.key_lengths = integers({30, 1}, {2});
+  trial.set_dropout(0.1F);
+  EXPECT_TRUE(trial.is_right());
+}
+
 TEST_P(Attention, InvalidDocumentsDoNotHangAGpu) {
   if (device() == Device::cpu) GTEST_SKIP() << "the CPU refuses them";
   for (const bool deterministic : {false, true}) {
@@ -471,7 +478,6 @@ TEST_P(Attention, ADryRunCountsTheScratchOfSmallHeads) {
       Trial trial({2, 2, 2, 250, 250, dim, dim}, DType::f16, device());
       trial.call.deterministic = deterministic;
       if (attention_kernel(trial.call).name != tier) continue;
-      if (deterministic && dim > 64) continue;  // which Hopper's backward leaves to cuDNN
       const auto bytes = [&](Pool::Mode mode) {
         Pool pool(mode);
         const AllocatorScope scope(pool);

@@ -54,6 +54,15 @@ TEST_P(Training, LearnsAndFillsTheRunFolder) {
                                           "report.html", "summary.json"}));
 }
 
+// The pools never give memory back, so any that a later step took would show.
+TEST_P(Training, LaterStepsTakeNoMemory) {
+  const Sandbox box(device());
+  ASSERT_TRUE(ends_with(box.train({"train.steps=3"}), 0));
+  ASSERT_TRUE(ends_with(box.train({"train.steps=40", "run.dir=longer"}), 0));
+  EXPECT_EQ(box.read_json("longer/summary.json")["peak_memory_bytes"],
+            box.read_json("run/summary.json")["peak_memory_bytes"]);
+}
+
 TEST_P(Training, FullAndFlashAttentionAgree) {
   const Sandbox box(device());
   ASSERT_TRUE(ends_with(box.train({"model.attention=flash"}), 0));
