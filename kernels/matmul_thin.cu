@@ -1,6 +1,7 @@
 // Products in tf32 with one long side and two tiny ones, as a narrow model has them, would leave cuBLAS's
 // tiles almost empty. Here a warp takes a tile of 16 × 16 straight from memory, and shares nothing.
 #include "kernels/attention/gpu.h"
+#include "kernels/attention/tensor_core.cuh"
 #include "kernels/cuda.cuh"
 #include "kernels/matmul.h"
 #include "kernels/sum.h"
@@ -62,7 +63,7 @@ __device__ __forceinline__ void multiply_add(float (&sums)[4], float2 top, float
 // Quad q loads rows and columns 2q and 2q + 1, so that its lane l ends with columns 4l to 4l + 3 of those
 // rows. Each part of the depth goes to a matrix of its own in `out`.
 template <int kInFlight, class A, class B>
-__global__ void __launch_bounds__(32 * kWarps, kInFlight == 1 ? 12 : 5)
+__global__ void __launch_bounds__(32 * kWarps, kInFlight == 1 && kArch >= 80 ? 12 : 5)
     thin_product(float* out, A a, B b, const float* bias, int depth, int part_depth) {
   const unsigned across = (b.count + kSide - 1) / kSide, down = (a.count + kSide - 1) / kSide;
   const unsigned tile = blockIdx.x * kWarps + threadIdx.y, part = tile / across / down;
