@@ -193,32 +193,42 @@ std::vector<Labels> labels_of_files(const std::string& path, const std::vector<s
           " is an array, but picture files take their labels from lines of 'file,label'");
   std::vector<Cells> lines = read_lines(file);
   put_files_first(lines, names.at(0));
+  const auto keys_of = [](const fs::path& name) { return std::array{name, name.filename(), name.stem()}; };
+  std::vector<std::string> spelled;
+  spelled.reserve(names.size());
+  std::unordered_set<std::string> sought;  // All the ends of a path would take the square of its length.
+  size_t longest = 0;
+  for (const std::string& name : names) {
+    spelled.push_back(normalized(name));
+    longest = std::max(longest, spelled.back().size());
+    for (const fs::path& key : keys_of(spelled.back())) sought.insert(key);
+  }
   // A line answers to the path that it gives, and to each end of that: b/c.jpg and c.jpg for a/b/c.jpg.
   std::unordered_map<std::string, const Cells*> exact, by_end;
-  const auto enter = [](auto& index, const std::string& key, const Cells& line) {
+  const auto enter = [&](auto& index, const std::string& key, const Cells& line) {
+    if (!sought.contains(key)) return;
     const Cells*& entry = index.try_emplace(key, &line).first->second;
-    if (entry != nullptr && without_first(*entry) != without_first(line)) entry = nullptr;
+    if (entry != nullptr && !std::equal(entry->begin() + 1, entry->end(), line.begin() + 1, line.end()))
+      entry = nullptr;
   };
   for (const Cells& line : lines) {
     std::string key = normalized(line[0]);
     std::ranges::replace(key, '\\', '/');
     enter(exact, key, line);
-    for (size_t at = key.find('/'); at != std::string::npos; at = key.find('/', at + 1))
+    const size_t start = key.size() - std::min(key.size(), longest + 1);
+    for (size_t at = key.find('/', start); at != std::string::npos; at = key.find('/', at + 1))
       enter(by_end, key.substr(at + 1), line);
   }
   // But a line that gives one file's whole path is not for its namesakes in other folders.
   std::unordered_set<const Cells*> taken;
-  std::vector<std::string> spelled;
-  spelled.reserve(names.size());
-  for (const std::string& name : names) {
-    spelled.push_back(normalized(name));
+  for (const std::string& name : spelled) {
     for (const auto* index : {&exact, &by_end}) {
-      const auto found = index->find(spelled.back());
+      const auto found = index->find(name);
       if (found != index->end() && found->second != nullptr) taken.insert(found->second);
     }
   }
   const auto line_of = [&](const fs::path& name) {
-    for (const fs::path& key : {name, name.filename(), name.stem()}) {
+    for (const fs::path& key : keys_of(name)) {
       for (const auto* index : {&exact, &by_end}) {
         const auto found = index->find(key);
         if (found == index->end() || (key != name && taken.contains(found->second))) continue;

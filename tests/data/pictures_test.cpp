@@ -399,6 +399,14 @@ TEST_F(Albums, APictureDoesNotTakeTheLineOfItsNamesakeInAnotherFolder) {
   EXPECT_EQ(labelled(album("d")), (Names{"x/1.png:cat", "x/2.png:dog", "y/1.png:dog"}));
 }
 
+TEST_F(Albums, ALabelsFileMayHoldVeryDeepPaths) {
+  grey("d/a.png", 0);
+  grey("d/b.png", 0);
+  const std::string folders(1 << 20, '/');
+  options.labels.train = write("labels.csv", message(folders, "a.png,cat\n", folders, "b.png,dog"));
+  EXPECT_EQ(labelled(album("d")), (Names{"a.png:cat", "b.png:dog"}));
+}
+
 TEST_F(Albums, ANameIsFoundInAnySpellingAndAlikeClassesGetAWarning) {
   grey("d/e\u0301.png", 0);
   grey("d/\u00fc.png", 0);
