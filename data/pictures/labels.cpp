@@ -93,12 +93,14 @@ std::vector<Labels> labels_in(const std::string& path, const Cells& header, std:
   require(!picks || picked < header.size(), path, " has the columns ", header, ", and ", why_not,
           "; call the one with the labels 'label', or fill each with only 0 and 1");
 
+  Labels columns;
+  for (size_t column = 0; has_flags && column < width; ++column)
+    columns.push_back(classes.id_of(header.empty() ? std::to_string(column) : header[column]));
   std::vector<Labels> labels(lines.size());
   for (size_t row = 0; row < lines.size(); ++row) {
     for (size_t column = 0; column < lines[row].size(); ++column) {
       if (has_flags) {
-        const int32_t id = classes.id_of(header.empty() ? std::to_string(column) : header[column]);
-        if (lines[row][column] == "1") labels[row].push_back(id);
+        if (lines[row][column] == "1") labels[row].push_back(columns[column]);
       } else if (!picks || column == picked) {
         std::istringstream cell(lines[row][column]);
         for (std::string name; std::getline(cell, name, ';');) {

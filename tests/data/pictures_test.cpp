@@ -407,6 +407,14 @@ TEST_F(Albums, ALabelsFileMayHoldVeryDeepPaths) {
   EXPECT_EQ(labelled(album("d")), (Names{"a.png:cat", "b.png:dog"}));
 }
 
+TEST_F(Albums, ALongClassNameIsNotReadAgainForEachRow) {
+  constexpr int64_t kRows = 100'000;
+  std::string text = std::string(1 << 20, 'a') + ",b\n";
+  for (int64_t row = 0; row < kRows; ++row) text += "0,1\n";
+  ClassNames classes;
+  EXPECT_EQ(labels_of_rows(write("y.csv", text), kRows, classes).back(), Labels{1});
+}
+
 TEST_F(Albums, ANameIsFoundInAnySpellingAndAlikeClassesGetAWarning) {
   grey("d/e\u0301.png", 0);
   grey("d/\u00fc.png", 0);
