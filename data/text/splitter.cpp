@@ -61,6 +61,8 @@ void Splitter::split(std::string_view text, const TakeText& take) const {
       refuse("the tokenizer's pattern fails on this text: ", error_text(status));
     const PCRE2_SIZE* ends = pcre2_get_ovector_pointer(match.get());
     const size_t begin = status < 0 ? text.size() : ends[0], end = status < 0 ? text.size() : ends[1];
+    require(status < 0 || (done <= begin && begin < end),
+            "the tokenizer's pattern fails on this text: \\K moves the start of a match out of it");
     if (keeps_gaps_ && begin > done) take(text.substr(done, begin - done));
     if (end > begin) take(text.substr(begin, end - begin));
     done = end;

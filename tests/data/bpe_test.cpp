@@ -115,6 +115,11 @@ TEST(Bpe, RefusesWhatItDoesNotImplement) {
   }
 }
 
+TEST(Bpe, RefusesAMatchThatStartsOutsideItself) {
+  for (const char* pattern : {R"((?(DEFINE)(\\K))(?:(?<=(?1)a)|a))", R"((?(DEFINE)(\\K))a(?=a(?1)))"})
+    EXPECT_NE(refusal_of([&] { encoded("aaaa", with_split(pattern)); }).find("pattern"), std::string::npos);
+}
+
 class Tokenizing : public testing::Test {
  protected:
   Tokenizing() { setenv("HEED_CACHE", cache.path().c_str(), 1); }
