@@ -36,6 +36,18 @@ std::string translated(std::string_view expression) {
   return result;
 }
 
+// By default the interpreter may take 20 GB to backtrack.
+pcre2_match_context* limits() {
+  constexpr uint32_t kHeapKibibytes = 1 << 16;
+  static const auto context = [] {
+    std::shared_ptr<pcre2_match_context> made(pcre2_match_context_create(nullptr), pcre2_match_context_free);
+    if (!made) throw OutOfMemory("out of memory for a pattern");
+    pcre2_set_heap_limit(made.get(), kHeapKibibytes);
+    return made;
+  }();
+  return context.get();
+}
+
 }  // namespace
 
 Splitter::Splitter(const std::string& expression, bool keeps_gaps) : keeps_gaps_(keeps_gaps) {
@@ -56,7 +68,7 @@ void Splitter::split(std::string_view text, const TakeText& take) const {
   if (!match) throw OutOfMemory("out of memory for a pattern");
   for (size_t done = 0; done < text.size();) {
     const int status = pcre2_match(code_.get(), reinterpret_cast<PCRE2_SPTR>(text.data()), text.size(), done,
-                                   PCRE2_NO_UTF_CHECK | PCRE2_NOTEMPTY, match.get(), nullptr);
+                                   PCRE2_NO_UTF_CHECK | PCRE2_NOTEMPTY, match.get(), limits());
     if (status < PCRE2_ERROR_NOMATCH)
       refuse("the tokenizer's pattern fails on this text: ", error_text(status));
     const PCRE2_SIZE* ends = pcre2_get_ovector_pointer(match.get());

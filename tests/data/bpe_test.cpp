@@ -120,6 +120,12 @@ TEST(Bpe, RefusesAMatchThatStartsOutsideItself) {
     EXPECT_NE(refusal_of([&] { encoded("aaaa", with_split(pattern)); }).find("pattern"), std::string::npos);
 }
 
+TEST(Bpe, LimitsTheMemoryOfAMatch) {
+  const std::string file = with_split("(*NO_JIT)(a|b)*" + repeated("()", 1000));
+  EXPECT_NE(refusal_of([&] { encoded(std::string(10'000, 'a'), file); }).find("heap limit"),
+            std::string::npos);
+}
+
 class Tokenizing : public testing::Test {
  protected:
   Tokenizing() { setenv("HEED_CACHE", cache.path().c_str(), 1); }
