@@ -144,10 +144,12 @@ Row choose_header(std::span<const Row> above, size_t columns) {
     return 2 * distinct_cells(row) + (std::ranges::any_of(row.cells, names_a_time) ? 1 : 0);
   };
   Row header;
+  size_t best = 0;
   for (const Row& row : above) {
     const bool may_be_units = row.line == header.line + 1 && columns > 2;
     const bool fits = distinct_cells(row) <= 2 * columns || &row == &above.back();
-    if (fits && score(row) + (may_be_units ? 0 : 1) > score(header)) header = row;
+    if (fits && score(row) + (may_be_units ? 0 : 1) > best)
+      std::tie(header, best) = std::pair(row, score(row));
   }
   const bool is_title = distinct_cells(header) == 1 && (columns > 2 || header.cells[0].starts_with("sep="));
   return is_title ? Row{} : header;

@@ -184,6 +184,12 @@ TEST_F(Tables, HeadersRowNamesAndText) {
   EXPECT_EQ(seen(kClean, {.time = {"none"}, .columns = {"B"}}), "b[-20, 1300, 40.5] ");
 }
 
+TEST_F(Tables, ALongHeaderIsNotReadAgainForEachRemarkBelowIt) {
+  std::string text = std::string(1 << 20, 'a') + ",b,c\n";
+  for (int i = 0; i < 490; ++i) text += "remark\n";
+  EXPECT_EQ(read(text + "1,2,3\n4,5,6\n").columns.at(2).name, "c");
+}
+
 TEST_F(Tables, WhatOnlyALateRowSettles) {
   std::string text = "date;a;late;note\n";
   for (int minute = 0; minute < 1440; ++minute)
