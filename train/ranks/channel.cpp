@@ -241,7 +241,8 @@ void Channel::tick() {
     end_all(kFailed, message(ranks_text(absent), " of ", place_.size, " did not arrive at ", place_.host, ':',
                              place_.port, " within ", timeout_, " s (HEED_TIMEOUT)"));
   }
-  if (const std::string fault = probe_ ? probe_() : ""; !fault.empty())
+  if (const std::string fault = probe_ ? probe_() : "";
+      !fault.empty() && ++faulty_ticks_ > kSecondsToNameARank * kTicksInSecond)
     end_all(kFailed, name_of(place_.rank) + ": " + fault, true);
   if (place_.rank == 0 && !listener_) check_progress();
 }

@@ -17,6 +17,10 @@
 
 namespace heed {
 
+// A dying rank's NCCL sockets close before its channel does, by as long as its GPU takes to release. A
+// network's fault therefore waits this long, so that the rank can be named instead.
+inline constexpr int kSecondsToNameARank = 5;
+
 class Channel {
  public:
   using Combine = std::function<std::string(const std::vector<std::string>& by_rank)>;
@@ -78,6 +82,7 @@ class Channel {
   std::string timed_work_;
   int64_t progress_seen_ = 0;
   int64_t stalled_ticks_ = 0;
+  int64_t faulty_ticks_ = 0;
   bool is_over_ = false;
   std::jthread watcher_;  // last, so that it stops before the rest is destroyed
 };

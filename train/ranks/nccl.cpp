@@ -7,6 +7,7 @@
 
 #include <dlfcn.h>
 #include <nccl.h>
+#include <unistd.h>
 
 #include "core/stream.h"
 
@@ -38,6 +39,7 @@ std::string fault_text(ncclResult_t result) {
 }
 
 void check(ncclResult_t result) {
+  if (result == ncclRemoteError || result == ncclSystemError) sleep(kSecondsToNameARank);
   if (result != ncclSuccess) throw Error(fault_text(result));
 }
 

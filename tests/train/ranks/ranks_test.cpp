@@ -226,6 +226,15 @@ TEST_F(Launch, FaultsOnOneRankEndAll) {
   EXPECT_TRUE(ends_with(with_fault("drift 1 6"), 0, {"warning: the ranks' weights differ"}));
 }
 
+TEST_F(Launch, AKilledRankIsNamedEvenIfTheNetworkFailsFirst) {
+  Process leader = start(0, 2, kEndless);
+  Process survivor = start(1, 2, kEndless, {"DOUBLE_FAULT=link 1 6"});
+  box_.wait_for_step(leader, 4);
+  std::this_thread::sleep_for(std::chrono::seconds(1));
+  leader.signal(SIGKILL);
+  EXPECT_TRUE(ends_with(survivor.wait(), 1, {"rank 0 has gone"}));
+}
+
 // A busy machine can use up a short timeout before the fault that is meant to. So an attempt that a timeout
 // ended in the wrong way, and no other, is made again with more seconds.
 testing::AssertionResult given_time(const std::function<testing::AssertionResult(int seconds)>& attempt) {
