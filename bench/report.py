@@ -4,6 +4,7 @@ import argparse
 import json
 import re
 import sys
+import textwrap
 from pathlib import Path
 
 from bench import tables
@@ -41,9 +42,8 @@ def draw(record: Json, path: Path) -> None:
             if time := results.get(name, {}).get("ms"):
                 bars = axes.barh(row + shift, 100 * case["floor"]["ms"] / time, 0.38, color=colour)
                 axes.bar_label(bars, [f"{name} {tables.milliseconds(time)} ms"], padding=3, fontsize=8)
-    axes.set_yticks(
-        range(len(cases)), [f"{name}: {case['description']}" for name, case in cases.items()], fontsize=8
-    )
+    labels = [textwrap.fill(f"{name}: {case['description']}", 44) for name, case in cases.items()]
+    axes.set_yticks(range(len(cases)), labels, fontsize=8)
     axes.set(xlim=(0, 110), ylim=(len(cases) - 0.4, -0.6), xlabel="speed, in % of the hardware's limit")
     axes.spines[["top", "right"]].set_visible(False)
     work = "A training step" if record["benchmark"] == "step" else "Attention, forward + backward"
