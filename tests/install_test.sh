@@ -7,6 +7,7 @@ build=$(cd "${1:-$root/build}" && pwd)
 scratch=$(mktemp -d)
 trap 'rm -rf "$scratch"' EXIT
 cd "$scratch"
+command -v make >/dev/null || export CMAKE_GENERATOR=Ninja
 fail() { echo "$*" >&2 && exit 1; }
 quietly() { "$@" >log 2>&1 || { cat log >&2 && fail "failed: $*"; }; }
 

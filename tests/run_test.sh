@@ -7,6 +7,7 @@ project="$scratch/my project"
 mkdir -p "$project" "$scratch/bin"
 cp "$(dirname "$0")/../run" "$project"
 cd "$scratch"
+command -v make >/dev/null || export CMAKE_GENERATOR=Ninja
 
 tool() { printf '#!/bin/bash\n%s\n' "$2" >"$1" && chmod +x "$1"; }
 expect() { [[ $2 == "$3" ]] || { echo "$1: got '$2', expected '$3'" && exit 1; }; }
@@ -31,6 +32,11 @@ add_custom_command(OUTPUT linked DEPENDS ${PROJECT_SOURCE_DIR}/train COMMENT "Li
   COMMAND ${CMAKE_COMMAND} -E touch linked)
 add_custom_target(train DEPENDS linked)
 END
+
+mkdir bare
+for name in bash dirname env flock mkdir nproc readlink sed; do ln -s "$(command -v "$name")" bare; done
+PATH=$scratch/bare "$project/run" 2>err || true
+expect "a bare machine" "$(grep -o 'cmake.*ninja-build' err)" "cmake make ninja-build"
 
 "$project/run" 'a b' c >out 2>err &
 status=0 && wait $! || status=$?
