@@ -20,6 +20,8 @@ heed_tests(layers -O0)
 heed_tests(data -O0)
 heed_tests(train -O0 <nlohmann/json.hpp>)
 
+set_property(DIRECTORY APPEND PROPERTY TEST_INCLUDE_FILES ${CMAKE_CURRENT_SOURCE_DIR}/gpu_tests.cmake)
+
 if(TARGET heed)
   add_test(NAME python COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/python/run.sh WORKING_DIRECTORY ${PROJECT_SOURCE_DIR})
   set_tests_properties(python PROPERTIES SKIP_RETURN_CODE 77
