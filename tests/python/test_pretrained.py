@@ -212,6 +212,11 @@ TINY = {
         torch.float32,
         {"n_embd": 32, "n_layer": 2, "n_head": 4, "n_inner": 40, "n_positions": 64},
     ),
+    "unscaled": (
+        "gpt2",
+        torch.float32,
+        {"n_embd": 32, "n_layer": 2, "n_head": 4, "n_positions": 64, "scale_attn_weights": False},
+    ),
     "llama3": (
         "llama",
         torch.bfloat16,
@@ -253,8 +258,11 @@ def test_tiny_models(tmp_path, device, name):
     compare(Folder(tmp_path, device), folder, mixed_text(100), tokens=300, context=64, lr=3e-3)
 
 
-@pytest.mark.parametrize("kind", ["bytes", "chars"])
-def test_a_model_from_scratch_exports_with_its_tokenizer(tmp_path, kind):
+AS_QWEN2 = ["positions=rotary", "norm=rms", "activation=swiglu", "attention.window=4"]
+
+
+@pytest.mark.parametrize(("kind", "settings"), [("bytes", []), ("chars", []), ("chars", AS_QWEN2)])
+def test_a_model_from_scratch_exports_with_its_tokenizer(tmp_path, kind, settings):
     train, text = Folder(tmp_path), "She'd say  it's\n今天 👍." * 9
     (tmp_path / "text.txt").write_text(text, encoding="utf-8")
     train(
@@ -267,9 +275,11 @@ def test_a_model_from_scratch_exports_with_its_tokenizer(tmp_path, kind):
         "steps=9",
         "lr=0.1",
         "linear_bias=false",
+        *settings,
     )
     train("export", "run", "exported", device=False)
-    tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path / "exported")
+    loader = transformers.PreTrainedTokenizerFast if settings else transformers.AutoTokenizer
+    tokenizer = loader.from_pretrained(tmp_path / "exported")
     ids = tokenizer.encode(text)
     assert tokenizer.decode(ids) == text
     loss = json.loads(train("eval", "run", "path=text.txt"))["loss"]

@@ -52,9 +52,7 @@ void add_predict_options(CLI::App& app, Arguments& arguments) {
 
 void add_compare_options(CLI::App& app, Arguments& arguments) {
   add_gpu_options(app, arguments);
-  app.add_flag_callback(
-      "--overwrite", [&arguments] { arguments.passed_on.emplace_back("--overwrite"); },
-      "Start every run anew");
+  app.add_flag("--overwrite", arguments.overwrite, "Start every run anew");
 }
 
 struct Command {

@@ -31,25 +31,32 @@ fs::file_time_type last_change(const fs::path& file) {
   return fs::last_write_time(file, absent);
 }
 
+bool is_there(const fs::path& file) {
+  std::error_code unreachable;  // which the run reports
+  return fs::exists(file, unreachable);
+}
+
 // Trains, resumes, or only finds finished. The comparison's report follows the run's.
 int train_variant(const Arguments& arguments, Comparison& comparison, VariantResult& run) {
   std::vector<std::string> words = {fs::absolute(arguments.target)};
   words.insert(words.end(), run.variant.overrides.begin(), run.variant.overrides.end());
   words.insert(words.end(), arguments.passed_on.begin(), arguments.passed_on.end());
-  const fs::path folder = comparison.folder / run.variant.name;
+  const fs::path folder = comparison.folder_of(run), mark = folder / kOverwriteMark;
+  if (is_there(mark)) words.emplace_back("--overwrite");
   fs::file_time_type seen = last_change(folder / kReportFile);
   const Ending ending = run_in_child(words, [&] {
     const fs::file_time_type now = last_change(folder / kReportFile);
     if (now <= seen) return;
     seen = now;
     run.history.read(folder);
-    comparison.save_report();
+    comparison.save();
   });
 
+  if (ending.status == kRefused && is_there(mark)) fs::remove(mark);
   run.history = {};
   if (ending.status != kRefused) run.history.read(folder);  // which may else hold another run
-  if (ending.status == 0 && fs::exists(folder / "summary.json")) {
-    run.summary = stored_json(Contents::open(folder / "summary.json").bytes());
+  if (ending.status == 0 && fs::exists(folder / kSummaryFile)) {
+    run.summary = stored_json(Contents::open(folder / kSummaryFile).bytes());
   } else if (StopRequests::signal() == 0) {
     run.error = ending.error;
   }
@@ -73,18 +80,33 @@ int compare_command(const Arguments& arguments) {
     warn(message(variant.name, " is left out: ", variant.fault));
     status = kRefused;
   }
-  comparison.save_json();
-  for (size_t i = 0; i < comparison.runs.size() && StopRequests::signal() == 0; ++i) {
-    VariantResult& run = comparison.runs[i];
+  const auto has_finished = [&](const VariantResult* run) {
+    const fs::path folder = comparison.folder_of(*run);
+    return is_there(folder / kSummaryFile) && !is_there(folder / kOverwriteMark);
+  };
+  std::vector<VariantResult*> queue;
+  for (VariantResult& run : comparison.runs) {
     if (!run.error.empty()) continue;
-    note(message("Run ", i + 1, " of ", comparison.runs.size(), ": ", run.variant.name));
-    const int ended = train_variant(arguments, comparison, run);
+    queue.push_back(&run);
+    // A run is removed only when its successor is sure to start, which may be after an interruption.
+    if (arguments.overwrite && is_there(comparison.folder_of(run)) && holds_run(comparison.folder_of(run)))
+      OutputFile(comparison.folder_of(run) / kOverwriteMark).sync();
+  }
+
+  // Earlier results are replaced only when the finished runs are in again, and not by refusals alone.
+  std::ranges::stable_partition(queue, has_finished);
+  bool may_save = !fs::exists(plan.folder / kComparisonFile);
+  if (may_save) comparison.save();
+  for (size_t i = 0; i < queue.size() && StopRequests::signal() == 0; ++i) {
+    note(message("Run ", i + 1, " of ", queue.size(), ": ", queue[i]->variant.name));
+    const int ended = train_variant(arguments, comparison, *queue[i]);
     if (ended != 0) status = ended == kRefused && status != kFailed ? kRefused : kFailed;
-    comparison.save_json();
-    comparison.save_report();
+    may_save |= ended != kRefused;
+    if (may_save && (i + 1 == queue.size() || !has_finished(queue[i + 1]))) comparison.save();
   }
   if (StopRequests::signal() != 0) {
-    note("The same command resumes the comparison");
+    note(message("The same command", arguments.overwrite ? " without --overwrite" : "",
+                 " resumes the comparison"));
     return kSignalStatus + StopRequests::signal();
   }
 
@@ -92,7 +114,7 @@ int compare_command(const Arguments& arguments) {
   for (const VariantResult& run : comparison.runs) {
     if (!run.error.empty()) note(message("error: ", run.variant.name, " failed: ", run.error));
   }
-  note("Report: " + (plan.folder / kReportFile).string());
+  if (may_save) note("Report: " + (plan.folder / kReportFile).string());
   return status;
 }
 

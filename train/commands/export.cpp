@@ -31,6 +31,12 @@ Texts texts_of(const HubModel& model, const Vocabulary& vocabulary, const json& 
   for (const char* name : kPublishedFiles) {
     if (published.contains(name)) texts[name] = published[name];
   }
+  if (model.family == HubModel::Family::qwen2 &&
+      texts["tokenizer_config.json"].find("Qwen2Tokenizer") == std::string::npos) {
+    warn(
+        "the model is a Qwen2 to transformers, whose AutoTokenizer then splits text as Qwen does. Load the "
+        "tokenizer with PreTrainedTokenizerFast.from_pretrained");
+  }
   return texts;
 }
 
@@ -53,7 +59,7 @@ void write_folder(const fs::path& folder, const NamedTensors& weights, const Tex
 
 }  // namespace
 
-int export_command(const Arguments& arguments) {
+int export_command(const Arguments& arguments) try {
   const fs::path folder = arguments.input;
   require(!folder.empty() && arguments.overrides.empty(),
           "export takes a run and a folder, and no keys. Usage: train export RUN DIR");
@@ -76,6 +82,8 @@ int export_command(const Arguments& arguments) {
   note(message("Exported step ", checkpoint.state().step));
   std::cout << printable(folder.string()) << '\n';
   return 0;
+} catch (const json::exception& error) {
+  refuse("the checkpoint's assets do not describe a language task: ", error.what());
 }
 
 }  // namespace heed

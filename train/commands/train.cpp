@@ -107,8 +107,10 @@ int train_in(const Team& team, const Arguments& arguments) {
 
   const int signal = loop.train(arguments.stop_after);
   if (signal != 0 || !is_over(config.train, loop.state())) {
-    note(fmt::format("Stopped after step {}. The same command{} resumes the run", loop.state().step,
-                     signal != 0 ? "" : " without --stop-after"));
+    std::string without = arguments.overwrite ? " without --overwrite" : "";
+    if (signal == 0) without += arguments.overwrite ? " and --stop-after" : " without --stop-after";
+    note(
+        fmt::format("Stopped after step {}. The same command{} resumes the run", loop.state().step, without));
     team.leave();
     return signal != 0 ? kSignalStatus + signal : 0;
   }

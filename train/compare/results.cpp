@@ -88,7 +88,7 @@ TextTable Comparison::table() const {
   return rows;
 }
 
-void Comparison::save_json() const {
+void Comparison::save() const {
   Json list = Json::array();
   for (const VariantResult& run : runs) {
     Json entry = {{"value", run.variant.value}, {"dir", run.variant.name}, {"status", status_of(run)}};
@@ -97,7 +97,8 @@ void Comparison::save_json() const {
     if (run.summary.is_object()) entry.update(run.summary);
     list.push_back(entry);
   }
-  replace_file(folder / "compare.json", json_text(Json{{"key", key}, {"runs", list}}));
+  replace_file(folder / kComparisonFile, json_text(Json{{"key", key}, {"runs", list}}));
+  save_report();
 }
 
 void Comparison::save_report() const {
@@ -105,6 +106,17 @@ void Comparison::save_report() const {
     Lines all = {label};
     for (const VariantResult& run : runs)
       all.series.push_back((run.history.*split).series(run.variant.value, x, y));
+    return all;
+  };
+  // Untrained, every run has about the same loss. One that climbs far above it would flatten the others.
+  double untrained = INFINITY;
+  for (const VariantResult& run : runs) {
+    const Series series = run.history.train.series("", &LogPoint::step, &LogPoint::loss);
+    if (!series.y.empty()) untrained = std::min(untrained, std::abs(series.y[0]));
+  }
+  const auto losses = [&](const char* label, Curve History::*split, double LogPoint::*x) {
+    Lines all = lines(label, split, x, &LogPoint::loss);
+    all.runaway = 3 * untrained;
     return all;
   };
   Lines throughput = {"step"};
@@ -115,10 +127,10 @@ void Comparison::save_report() const {
   }
   const char* seconds = "seconds of training";
   const std::vector<Figure> curves = {
-      {"Validation loss by step", lines("step", &History::validation, &LogPoint::step, &LogPoint::loss)},
-      {"Validation loss by time", lines(seconds, &History::validation, &LogPoint::seconds, &LogPoint::loss)},
-      {"Training loss by step", lines("step", &History::train, &LogPoint::step, &LogPoint::loss)},
-      {"Training loss by time", lines(seconds, &History::train, &LogPoint::seconds, &LogPoint::loss)},
+      {"Validation loss by step", losses("step", &History::validation, &LogPoint::step)},
+      {"Validation loss by time", losses(seconds, &History::validation, &LogPoint::seconds)},
+      {"Training loss by step", losses("step", &History::train, &LogPoint::step)},
+      {"Training loss by time", losses(seconds, &History::train, &LogPoint::seconds)},
       {"Learning rate", lines("step", &History::train, &LogPoint::step, &LogPoint::lr)},
       {"Throughput, in examples a second", throughput}};
   try {

@@ -9,6 +9,8 @@
 
 namespace heed {
 
+inline constexpr const char* kComparisonFile = "compare.json";
+
 struct VariantResult {  // NOLINT(bugprone-exception-escape): a null JSON value cannot throw
   Variant variant;
   nlohmann::ordered_json summary;  // null unless it has finished
@@ -21,8 +23,11 @@ struct Comparison {
   std::filesystem::path folder;
   std::vector<VariantResult> runs;
 
+  std::filesystem::path folder_of(const VariantResult& run) const { return folder / run.variant.name; }
   TextTable table() const;  // a row for each value, over its seeds
-  void save_json() const;
+  void save() const;
+
+ private:
   void save_report() const;  // only warns if it fails
 };
 

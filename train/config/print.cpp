@@ -42,6 +42,17 @@ bool holds_paths(const Key& key, const Value& value) {
   return key.effect == Effect::data && (value.text.starts_with('/') || value.kind == Kind::list);
 }
 
+// As when a project's folder is moved: model.from is gone, and lies where it did as seen from the data.
+bool has_source_moved(const Config& before, const Config& after) {
+  const auto way_from_data = [](const Config& config) {
+    return std::filesystem::path(config.from)
+        .lexically_relative(config.data.paths.empty() ? "" : config.data.paths[0]);
+  };
+  std::error_code ignored;
+  return !way_from_data(before).empty() && way_from_data(before) == way_from_data(after) &&
+         !std::filesystem::exists(before.from, ignored);
+}
+
 }  // namespace
 
 std::string config_yaml(const Config& config) {
@@ -67,6 +78,7 @@ std::vector<ConfigDifference> run_differences(const Config& before, const Config
     if (key.effect == Effect::none || key.effect == Effect::length) continue;
     const Value was = key.write(), is = new_keys[i].write();
     if (holds_paths(key, was) && holds_paths(key, is)) continue;
+    if (key.name == "model.from" && has_source_moved(before, after)) continue;
     if (flow_yaml(was) != flow_yaml(is)) differences.push_back({key.name, flow_yaml(was), flow_yaml(is)});
   }
   return differences;

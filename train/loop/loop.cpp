@@ -16,6 +16,7 @@ namespace {
 using Json = nlohmann::ordered_json;
 
 constexpr int64_t kQueuedSteps = 2;
+constexpr int64_t kStepsForAMedian = 20;
 
 // The first example of a dataset alone.
 class FirstExample : public Dataset {
@@ -198,7 +199,10 @@ void Loop::save() {
   // One huge update leaves weights that are finite but useless, which only the next loss would show.
   if (state_.validated_step != state_.step) finite_evaluation(*probe_, "the loss after its update");
   if (validation_ == nullptr) state_.best_step = state_.step;
-  if (!step_times_.empty()) state_.step_ms = median(step_times_);
+  // The first steps after a resume are slow, so a few of them do not replace the median of many.
+  const int64_t timed = std::ssize(step_times_);
+  if (timed > 0 && timed >= std::min(kStepsForAMedian, state_.step - timed))
+    state_.step_ms = median(step_times_);
   state_.peak_memory_bytes = std::max(state_.peak_memory_bytes, engine_.peak_memory_bytes());
   engine_.gather_state();
   if (folder_ != nullptr) folder_->save({config_, task_, engine_, state_});
@@ -247,8 +251,8 @@ std::string Loop::finish() {
                      {"best_step", state_.best_step},
                      {"validation", state_.best_metrics},
                      {"test", test}});
-  if (folder_ != nullptr) folder_->finish(summary);
   if (report_) report_->finish(best_, test);
+  if (folder_ != nullptr) folder_->finish(summary);  // last, as no later command adds to a finished run
   return summary;
 }
 

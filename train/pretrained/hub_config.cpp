@@ -87,6 +87,12 @@ void read_gpt2(Fields& fields, HubModel& model) {
   options.activation = activation == "relu" ? ActivationKind::relu : ActivationKind::gelu;
   if (!fields.flag("scale_attn_weights", true)) options.attention[0].scale = 1;
   model.context = fields.count("n_positions", 1024);
+  // transformers takes these as second names of the above.
+  for (const auto& [key, value] : {std::pair("num_hidden_layers", options.layers),
+                                   {"hidden_size", options.width},
+                                   {"num_attention_heads", options.heads},
+                                   {"max_position_embeddings", model.context}})
+    fields.one_of(key, json::array({value}));
 }
 
 // Newer files keep all of it under rope_parameters.
@@ -99,7 +105,8 @@ RotaryOptions read_rotary(Fields& fields, const std::string& name) {
   const json kind = section.contains("rope_type") ? rope.one_of("rope_type", kinds) : old_kind;
   if (kind != "default") rotary.factor = rope.number("factor");
   if (kind == "llama3") {
-    const double context = rope.number("original_max_position_embeddings");
+    const char* key = "original_max_position_embeddings";
+    const double context = fields.number(key, rope.take(key));
     rotary.ramp_start = context / rope.number("high_freq_factor");
     rotary.ramp_end = context / rope.number("low_freq_factor");
   }
@@ -165,8 +172,7 @@ std::string oddity_of(const AttentionOptions& attention) {
   if (attention.kind != "flash" && attention.kind != "full" && !is_window)
     return "its kind, " + attention.kind + ",";
   if (attention.bias != BiasKind::none) return "its bias";
-  if (attention.memory > 0) return "its memory";
-  return attention.scale ? "its scale" : "";
+  return attention.memory > 0 ? "its memory" : "";
 }
 
 void write_gpt2(const HubModel& model, json& config) {
@@ -180,6 +186,7 @@ void write_gpt2(const HubModel& model, json& config) {
                  {"n_positions", model.context},
                  {"layer_norm_epsilon", options.norm_epsilon},
                  {"activation_function", options.activation == ActivationKind::relu ? "relu" : "gelu_new"},
+                 {"scale_attn_weights", !options.attention[0].scale},
                  {"embd_pdrop", options.dropout},
                  {"resid_pdrop", options.dropout},
                  {"attn_pdrop", options.attention[0].dropout}});
@@ -227,17 +234,16 @@ HubModel read_hub_config(const json& config, const std::string& name) {
   const json type = fields.take("model_type");
   if (type != "gpt2" && type != "llama" && type != "qwen2")
     fields.refuse_value("model_type", type, "gpt2, llama or qwen2");
-  HubModel model = {.family = type == "gpt2"    ? Family::gpt2
-                              : type == "llama" ? Family::llama
-                                                : Family::qwen2,
-                    .vocabulary = fields.count("vocab_size")};
+  HubModel model;
+  model.family = type == "gpt2" ? Family::gpt2 : type == "llama" ? Family::llama : Family::qwen2;
+  model.vocabulary = fields.count("vocab_size");
   model.options.tie_embeddings = fields.flag("tie_word_embeddings", model.family == Family::gpt2);
   model.family == Family::gpt2 ? read_gpt2(fields, model) : read_llama(fields, name, model);
   fields.one_of("is_causal", json::array({true}));
   // These leave the result as it is, or are a choice of the training, which model.dropout makes.
   for (const char* key : {"attn_pdrop", "attention_dropout", "reorder_and_upcast_attn", "output_attentions",
                           "summary_activation", "attn_implementation", "_attn_implementation",
-                          "_attn_implementation_autoset"}) {
+                          "_attn_implementation_autoset", "_flash_attn_2_enabled"}) {
     fields.take(key);
   }
   // Files hold all sorts of notes and settings of other programs. One that is named so is about the
@@ -260,6 +266,8 @@ HubModel counterpart_of(const TransformerOptions& options, int64_t vocabulary, i
     const AttentionOptions& attention = attention_of(options, i);
     const std::string layer = message("in layer ", i, " (blocks.", i, ".attention), ");
     need(oddity_of(attention).empty(), layer, oddity_of(attention));
+    const bool is_unscaled_gpt2 = is_gpt2 && options.attention[0].scale == 1;
+    need(is_unscaled_gpt2 ? attention.scale == 1 : !attention.scale, layer, "its scale");
     if (attention.window.empty()) continue;
     need(fits_qwen, layer, "a window without Qwen2's rotary positions and linear_bias false");
     need(window.empty() || window == attention.window, layer, "a second size of window");

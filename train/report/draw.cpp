@@ -19,6 +19,7 @@ constexpr int64_t kMostNumberedCells = 16;  // on a side, like the next two
 constexpr int64_t kMostShadedCells = 128;
 constexpr int64_t kLongestSide = 768;
 constexpr size_t kLongestName = 120;
+constexpr size_t kMostListedCells = 10;
 constexpr int kColours = 8;
 
 // Maps values to pixels.
@@ -83,7 +84,8 @@ std::string path_of(const Series& series, const Axis& x, const Axis& y) {
   std::string path;
   for (size_t i = 0; i < series.y.size(); ++i) {
     if (!std::isfinite(series.y[i])) continue;
-    const std::string point = fmt::format("{:.1f},{:.1f} ", x.at(series.x[i]), y.at(series.y[i]));
+    const std::string point =
+        fmt::format("{:.1f},{:.1f} ", x.at(series.x[i]), y.at(std::min(series.y[i], y.high)));
     path += i > 0 && std::isfinite(series.y[i - 1]) ? point : message('M', point, point);
   }
   return path;
@@ -101,8 +103,9 @@ std::string base64(std::string_view bytes) {
   return text;
 }
 
-std::string image(const Picture& picture) {
-  return fmt::format(R"(<img alt="" src="data:image/png;base64,{}">)", base64(encode_png(picture)));
+std::string image(const Picture& picture, std::string_view style = "") {
+  return fmt::format(R"(<img alt="" class="{}" src="data:image/png;base64,{}">)", style,
+                     base64(encode_png(picture)));
 }
 
 // A value's strength, from 0 to 1. The root keeps small values in sight beside a large one.
@@ -141,7 +144,26 @@ std::string shaded_cells(const Matrix& matrix, double largest) {
         picture.pixels[4 * (i / matrix.columns / side * picture.width + i % matrix.columns / side) + 3];
     opacity = std::max(opacity, static_cast<uint8_t>(255 * shade(matrix.values[i], largest)));
   }
-  return image(picture);
+  return image(picture, "framed");
+}
+
+std::string largest_off_diagonal(const Matrix& matrix) {
+  std::vector<int64_t> cells;
+  for (int64_t i = 0; i < std::ssize(matrix.values); ++i) {
+    if (i / matrix.columns != i % matrix.columns && matrix.values[i] > 0) cells.push_back(i);
+  }
+  std::ranges::stable_sort(cells, std::greater(), [&](int64_t i) { return matrix.values[i]; });
+  cells.resize(std::min(cells.size(), kMostListedCells));
+  std::string html;
+  for (const int64_t i : cells) {
+    html += fmt::format("<tr><td>{}<td>{}<td>{:.7g}",
+                        html_text(matrix.names.at(i / matrix.columns), kLongestName),
+                        html_text(matrix.names.at(i % matrix.columns), kLongestName), matrix.values[i]);
+  }
+  return cells.empty()
+             ? ""
+             : fmt::format("<table><tr><th>{}<th>{}<th>{}</table>", html_text(matrix.y_label, kLongestName),
+                           html_text(matrix.x_label, kLongestName), html);
 }
 
 }  // namespace
@@ -165,15 +187,20 @@ std::string draw(const std::string& text) { return "<pre>\n" + html_text(text) +
 std::string draw(const Lines& lines) {
   Axis x = {.first_pixel = 58, .last_pixel = 444}, y = {.first_pixel = 204, .last_pixel = 10};
   std::vector<Series> all;
+  double top = -INFINITY;  // of the series that do not run away
   for (const Series& series : lines.series) {
     const Series& thin = all.emplace_back(
         thinned(series, std::min(kMostPoints, ceil_div(kMostChartPoints, std::ssize(lines.series)))));
+    double own_top = -INFINITY;
     for (size_t i = 0; i < thin.y.size(); ++i) {
       if (!std::isfinite(thin.y[i])) continue;
       x.include(thin.x[i]);
       y.include(thin.y[i]);
+      own_top = std::max(own_top, thin.y[i]);
     }
+    if (own_top <= lines.runaway) top = std::max(top, own_top);
   }
+  if (std::isfinite(top)) y.high = top;
   x.widen();
   y.widen();
 
@@ -214,9 +241,10 @@ std::string draw(const Matrix& matrix) {
     largest = std::isfinite(value) ? std::max(largest, value) : largest;
   const bool is_numbered =
       !matrix.names.empty() && std::max(matrix.rows, matrix.columns) <= kMostNumberedCells;
-  return fmt::format("{}<p>↓ {}, → {}</p>",
+  return fmt::format("{}<p>↓ {}, → {}</p>{}",
                      is_numbered ? numbered_cells(matrix, largest) : shaded_cells(matrix, largest),
-                     html_text(matrix.y_label, kLongestName), html_text(matrix.x_label, kLongestName));
+                     html_text(matrix.y_label, kLongestName), html_text(matrix.x_label, kLongestName),
+                     is_numbered || matrix.names.empty() ? "" : largest_off_diagonal(matrix));
 }
 
 std::string draw(const Picture& picture) {

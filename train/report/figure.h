@@ -1,6 +1,7 @@
 // What a task can show in report.html. All text is taken as plain text, so it may come from a user's files.
 #pragma once
 
+#include <cmath>
 #include <cstdint>
 #include <string>
 #include <variant>
@@ -19,9 +20,11 @@ struct Series {
 struct Lines {
   std::string x_label;
   std::vector<Series> series;
+  double runaway = INFINITY;  // a series that passes it is cut off where the others end
 };
 
-// Cells shaded from 0 to the largest value. A small one with names also shows its numbers.
+// Cells shaded from 0 to the largest value. With names, a small one also shows its numbers, and a large
+// one lists the largest of those off its diagonal.
 struct Matrix {
   int64_t rows = 0, columns = 0;
   std::vector<double> values;      // by rows

@@ -24,7 +24,7 @@ figure { margin: 0; grid-column: span 2; overflow-x: auto; } figcaption { font-w
 figure.narrow { grid-column: span 1; } figure.wide { grid-column: 1 / -1; } div { overflow-x: auto; }
 pre { margin: 0; padding: 10px; border: 1px solid var(--rule); white-space: pre-wrap; font-size: 12px; }
 img { width: 100%; max-height: 80vh; object-fit: contain; image-rendering: pixelated; }
-.narrow img { outline: 1px solid var(--rule); outline-offset: -1px; }
+.framed { outline: 1px solid var(--rule); outline-offset: -1px; }
 table { border-collapse: collapse; font-variant-numeric: tabular-nums; overflow-wrap: normal; }
 th, td { padding: 4px 10px; text-align: right; border-bottom: 1px solid var(--rule); }
 th { color: var(--faint); font-weight: 400; } div tr > :first-child { text-align: left; padding-left: 0; }

@@ -171,7 +171,13 @@ OverriddenConfig Checkpoint::config(const std::vector<std::string>& overrides) c
 }
 
 TrainingState Checkpoint::state() const try {
-  return TrainingState::from_text(files_.at(kState).bytes());
+  TrainingState state = TrainingState::from_text(files_.at(kState).bytes());
+  const auto is_past = [&](int64_t steps) { return steps >= 0 && steps <= state.step; };
+  if (state.step > state.steps || !is_past(state.validated_step) || !is_past(state.best_step) ||
+      !is_past(state.stale_validations) ||
+      (state.validated_step > 0 && !state.best_metrics.at("loss").is_number()))
+    damaged(folder_ / kState, "is not valid");
+  return state;
 } catch (const Json::exception&) {
   damaged(folder_ / kState, "is not valid");
 }

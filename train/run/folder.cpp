@@ -16,7 +16,6 @@ namespace fs = std::filesystem;
 constexpr const char* kLock = ".heed-lock";  // the first file made, so it also marks a folder as heed's
 constexpr const char* kConfig = "config.yaml";
 constexpr const char* kMetrics = "metrics.jsonl";
-constexpr const char* kSummary = "summary.json";
 constexpr const char* kBest = "best";
 constexpr const char* kLast = "last";
 
@@ -36,7 +35,8 @@ bool is_as_good_as_empty(const fs::path& folder) {
   });
 }
 
-std::string advice_for_another_folder(const fs::path& taken) {
+std::string advice_for_another_folder(const fs::path& folder) {
+  const fs::path taken = fs::exists(folder.parent_path() / kComparisonMark) ? folder.parent_path() : folder;
   int number = 2;
   while (fs::exists(message(taken.string(), "-", number))) ++number;
   return message("Set run.dir to another folder, such as ", taken.string(), "-", number);
@@ -73,7 +73,7 @@ std::optional<Checkpoint> RunFolder::newest_whole_checkpoint() const {
     fault = damage.what();
   }
   const bool had_checkpoint = fs::exists(last) || fs::exists(older_of(last)) || fs::exists(path_ / kBest) ||
-                              fs::exists(path_ / kSummary);
+                              fs::exists(path_ / kSummaryFile);
   if (!had_checkpoint) return std::nullopt;
   try {
     Checkpoint older(older_of(last), Purpose::training);
@@ -116,8 +116,8 @@ std::optional<Checkpoint> RunFolder::best(const TrainingState& state) const {
 }
 
 std::optional<std::string> RunFolder::summary() const {
-  if (!fs::exists(path_ / kSummary)) return std::nullopt;
-  const auto summary = stored_json(Contents::open(path_ / kSummary).bytes());
+  if (!fs::exists(path_ / kSummaryFile)) return std::nullopt;
+  const auto summary = stored_json(Contents::open(path_ / kSummaryFile).bytes());
   return summary.is_object() ? std::optional(json_text(summary)) : std::nullopt;
 }
 
@@ -127,7 +127,7 @@ void RunFolder::clear() {
   const fs::path last = path_ / kLast;
   const fs::path best = path_ / kBest;
   for (const fs::path& path :
-       {path_ / kSummary, draft_of(best), older_of(best), best, draft_of(last), older_of(last)}) {
+       {path_ / kSummaryFile, draft_of(best), older_of(best), best, draft_of(last), older_of(last)}) {
     fs::remove_all(path);
   }
   if (fs::exists(last)) fs::rename(last, draft_of(last));
@@ -135,6 +135,7 @@ void RunFolder::clear() {
   fs::remove(path_ / kReportFile);
   fs::remove(path_ / kMetrics);
   fs::remove(path_ / kConfig);
+  fs::remove(path_ / kOverwriteMark);
 }
 
 void RunFolder::begin(const Config& config, const std::optional<Checkpoint>& resumed) {
@@ -147,7 +148,7 @@ void RunFolder::begin(const Config& config, const std::optional<Checkpoint>& res
     if (fs::exists(path_ / kConfig))
       refuse_to_resume(message("another process has just used ", path_.string()));
   }
-  fs::remove(path_ / kSummary);
+  fs::remove(path_ / kSummaryFile);
   if (resumed && resumed->folder() != path_ / kLast) {
     fs::remove_all(path_ / kLast);
     fs::rename(resumed->folder(), path_ / kLast);
@@ -175,7 +176,7 @@ void RunFolder::finish(const std::string& summary) {
     fs::remove_all(draft_of(path_ / name));
     fs::remove_all(older_of(path_ / name));
   }
-  replace_file(path_ / kSummary, summary);
+  replace_file(path_ / kSummaryFile, summary);
 }
 
 Checkpoint open_trained(const fs::path& run) {

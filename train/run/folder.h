@@ -8,6 +8,10 @@
 
 namespace heed {
 
+inline constexpr const char* kSummaryFile = "summary.json";
+// A file in a run that `compare --overwrite` has yet to start anew. It goes when the run is removed.
+inline constexpr const char* kOverwriteMark = ".heed-overwrite";
+
 class RunFolder {
  public:
   // Locks a folder that holds a run, and refuses one that holds anything else. Creates nothing yet.
@@ -43,7 +47,7 @@ class RunFolder {
 
 bool holds_run(const std::filesystem::path& folder);
 bool is_as_good_as_empty(const std::filesystem::path& folder);
-std::string advice_for_another_folder(const std::filesystem::path& taken);
+std::string advice_for_another_folder(const std::filesystem::path& folder);
 
 // What a user means by RUN: the best checkpoint of a run folder, or the checkpoint that is named.
 Checkpoint open_trained(const std::filesystem::path& run);

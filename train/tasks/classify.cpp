@@ -24,11 +24,12 @@ class ClassifyTask : public PictureTask {
             " is above model.patch ", patch, ", which would leave pixels out; lower it");
     const bool has_several =
         std::ranges::any_of(album().items.train, [](const Item& item) { return item.labels.size() > 1; });
+    const bool multi_label = request.assets != nullptr ? request.assets->at("multi_label").get<bool>()
+                                                       : options().multi_label.value_or(has_several);
     model_ = {.patching = {format().size, patch, stride, format().channels},
               .classes = std::ssize(format().classes),
               .stages = options().stages,
-              .multi_label = request.assets != nullptr ? request.assets->at("multi_label").get<bool>()
-                                                       : options().multi_label.value_or(has_several),
+              .multi_label = multi_label,
               .label_smoothing = options().label_smoothing};
     for (const Split split : kSplits) {
       for (const Item& item : album().items[split]) {

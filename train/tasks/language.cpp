@@ -210,6 +210,9 @@ class LanguageTask : public Task {
     if (source.assets.contains("tokenizer") && source.config.data.tokenizer == config_.data.tokenizer) {
       options.trained = stored_vocabulary(source.assets, config_.data.tokenizer);
       published_ = source.assets.value("published", ordered_json());
+    } else if (source.assets.value("tokenizer", "ids") != "ids" && config_.data.tokenizer.starts_with('/') &&
+               source.assets.value("tokenizer_file", "") != Contents::open(config_.data.tokenizer).bytes()) {
+      warn("data.tokenizer is not the one that model.from learned with; leave the key out to keep that one");
     }
     const TransformerOptions &ours = config_.model, &theirs = source.config.model;
     if (ours.positions != theirs.positions) return;

@@ -27,11 +27,11 @@ ExampleFormat stored_format(const ordered_json& assets, bool has_classes) {
 AlbumOptions album_options(const Config& config, const TaskRequest& request, bool has_classes) {
   const DataConfig& data = config.data;
   const PictureOptions& own = picture_options(config);
+  const ExampleFormat format = request.assets != nullptr ? stored_format(*request.assets, has_classes)
+                                                         : ExampleFormat{own.size, own.channels.value_or(0)};
   AlbumOptions options = {.paths = {.train = data.paths},
                           .output = config.run.dir,
-                          .format = request.assets != nullptr
-                                        ? stored_format(*request.assets, has_classes)
-                                        : ExampleFormat{own.size, own.channels.value_or(0)},
+                          .format = format,
                           .is_trained = request.assets != nullptr,
                           .has_classes = has_classes};
   for (const Split split : kSplits) options.labels[split] = own.labels[split].value_or("");

@@ -62,7 +62,9 @@ TEST_P(Compare, GivesEachValueTheRunThatItWouldGetAlone) {
   const auto files = box.files();
   EXPECT_EQ(box.run(command).out, outcome.out);
   EXPECT_TRUE(box.files() == files);
-  EXPECT_TRUE(ends_with(box.run(command + Words{"run.seed=3"}), 2, {"holds another run"}));
+  EXPECT_TRUE(ends_with(box.run(command + Words{"run.seed=3"}), 2, {"holds another run", "/run-2"}));
+  EXPECT_TRUE(ends_with(box.run(command + Words{"data.path=absent.txt", "--overwrite"}), 2, {"absent.txt"}));
+  EXPECT_TRUE(box.files() == files);
   EXPECT_TRUE(ends_with(box.run(command + Words{"run.seed=3", "--overwrite"}), 0));
 }
 
@@ -115,6 +117,31 @@ TEST(Comparison, ResumesAfterASignalAndAfterAKill) {
   ASSERT_TRUE(ends_with(box.run(command), 0, {"has finished", "Resuming"}));
   ASSERT_TRUE(ends_with(box.train(settings + Words{"run.dir=alone"}), 0));
   EXPECT_TRUE(box.are_identical("run/heads_2", "alone"));
+}
+
+TEST(Comparison, AnInterruptionLosesNoFinishedRunAndMixesInNoOverwrittenOne) {
+  const Sandbox box;
+  const auto interrupt = [&](const Words& arguments, const std::string& run) {
+    Process process = box.start(compare(arguments));
+    while (process.is_running() && !holds(box.read(run + "/report.html"), "of 1000000")) {
+      std::this_thread::sleep_for(std::chrono::milliseconds(1));
+    }
+    process.signal(SIGINT);
+    return process.wait();
+  };
+  ASSERT_TRUE(ends_with(box.run(compare({"steps=4,8"})), 0));
+  EXPECT_TRUE(ends_with(interrupt({"steps=1000000,4,8"}, "run/steps_1000000"), 128 + SIGINT));
+  EXPECT_EQ(members(box, "status"), (Words{"unfinished", "finished", "finished"}));
+
+  ASSERT_TRUE(ends_with(box.run(compare({"heads=1,2"})), 0));
+  EXPECT_TRUE(ends_with(interrupt({"heads=1,2", "lr=0.002", "steps=1000000", "--overwrite"}, "run/heads_1"),
+                        128 + SIGINT, {"without --overwrite resumes the comparison"}));
+  EXPECT_EQ(members(box, "status"), (Words{"unfinished", "unfinished"}));
+  const int64_t steps = box.saved_step("run/heads_1/last") + 2;
+  EXPECT_TRUE(
+      ends_with(box.run(compare({"heads=1,2", "lr=0.002", message("steps=", steps)})), 0, {"Resuming"}));
+  EXPECT_TRUE(holds(box.read("run/heads_2/config.yaml"), "lr: 0.002"));
+  EXPECT_FALSE(box.has("run/heads_2/.heed-overwrite"));
 }
 
 TEST(Comparison, RefusesWhatItCannotMeanAndChangesNothing) {

@@ -88,11 +88,12 @@ TEST_P(Pictures, AStoredFormatThatContradictsItselfIsRefused) {
   ASSERT_TRUE(ends_with(box.run({"p.yaml", "steps=1"}), 0));
   const json assets = box.read_json("run/best/assets.json");
   for (const char* change : {R"({"size": []})", R"({"size": [8]})", R"({"size": [8, 0]})",
-                             R"({"channels": 0})", R"({"classes": []})"}) {
+                             R"({"channels": 0})", R"({"classes": []})", R"({"multi_label": 7})"}) {
     json changed = assets;
     changed.update(json::parse(change));
     box.forge("run/best", "assets.json", changed.dump());
-    EXPECT_TRUE(ends_with(box.run({"predict", "run", "photos"}), 2, {"damaged"})) << change;
+    EXPECT_TRUE(ends_with(box.run({"predict", "run", "photos"}), 2, {"the checkpoint"})) << change;
+    EXPECT_TRUE(ends_with(box.run({"eval", "run"}), 2, {"the checkpoint"})) << change;
   }
 }
 

@@ -67,6 +67,29 @@ TEST(ModelFrom, ARunOutlivesItsSource) {
   EXPECT_TRUE(ends_with(box.run({"export", run, "second"}), 2, {"not an empty folder"}));
 }
 
+TEST(ModelFrom, MayMoveWithTheDataButNotBeSwapped) {
+  const Exported box({});
+  ASSERT_TRUE(ends_with(box.run({"from.yaml", "--stop-after", "1"}), 0));
+  box.write("moved/corpus.txt", box.read("corpus.txt"));
+  fs::copy(box.path() / "model", box.path() / "moved/model");
+  const Words moved = {"from.yaml", "from=moved/model", "path=moved/corpus.txt"};
+  EXPECT_TRUE(ends_with(box.run(moved), 2, {"model.from was"}));
+  fs::remove_all(box.path() / "model");
+  EXPECT_TRUE(ends_with(box.run({"from.yaml", "from=moved/model"}), 2, {"model.from was"}));
+  EXPECT_TRUE(ends_with(box.run(moved), 0, {"Resuming after step 1"}));
+}
+
+TEST(ModelFrom, WarnsOfAnotherTokenizer) {
+  const Exported box({});
+  json tokenizer = box.read_json("model/tokenizer.json");
+  std::swap(tokenizer["model"]["vocab"]["a"], tokenizer["model"]["vocab"]["e"]);
+  box.write("other.json", tokenizer.dump());
+  box.write("same.json", box.read("model/tokenizer.json"));
+  EXPECT_TRUE(ends_with(box.run({"check", "from.yaml", "tokenizer=./other.json"}), 0, {"not the one that"}));
+  const Outcome same = box.run({"check", "from.yaml", "tokenizer=./same.json"});
+  EXPECT_TRUE(same.status == 0 && same.err.find("warning") == std::string::npos) << same.err;
+}
+
 TEST(ModelFrom, KeepsWhatFitsAndNamesTheRest) {
   const Exported box({});
   const auto checked = [&](const Words& settings) { return box.run(Words{"check", "from.yaml"} + settings); };
@@ -86,6 +109,16 @@ TEST(ModelFrom, KeepsWhatFitsAndNamesTheRest) {
   EXPECT_TRUE(
       ends_with(box.run({"export", "tuned", "out"}), 2, {"blocks.0.attention", "bias", "no counterpart"}));
   EXPECT_FALSE(box.has("out"));
+}
+
+TEST(Export, AsQwen2SaysHowToLoadAnotherTokenizer) {
+  const Exported box(kLlama + Words{"attention.window=3"});
+  EXPECT_TRUE(ends_with(box.run({"export", "run", "out"}), 0, {"PreTrainedTokenizerFast"}));
+  box.write("model/tokenizer_config.json", R"({"tokenizer_class": "Qwen2Tokenizer"})");
+  ASSERT_TRUE(ends_with(box.run({"from.yaml"}), 0));
+  EXPECT_EQ(box.run({"export", "tuned", "again"}).err, "Exported step 2\n");
+  box.forge("run/best", "assets.json", R"({"tokenizer": 1})");
+  EXPECT_TRUE(ends_with(box.run({"export", "run", "never"}), 2, {"checkpoint's assets"}));
 }
 
 TEST(Export, ThatFillsTheDiskCanBeRunAgain) {
@@ -108,7 +141,9 @@ TEST(ModelFrom, RefusesWhatItWouldGetWrong) {
       {R"({"quantization_config": {"bits": 4}})", "quantization_config"},
       {R"({"num_attention_heads": 0})", "num_attention_heads"},
       {R"({"hidden_size": null})", "hidden_size is missing"},
+      {R"({"vocab_size": null})", "vocab_size is missing"},
       {R"({"vocab_size": 200})", "room for 200"},
+      {R"({"model_type": "gpt2", "n_layer": 1, "n_embd": 16, "n_head": 2})", "num_hidden_layers is 2"},
       {R"({"intermediate_size": 7})", "gate_proj.weight"},
       {R"({"num_hidden_layers": 1})", "no place for"},
       {R"({"tie_word_embeddings": false})", "lack lm_head.weight"},

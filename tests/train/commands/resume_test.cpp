@@ -182,6 +182,19 @@ TEST(Damage, ByJsonThatNestsTooDeepIsNamed) {
   }
 }
 
+TEST(Damage, ByAStateThatCannotBeIsNamed) {
+  const Sandbox box;
+  ASSERT_TRUE(ends_with(box.train(stop_after(10)), 0));
+  const json state = box.read_json("run/last/state.json");
+  for (const char* change : {R"({"step": -1})", R"({"step": 9223372036854775808})", R"({"best_step": 11})",
+                             R"({"validated_step": -6})", R"({"best_metrics": {"loss": "low"}})"}) {
+    json changed = state;
+    changed.update(json::parse(change));
+    box.forge("run/last", "state.json", changed.dump());
+    expect_refused(box, {}, {"state.json is not valid"});
+  }
+}
+
 TEST(Damage, ANewerFormatIsRefused) {
   const Sandbox box;
   ASSERT_TRUE(ends_with(box.train(stop_after(10)), 0));
@@ -190,6 +203,22 @@ TEST(Damage, ANewerFormatIsRefused) {
   manifest["format"] = 2;
   box.write("run/last/checkpoint.json", manifest.dump());
   expect_refused(box, {}, {"format 2", "newer heed"});
+}
+
+TEST(StoppedRun, NamesTheFlagsToDropAndKeepsItsSpeedThroughALateResume) {
+  const Sandbox box;
+  EXPECT_TRUE(ends_with(box.train(stop_after(19) + Words{"--overwrite"}), 0,
+                        {"without --overwrite and --stop-after resumes"}));
+  const json step_ms = box.read_json("run/last/state.json")["step_ms"];
+  EXPECT_EQ(box.result({"tiny.yaml"})["step_ms"], step_ms);
+}
+
+TEST(FinishedRun, HasItsWholeReportBeforeItsSummary) {
+  const Sandbox box;
+  ASSERT_TRUE(ends_with(box.train(stop_after(2)), 0));
+  box.write("run/summary.json.new/obstacle", "");
+  EXPECT_TRUE(ends_with(box.train(), 1, {"summary.json"}));
+  EXPECT_NE(box.read("run/report.html").find("its best step"), std::string::npos);
 }
 
 TEST(FinishedRun, PrintsItsSummaryOrGoesOnWithMoreSteps) {

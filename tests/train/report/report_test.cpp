@@ -49,6 +49,23 @@ TEST(Draw, AnyCurveStaysInsideItsChart) {
             1);
 }
 
+TEST(Draw, ARunawayCurveIsCutOffWhereTheOthersEnd) {
+  const Series tame = {"", {0, 1}, {4, 2}}, wild = {"", {0, 1}, {3, 1e6}};
+  const std::string svg = draw(Lines{"", {tame, wild}, 12});
+  EXPECT_EQ(count(svg, "M58.0,10.0 58.0,10.0 444.0,204.0 "), 1) << svg;
+  EXPECT_EQ(count(svg, "M58.0,107.0 58.0,107.0 444.0,10.0 "), 1) << svg;
+  EXPECT_EQ(draw(Lines{"", {wild}, 12}), draw(Lines{"", {wild}}));
+}
+
+TEST(Draw, ALargeMatrixNamesItsLargestCellsOffTheDiagonal) {
+  Matrix matrix = {20, 20, std::vector<double>(400), "predicted", "true"};
+  for (int i = 0; i < 20; ++i) matrix.names.push_back(message('<', i));
+  matrix.values[0] = 99;
+  matrix.values[1] = 2;
+  matrix.values[19 * 20 + 3] = 7;
+  EXPECT_TRUE(draw(matrix).ends_with("<th><tr><td>&lt;19<td>&lt;3<td>7<tr><td>&lt;0<td>&lt;1<td>2</table>"));
+}
+
 TEST(Draw, SizeIsBounded) {
   std::mt19937 generator(4);
   Series series;
