@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 #include <cstdlib>
+#include <fstream>
 
 #include "core/error.h"
 #include "core/portable.h"
@@ -88,11 +89,14 @@ std::string process_environment(const char* name) {
   return value != nullptr ? value : "";
 }
 
-Placement find_placement(const Environment& environment) {
+bool process_has_terminal() { return std::ifstream("/dev/tty").is_open(); }
+
+Placement find_placement(const Environment& environment, bool has_terminal) {
   const auto has = [&](const char* name) { return !environment(name).empty(); };
   const auto* launcher = std::ranges::find_if(kLaunchers, [&](const Launcher& names) {
-    // Of the tasks of `srun --pty bash`, only one has a user who types commands.
-    const bool is_shell = names.program == Program::srun && has("SLURM_PTY_PORT");
+    // Of the tasks of `srun --pty bash`, only one has a user who types commands. The tasks of an srun that is
+    // typed there inherit the variable, but not the terminal.
+    const bool is_shell = names.program == Program::srun && has("SLURM_PTY_PORT") && has_terminal;
     return has(names.rank) && has(names.size) && has(names.local_rank) && !is_shell;
   });
   if (launcher == kLaunchers.end()) return {};

@@ -10,14 +10,15 @@ namespace {
 
 namespace fs = std::filesystem;
 
-Placement placed(const Words& variables) {
-  return find_placement([&](const char* name) {
+Placement placed(const Words& variables, bool has_terminal = false) {
+  const auto environment = [&](const char* name) {
     std::string value;
     for (const std::string& variable : variables) {
       if (variable.starts_with(message(name, '='))) value = variable.substr(variable.find('=') + 1);
     }
     return value;
-  });
+  };
+  return find_placement(environment, has_terminal);
 }
 
 Words srun_variables(int rank, const std::string& job) {
@@ -158,7 +159,8 @@ TEST(Placement, FollowsTheInnermostLauncher) {
   EXPECT_EQ(text({}), "0/1 0/1 127.0.0.1");
   EXPECT_EQ(text(srun), "11/16 3/8 gpu07");
   EXPECT_EQ(text(srun + Words{"SLURM_STEP_NUM_NODES=1"}), "11/16 3/16 127.0.0.1");
-  EXPECT_EQ(text(srun + Words{"SLURM_PTY_PORT=4000"}), text({}));
+  EXPECT_EQ(placed(srun + Words{"SLURM_PTY_PORT=4000"}, /*has_terminal=*/true).size, 1);
+  EXPECT_EQ(text(srun + Words{"SLURM_PTY_PORT=4000"}), text(srun));  // an srun that was typed in that shell
   EXPECT_EQ(text(srun + torchrun), "5/8 1/4 head");
   EXPECT_EQ(text(torchrun + Words{"LOCAL_WORLD_SIZE=8"}), "5/8 1/8 127.0.0.1");
   EXPECT_EQ(text(srun + mpirun), "2/4 0/2 gpu06");
