@@ -1,5 +1,7 @@
 #include "train/ranks/placement.h"
 
+#include <unistd.h>
+
 #include <algorithm>
 #include <array>
 #include <cstdlib>
@@ -96,7 +98,8 @@ Placement find_placement(const Environment& environment, bool has_terminal) {
   const auto* launcher = std::ranges::find_if(kLaunchers, [&](const Launcher& names) {
     // Of the tasks of `srun --pty bash`, only one has a user who types commands. The tasks of an srun that is
     // typed there inherit the variable, but not the terminal.
-    const bool is_shell = names.program == Program::srun && has("SLURM_PTY_PORT") && has_terminal;
+    const bool is_task = environment("SLURM_TASK_PID") == std::to_string(getpid());
+    const bool is_shell = names.program == Program::srun && has("SLURM_PTY_PORT") && has_terminal && !is_task;
     return has(names.rank) && has(names.size) && has(names.local_rank) && !is_shell;
   });
   if (launcher == kLaunchers.end()) return {};

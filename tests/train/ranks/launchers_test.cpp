@@ -161,6 +161,8 @@ TEST(Placement, FollowsTheInnermostLauncher) {
   EXPECT_EQ(text(srun + Words{"SLURM_STEP_NUM_NODES=1"}), "11/16 3/16 127.0.0.1");
   EXPECT_EQ(placed(srun + Words{"SLURM_PTY_PORT=4000"}, /*has_terminal=*/true).size, 1);
   EXPECT_EQ(text(srun + Words{"SLURM_PTY_PORT=4000"}), text(srun));  // an srun that was typed in that shell
+  const Words itself_the_task = {"SLURM_PTY_PORT=4000", message("SLURM_TASK_PID=", getpid())};
+  EXPECT_EQ(placed(srun + itself_the_task, /*has_terminal=*/true).size, 16);
   EXPECT_EQ(text(srun + torchrun), "5/8 1/4 head");
   EXPECT_EQ(text(torchrun + Words{"LOCAL_WORLD_SIZE=8"}), "5/8 1/8 127.0.0.1");
   EXPECT_EQ(text(srun + mpirun), "2/4 0/2 gpu06");
