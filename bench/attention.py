@@ -108,6 +108,7 @@ def prepare(case: Case, contender: str, device: str) -> Call | Result:
 
 def warm_up(case: Case, contender: str, device: str) -> None:
     prepare(case, contender, device)
+    timing.forget_tuning()  # the other processes disturbed it
     timing.release(device)
 
 

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import math
+import os
 from collections.abc import Callable
 from typing import Any
 
@@ -78,6 +79,7 @@ def _heed(x: Inputs) -> Forward:
 def _fla(kernel: str, x: Inputs) -> Forward:
     """It would copy any layout but [B, L, H, D], so the inputs are laid out that way beforehand."""
     _require_gpu(x)
+    os.environ["FLA_CACHE_RESULTS"] = "0"  # or it would take the tiles that it chose for another case
     from fla.ops import simple_gla
 
     for name in "qkv":

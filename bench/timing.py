@@ -30,6 +30,14 @@ def release(device: str) -> None:
         torch.cuda.empty_cache()
 
 
+def forget_tuning() -> None:
+    """Triton picks a kernel's tiles by timing them. Its next call does that again, and compiles nothing."""
+    if tuning := sys.modules.get("triton.runtime.autotuner"):
+        for tuner in gc.get_objects():
+            if issubclass(type(tuner), tuning.Autotuner):
+                tuner.cache.clear()
+
+
 def _burst_ms(work: Work, calls: int, device: str) -> float:
     if device == "cpu":
         began = time.perf_counter()

@@ -13,7 +13,7 @@ import torch
 if torch.__version__ < "2.6":
     pytest.skip("the benchmarks need PyTorch 2.6", allow_module_level=True)
 
-from bench import attention, lightning, neighborhood, report, softmax, step, tables, twin, workers
+from bench import attention, lightning, neighborhood, report, softmax, step, tables, timing, twin, workers
 
 TINY = {name: case.shrunk(64) for name, case in softmax.CASES.items()}
 TINY |= {name: lightning.CASES[name].shrunk(16) for name in ("l1-fp32", "l2")}
@@ -84,6 +84,18 @@ def test_a_steps_floor_counts_the_twins_products(name):
 @pytest.mark.parametrize(("loss", "is_right"), [(4.2, True), (0.0, False), (9.0, False), (math.nan, False)])
 def test_a_step_needs_a_sensible_loss(loss, is_right):
     assert (step.check_losses([4.2, loss], step.CASES["t2"].setting) is None) == is_right
+
+
+def test_tritons_tuning_can_be_forgotten():
+    triton = pytest.importorskip("triton")
+    tuner = triton.autotune([triton.Config({})], key=[])(triton.jit(_kernel))
+    tuner.cache["shape"] = tuner.configs[0]
+    timing.forget_tuning()
+    assert not tuner.cache
+
+
+def _kernel():
+    pass
 
 
 def test_a_failing_job_loses_no_other(monkeypatch):
