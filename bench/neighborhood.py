@@ -14,6 +14,7 @@ from bench.softmax import Forward, Inputs
 
 GATHERED = 2**26  # elements of keys that the definition holds at a time
 MOST_FLEX_TOKENS = 2**19
+MOST_DENSE_MASK_TOKENS = 2**14
 VARIANT_WORDS = {"bias": "relative bias", "fp32": "fp32", "pair": "the unfused pair alone, fp32"}
 
 
@@ -140,7 +141,9 @@ def _flex(case: Neighborhood, x: Inputs) -> Forward:
         raise TimeoutError("building its block mask visits every pair of tokens")
     x["places"], sees = in_tiles(case, x["places"])
     tokens = math.prod(case.grid)
-    blocks = torch.compile(create_block_mask)(sees, None, None, tokens, tokens, x["q"].device)
+    # Compiling saves the memory of a dense mask, but takes many minutes for a mask of few blocks.
+    build: Any = create_block_mask if tokens <= MOST_DENSE_MASK_TOKENS else torch.compile(create_block_mask)
+    blocks = build(sees, None, None, tokens, tokens, x["q"].device)
     compiled: Any = torch.compile(flex_attention, dynamic=False)
     return lambda: compiled(x["q"], x["k"], x["v"], block_mask=blocks)
 
