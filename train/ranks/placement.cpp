@@ -6,6 +6,7 @@
 #include <array>
 #include <cstdlib>
 #include <fstream>
+#include <sstream>
 
 #include "core/error.h"
 #include "core/portable.h"
@@ -84,6 +85,19 @@ void find_meeting_place(Placement& place, Program program, const Environment& en
       "Give them all HEED_RENDEZVOUS=HOST:PORT, with its node and a free port (mpirun takes it after -x)");
 }
 
+// Such a shell has a terminal, which the tasks of an srun that is typed there lack. And unlike a script, it
+// gives each command a process group of its own.
+bool is_interactive_shell(const std::string& process) {
+  std::string status;
+  if (!process.empty()) std::getline(std::ifstream("/proc/" + process + "/stat"), status);
+  std::istringstream after_name(status.substr(status.rfind(')') + 1));
+  char state = 0;
+  int parent = 0, group = 0, session = 0, terminal = 0;
+  if (after_name >> state >> parent >> group >> session >> terminal)
+    return terminal != 0 && group != getpgrp();
+  return std::ifstream("/dev/tty").is_open();  // a container may hide the process
+}
+
 }  // namespace
 
 std::string process_environment(const char* name) {
@@ -91,16 +105,13 @@ std::string process_environment(const char* name) {
   return value != nullptr ? value : "";
 }
 
-bool process_has_terminal() { return std::ifstream("/dev/tty").is_open(); }
-
-Placement find_placement(const Environment& environment, bool has_terminal) {
+Placement find_placement(const Environment& environment) {
   const auto has = [&](const char* name) { return !environment(name).empty(); };
   const auto* launcher = std::ranges::find_if(kLaunchers, [&](const Launcher& names) {
-    // Of the tasks of `srun --pty bash`, only one has a user who types commands. The tasks of an srun that is
-    // typed there inherit the variable, but not the terminal.
-    const bool is_task = environment("SLURM_TASK_PID") == std::to_string(getpid());
-    const bool is_shell = names.program == Program::srun && has("SLURM_PTY_PORT") && has_terminal && !is_task;
-    return has(names.rank) && has(names.size) && has(names.local_rank) && !is_shell;
+    // Of the tasks of `srun --pty bash`, only one has a user who types commands.
+    const bool is_alone = names.program == Program::srun && has("SLURM_PTY_PORT") &&
+                          is_interactive_shell(environment("SLURM_TASK_PID"));
+    return has(names.rank) && has(names.size) && has(names.local_rank) && !is_alone;
   });
   if (launcher == kLaunchers.end()) return {};
   Placement place = {.size = number_in(environment, launcher->size, 1, kMostRanks)};

@@ -28,10 +28,7 @@ struct Placement {
 using Environment = std::function<std::string(const char* name)>;
 std::string process_environment(const char* name);
 
-bool process_has_terminal();
-
-Placement find_placement(const Environment& environment = process_environment,
-                         bool has_terminal = process_has_terminal());
+Placement find_placement(const Environment& environment = process_environment);
 
 // The first name in one of SLURM's node lists: "gpu[03-05,09],big1" gives "gpu03".
 std::string first_node(std::string_view list);

@@ -1,5 +1,9 @@
 // Ranks that SLURM, torchrun or mpirun start.
+#include <pty.h>
+#include <sys/wait.h>
 #include <unistd.h>
+
+#include <csignal>
 
 #include "tiny.h"
 #include "train/ranks/placement.h"
@@ -10,15 +14,14 @@ namespace {
 
 namespace fs = std::filesystem;
 
-Placement placed(const Words& variables, bool has_terminal = false) {
-  const auto environment = [&](const char* name) {
+Placement placed(const Words& variables) {
+  return find_placement([&](const char* name) {
     std::string value;
     for (const std::string& variable : variables) {
       if (variable.starts_with(message(name, '='))) value = variable.substr(variable.find('=') + 1);
     }
     return value;
-  };
-  return find_placement(environment, has_terminal);
+  });
 }
 
 Words srun_variables(int rank, const std::string& job) {
@@ -142,6 +145,32 @@ TEST_P(RealLaunchers, Mpirun) {
 
 HEED_ON_EACH_DEVICE(RealLaunchers);
 
+TEST(Placement, OnlyACommandTypedIntoSrunsShellIsAlone) {
+  const auto ranks_under = [](pid_t task) {
+    return placed(srun_variables(0, "7") + Words{"SLURM_PTY_PORT=4000", message("SLURM_TASK_PID=", task)})
+        .size;
+  };
+  const auto ranks_under_new_session = [&](bool with_terminal) {
+    int terminal = -1;
+    const pid_t task = with_terminal ? forkpty(&terminal, nullptr, nullptr, nullptr) : fork();
+    if (task < 0) return -1;
+    if (task == 0) {
+      setsid();
+      raise(SIGSTOP);
+      _exit(0);
+    }
+    waitpid(task, nullptr, WUNTRACED);
+    const int ranks = ranks_under(task);
+    kill(task, SIGKILL);
+    waitpid(task, nullptr, 0);
+    if (with_terminal) close(terminal);
+    return ranks;
+  };
+  EXPECT_EQ(ranks_under_new_session(true), 1);
+  EXPECT_EQ(ranks_under_new_session(false), 2);  // the task of an srun that was typed there
+  EXPECT_EQ(ranks_under(getpid()), 2);           // the task itself, or a script, which shares its group
+}
+
 // Nothing here opens a socket.
 TEST(Placement, FollowsTheInnermostLauncher) {
   const Words srun =
@@ -159,10 +188,6 @@ TEST(Placement, FollowsTheInnermostLauncher) {
   EXPECT_EQ(text({}), "0/1 0/1 127.0.0.1");
   EXPECT_EQ(text(srun), "11/16 3/8 gpu07");
   EXPECT_EQ(text(srun + Words{"SLURM_STEP_NUM_NODES=1"}), "11/16 3/16 127.0.0.1");
-  EXPECT_EQ(placed(srun + Words{"SLURM_PTY_PORT=4000"}, /*has_terminal=*/true).size, 1);
-  EXPECT_EQ(text(srun + Words{"SLURM_PTY_PORT=4000"}), text(srun));  // an srun that was typed in that shell
-  const Words itself_the_task = {"SLURM_PTY_PORT=4000", message("SLURM_TASK_PID=", getpid())};
-  EXPECT_EQ(placed(srun + itself_the_task, /*has_terminal=*/true).size, 16);
   EXPECT_EQ(text(srun + torchrun), "5/8 1/4 head");
   EXPECT_EQ(text(torchrun + Words{"LOCAL_WORLD_SIZE=8"}), "5/8 1/8 127.0.0.1");
   EXPECT_EQ(text(srun + mpirun), "2/4 0/2 gpu06");
