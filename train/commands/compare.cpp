@@ -1,5 +1,6 @@
 #include <algorithm>
 #include <iostream>
+#include <set>
 
 #include "core/log.h"
 #include "data/contents.h"
@@ -43,16 +44,21 @@ int train_variant(const Arguments& arguments, Comparison& comparison, VariantRes
   words.insert(words.end(), arguments.passed_on.begin(), arguments.passed_on.end());
   const fs::path folder = comparison.folder_of(run), mark = folder / kOverwriteMark;
   if (is_there(mark)) words.emplace_back("--overwrite");
+  if (is_there(mark) && !arguments.overwrite)
+    note("An earlier --overwrite did not reach it, so it starts anew");
   fs::file_time_type seen = last_change(folder / kReportFile);
   const Ending ending = run_in_child(words, [&] {
     const fs::file_time_type now = last_change(folder / kReportFile);
     if (now <= seen) return;
     seen = now;
-    run.history.read(folder);
-    comparison.save();
+    try {
+      run.history.read(folder);
+      comparison.save();
+    } catch (const std::exception& error) {
+      warn(message("the comparison's results are not up to date: ", error.what()));
+    }
   });
 
-  if (ending.status == kRefused && is_there(mark)) fs::remove(mark);
   run.history = {};
   if (ending.status != kRefused) run.history.read(folder);  // which may else hold another run
   if (ending.status == 0 && fs::exists(folder / kSummaryFile)) {
@@ -85,12 +91,16 @@ int compare_command(const Arguments& arguments) {
     return is_there(folder / kSummaryFile) && !is_there(folder / kOverwriteMark);
   };
   std::vector<VariantResult*> queue;
+  std::set<VariantResult*> newly_marked;
   for (VariantResult& run : comparison.runs) {
     if (!run.error.empty()) continue;
     queue.push_back(&run);
     // A run is removed only when its successor is sure to start, which may be after an interruption.
-    if (arguments.overwrite && is_there(comparison.folder_of(run)) && holds_run(comparison.folder_of(run)))
-      OutputFile(comparison.folder_of(run) / kOverwriteMark).sync();
+    const fs::path folder = comparison.folder_of(run);
+    if (arguments.overwrite && is_there(folder) && holds_run(folder) && !is_there(folder / kOverwriteMark)) {
+      OutputFile(folder / kOverwriteMark).sync();
+      newly_marked.insert(&run);
+    }
   }
 
   // Earlier results are replaced only when the finished runs are in again, and not by refusals alone.
@@ -100,6 +110,9 @@ int compare_command(const Arguments& arguments) {
   for (size_t i = 0; i < queue.size() && StopRequests::signal() == 0; ++i) {
     note(message("Run ", i + 1, " of ", queue.size(), ": ", queue[i]->variant.name));
     const int ended = train_variant(arguments, comparison, *queue[i]);
+    if (ended == kRefused && newly_marked.contains(queue[i]))
+      fs::remove(comparison.folder_of(*queue[i]) / kOverwriteMark);
+    if (ended != 0 && StopRequests::signal() != 0 && has_finished(queue[i])) break;  // it is not in again
     if (ended != 0) status = ended == kRefused && status != kFailed ? kRefused : kFailed;
     may_save |= ended != kRefused;
     if (may_save && (i + 1 == queue.size() || !has_finished(queue[i + 1]))) comparison.save();

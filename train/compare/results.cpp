@@ -108,15 +108,15 @@ void Comparison::save_report() const {
       all.series.push_back((run.history.*split).series(run.variant.value, x, y));
     return all;
   };
-  // Untrained, every run has about the same loss. One that climbs far above it would flatten the others.
-  double untrained = INFINITY;
+  // A loss that climbs far above where any run began would flatten the others.
+  double first_loss = 0;
   for (const VariantResult& run : runs) {
     const Series series = run.history.train.series("", &LogPoint::step, &LogPoint::loss);
-    if (!series.y.empty()) untrained = std::min(untrained, std::abs(series.y[0]));
+    if (!series.y.empty()) first_loss = std::max(first_loss, std::abs(series.y[0]));
   }
   const auto losses = [&](const char* label, Curve History::*split, double LogPoint::*x) {
     Lines all = lines(label, split, x, &LogPoint::loss);
-    all.runaway = 3 * untrained;
+    all.runaway = 3 * first_loss;
     return all;
   };
   Lines throughput = {"step"};

@@ -219,18 +219,20 @@ std::string draw(const Lines& lines) {
                      html_text(lines.x_label, kLongestName));
 
   std::vector<std::string> names;
-  std::string legend;
+  std::string legend, cut_off;
   for (const Series& series : all) {
     const auto index = std::ranges::find(names, series.name) - names.begin();
     const std::string style = message('c', index % kColours, index / kColours % 2 == 1 ? " dashed" : "");
     const std::string name = html_text(series.name, kLongestName);
     svg += fmt::format(R"(<path class="{}{}" d="{}"><title>{}</title></path>)", style,
                        series.y.size() == 1 ? " lone" : "", path_of(series, x, y), name);
+    if (std::ranges::any_of(series.y, [&](double value) { return std::isfinite(value) && value > y.high; }))
+      cut_off += (cut_off.empty() ? "Cut off at the top: " : "; ") + name;
     if (index < std::ssize(names)) continue;
     names.push_back(series.name);
     if (!name.empty()) legend += fmt::format(R"(<span><i class="{}"></i>{}</span> )", style, name);
   }
-  return svg + "</svg><p>" + legend + "</p>";
+  return svg + "</svg><p>" + legend + cut_off + "</p>";
 }
 
 std::string draw(const Matrix& matrix) {

@@ -148,6 +148,7 @@ void RunFolder::begin(const Config& config, const std::optional<Checkpoint>& res
     if (fs::exists(path_ / kConfig))
       refuse_to_resume(message("another process has just used ", path_.string()));
   }
+  fs::remove(path_ / kOverwriteMark);  // it does not cover the training that follows
   fs::remove(path_ / kSummaryFile);
   if (resumed && resumed->folder() != path_ / kLast) {
     fs::remove_all(path_ / kLast);

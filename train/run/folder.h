@@ -9,7 +9,7 @@
 namespace heed {
 
 inline constexpr const char* kSummaryFile = "summary.json";
-// A file in a run that `compare --overwrite` has yet to start anew. It goes when the run is removed.
+// A file in a run that `compare --overwrite` has yet to start anew. It goes when any training begins there.
 inline constexpr const char* kOverwriteMark = ".heed-overwrite";
 
 class RunFolder {

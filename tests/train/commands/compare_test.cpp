@@ -137,11 +137,40 @@ TEST(Comparison, AnInterruptionLosesNoFinishedRunAndMixesInNoOverwrittenOne) {
   EXPECT_TRUE(ends_with(interrupt({"heads=1,2", "lr=0.002", "steps=1000000", "--overwrite"}, "run/heads_1"),
                         128 + SIGINT, {"without --overwrite resumes the comparison"}));
   EXPECT_EQ(members(box, "status"), (Words{"unfinished", "unfinished"}));
-  const int64_t steps = box.saved_step("run/heads_1/last") + 2;
-  EXPECT_TRUE(
-      ends_with(box.run(compare({"heads=1,2", "lr=0.002", message("steps=", steps)})), 0, {"Resuming"}));
+  const Words rest =
+      compare({"heads=1,2", "lr=0.002", message("steps=", box.saved_step("run/heads_1/last") + 2)});
+  EXPECT_TRUE(ends_with(box.run(rest + Words{"path=absent.txt"}), 2, {"absent.txt"}));
+  EXPECT_TRUE(ends_with(box.run(rest), 0, {"Resuming", "An earlier --overwrite"}));
   EXPECT_TRUE(holds(box.read("run/heads_2/config.yaml"), "lr: 0.002"));
   EXPECT_FALSE(box.has("run/heads_2/.heed-overwrite"));
+}
+
+TEST(Comparison, AnUnfinishedOverwriteSparesLaterTraining) {
+  const Sandbox box;
+  ASSERT_TRUE(ends_with(box.run(compare({"heads=1,2"})), 0));
+  box.write("run/heads_2/.heed-overwrite", "");
+  ASSERT_TRUE(ends_with(box.run({"run/heads_2/config.yaml", "steps=24"}), 0, {"Resuming"}));
+  EXPECT_FALSE(box.has("run/heads_2/.heed-overwrite"));
+}
+
+TEST(Comparison, ARunGoesOnWhenTheResultsCannotBeWritten) {
+  const Sandbox box;
+  ASSERT_TRUE(ends_with(box.run(compare({"heads=1,2"})), 0));
+  box.write("run/compare.json.new/obstacle", "");
+  EXPECT_TRUE(ends_with(box.run(compare({"heads=1,2", "steps=200"})), 1, {"results are not up to date"}));
+  EXPECT_EQ(box.saved_step("run/heads_1/last"), 200);
+}
+
+TEST(Comparison, ARunThatBeginsFarAboveAnotherIsDrawnWhole) {
+  const Sandbox box;
+  std::string text;
+  for (int i = 0; i < 400; ++i) text += "the same words again. ";
+  box.write("same.txt", text);
+  ASSERT_TRUE(ends_with(box.train({"path=same.txt", "run.dir=base", "steps=200", "validate_every=100"}), 0));
+  ASSERT_TRUE(ends_with(box.run(compare({"path=same.txt", "model.from=base,null"})), 0));
+  const json runs = box.read_json("run/compare.json").at("runs");
+  ASSERT_LT(3 * runs[0]["validation"]["loss"].get<double>(), runs[1]["validation"]["loss"].get<double>());
+  EXPECT_FALSE(holds(box.read("run/report.html"), "Cut off"));
 }
 
 TEST(Comparison, RefusesWhatItCannotMeanAndChangesNothing) {

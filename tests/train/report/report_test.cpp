@@ -50,8 +50,10 @@ TEST(Draw, AnyCurveStaysInsideItsChart) {
 }
 
 TEST(Draw, ARunawayCurveIsCutOffWhereTheOthersEnd) {
-  const Series tame = {"", {0, 1}, {4, 2}}, wild = {"", {0, 1}, {3, 1e6}};
+  const Series tame = {"", {0, 1}, {4, 2}}, wild = {"<wild", {0, 1}, {3, 1e6}};
   const std::string svg = draw(Lines{"", {tame, wild}, 12});
+  EXPECT_TRUE(svg.ends_with("Cut off at the top: &lt;wild</p>")) << svg;
+  EXPECT_EQ(count(draw(Lines{"", {tame, wild}}), "Cut off"), 0);
   EXPECT_EQ(count(svg, "M58.0,10.0 58.0,10.0 444.0,204.0 "), 1) << svg;
   EXPECT_EQ(count(svg, "M58.0,107.0 58.0,107.0 444.0,10.0 "), 1) << svg;
   EXPECT_EQ(draw(Lines{"", {wild}, 12}), draw(Lines{"", {wild}}));
