@@ -43,7 +43,7 @@ double Event::milliseconds_since(const Event& start) const {
   return std::chrono::duration<double, std::milli>(cpu_time_ - start.cpu_time_).count();
 }
 
-void Replay::run(const std::function<void()>& work) {
+void CudaGraph::run(const std::function<void()>& work) {
   if (device_ == Device::cpu || current_watcher() != nullptr || !std::exchange(has_run_, true)) return work();
   if (!graph_) graph_ = runtime::capture(active_stream, work);
   runtime::replay(graph_.get(), active_stream);

@@ -60,9 +60,9 @@ class Event {
 // Repeats work that always launches the same kernels on the same addresses. On a GPU the first call runs it,
 // which lets libraries make their plans; the second captures a CUDA graph; the rest replay that graph.
 // The work's temporaries must come from a pool that gives no block to a longer-lived tensor.
-class Replay {
+class CudaGraph {
  public:
-  explicit Replay(Device device) : device_(device) {}
+  explicit CudaGraph(Device device) : device_(device) {}
   void run(const std::function<void()>& work);
 
  private:

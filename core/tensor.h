@@ -1,9 +1,11 @@
 #pragma once
 
 #include <cstdint>
+#include <map>
 #include <memory>
 #include <optional>
 #include <ostream>
+#include <string>
 #include <vector>
 
 #include "core/device.h"
@@ -97,6 +99,8 @@ class Tensor {
   Device device_ = Device::cpu;
   bool defined_ = false;
 };
+
+using NamedTensors = std::map<std::string, Tensor>;
 
 inline Tensor empty_like(const Tensor& x) { return Tensor::empty(x.shape(), x.dtype(), x.device()); }
 

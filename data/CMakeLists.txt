@@ -11,5 +11,5 @@ find_library(HEED_PCRE2 pcre2-8 REQUIRED)
 find_path(HEED_UTF8PROC_INCLUDE utf8proc.h REQUIRED)
 find_library(HEED_UTF8PROC utf8proc REQUIRED)
 target_include_directories(heed_data SYSTEM PRIVATE ${HEED_PCRE2_INCLUDE} ${HEED_UTF8PROC_INCLUDE})
-target_link_libraries(heed_data PRIVATE nlohmann_json::nlohmann_json ${HEED_PCRE2} ${HEED_UTF8PROC})
-set_source_files_properties(pictures/pixels.cpp PROPERTIES COMPILE_OPTIONS -O3)  # which vectorises its loops
+target_link_libraries(heed_data PUBLIC nlohmann_json::nlohmann_json PRIVATE ${HEED_PCRE2} ${HEED_UTF8PROC})
+set_source_files_properties(images/pixels.cpp PROPERTIES COMPILE_OPTIONS -O3)  # which vectorises its loops

@@ -29,8 +29,9 @@ class SignalsBlocked {
 
 }  // namespace
 
-Loader::Loader(const Dataset& data, const Rounds& rounds, int64_t workers, const std::vector<Batch>& slots)
-    : data_(data), rounds_(rounds), parts_(std::clamp<int64_t>(workers, 1, rounds.pass_size)) {
+Loader::Loader(const Dataset& data, const BatchSchedule& rounds, int64_t workers,
+               const std::vector<Batch>& slots)
+    : data_(data), schedule_(rounds), parts_(std::clamp<int64_t>(workers, 1, rounds.pass_size)) {
   for (const Batch& batch : slots) {
     slots_.push_back({.batch = batch, .errors = std::vector<std::exception_ptr>(parts_)});
   }
@@ -65,16 +66,17 @@ void Loader::release_before(int64_t pass) {
 
 void Loader::fill(int64_t pass, int64_t part) {
   const Batch& batch = slot_of(pass).batch;
-  const int64_t round = rounds_.first_round + pass / rounds_.passes();
-  const int64_t first = rounds_.begin() + pass % rounds_.passes() * rounds_.pass_size;
-  for (int64_t row = part * rounds_.pass_size / parts_; row < (part + 1) * rounds_.pass_size / parts_;
+  const int64_t round = schedule_.first_round + pass / schedule_.passes();
+  const int64_t first = schedule_.begin() + pass % schedule_.passes() * schedule_.pass_size;
+  for (int64_t row = part * schedule_.pass_size / parts_; row < (part + 1) * schedule_.pass_size / parts_;
        ++row) {
     const Example example = example_in(batch, row);
     const int64_t index = first + row;
-    if (index >= rounds_.end()) {
+    if (index >= schedule_.end()) {
       data_.pad(example);
-    } else if (rounds_.training) {
-      data_.draw({.seed = rounds_.seed, .step = round, .index = index, .batch = rounds_.examples}, example);
+    } else if (schedule_.training) {
+      data_.draw({.seed = schedule_.seed, .step = round, .index = index, .batch = schedule_.examples},
+                 example);
     } else {
       data_.read(index, example);
     }

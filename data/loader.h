@@ -6,7 +6,7 @@
 #include <thread>
 #include <vector>
 
-#include "data/feed.h"
+#include "data/device_loader.h"
 
 namespace heed {
 
@@ -14,7 +14,7 @@ namespace heed {
 // does not multiply the memory. With no workers, wait_for reads in place.
 class Loader {
  public:
-  Loader(const Dataset& data, const Rounds& rounds, int64_t workers, const std::vector<Batch>& slots);
+  Loader(const Dataset& data, const BatchSchedule& rounds, int64_t workers, const std::vector<Batch>& slots);
 
   // Passes are asked for in order, from 0. Throws what reading this one threw.
   const Batch& wait_for(int64_t pass);
@@ -33,7 +33,7 @@ class Loader {
   void work(const std::stop_token& stop);
 
   const Dataset& data_;
-  Rounds rounds_;
+  BatchSchedule schedule_;
   int64_t parts_;  // of a pass
   std::vector<Slot> slots_;
 

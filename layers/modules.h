@@ -5,7 +5,7 @@
 #include <cmath>
 #include <string>
 
-#include "layers/fp8_peaks.h"
+#include "layers/fp8_amax.h"
 #include "layers/ops/fused.h"
 #include "layers/options.h"
 #include "layers/parameters.h"

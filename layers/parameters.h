@@ -2,7 +2,6 @@
 
 #include <deque>
 #include <functional>
-#include <map>
 #include <optional>
 #include <set>
 #include <string>
@@ -10,8 +9,6 @@
 #include "core/tape.h"
 
 namespace heed {
-
-using NamedTensors = std::map<std::string, Tensor>;
 
 // How a parameter starts: normally distributed, or constant if the deviation is 0.
 struct Init {

@@ -9,7 +9,7 @@
 
 namespace heed {
 
-class Fp8Peaks;
+class Fp8Amax;
 
 struct AttentionReport {
   AttentionOptions options;
@@ -41,8 +41,8 @@ struct Pass {
   Carried* carried = nullptr;  // if set, the pass continues it; for inference within one document only
   // If set, each `full` layer adds its [examples, heads, queries, keys] under its name.
   std::map<std::string, Tensor>* attention_weights = nullptr;
-  bool recompute = false;         // as TransformerOptions::recompute, for a model that was built without it
-  const Fp8Peaks* fp8 = nullptr;  // if set, the blocks multiply in fp8
+  bool recompute = false;        // as TransformerOptions::recompute, for a model that was built without it
+  const Fp8Amax* fp8 = nullptr;  // if set, the blocks multiply in fp8
 
   bool is_training() const { return static_cast<bool>(random_state); }
 

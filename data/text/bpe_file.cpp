@@ -4,7 +4,7 @@
 
 #include "core/error.h"
 #include "core/utf8.h"
-#include "data/json.h"
+#include "data/files/json.h"
 #include "data/text/bpe.h"
 
 namespace heed {

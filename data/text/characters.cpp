@@ -30,7 +30,8 @@ struct Changes {
   Tally invalid, line_ends;
 };
 
-void read_file(const Contents& file, const std::function<void(std::u32string_view)>& take, Changes& changes) {
+void read_file(const MappedFile& file, const std::function<void(std::u32string_view)>& take,
+               Changes& changes) {
   const std::string start = file.part(0, kBlock);
   const bool utf16 = is_utf16(start);
   const bool big_endian = start.starts_with('\xfe');
@@ -69,10 +70,10 @@ bool is_utf16(std::string_view start) {
          start.find('\0') != std::string_view::npos && !start.starts_with("\xff\xfe\0\0"sv);
 }
 
-std::vector<std::string> read_characters(std::span<const Contents> files,
+std::vector<std::string> read_characters(std::span<const MappedFile> files,
                                          const std::function<void(std::u32string_view)>& take) {
   Changes changes;
-  for (const Contents& file : files) read_file(file, take, changes);
+  for (const MappedFile& file : files) read_file(file, take, changes);
   std::vector<std::string> warnings;
   if (changes.invalid) {
     warnings.push_back(message(changes.invalid.places(),

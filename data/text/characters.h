@@ -6,7 +6,7 @@
 #include <string_view>
 #include <vector>
 
-#include "data/contents.h"
+#include "data/files/mapped_file.h"
 
 namespace heed {
 
@@ -15,7 +15,7 @@ bool is_utf16(std::string_view start);
 
 // Gives `take` the files' characters, block by block: from UTF-8 or UTF-16, without a byte order mark, with
 // each line ending in a line feed and U+FFFD for what is invalid. Returns a warning for each kind of change.
-std::vector<std::string> read_characters(std::span<const Contents> files,
+std::vector<std::string> read_characters(std::span<const MappedFile> files,
                                          const std::function<void(std::u32string_view)>& take);
 
 }  // namespace heed

@@ -39,7 +39,7 @@ void cut_tail(BySplit<Tokens>& tokens, const CorpusOptions& options, Cuts cuts) 
   tokens.train = tokens.train.slice(0, cuts.train_end);
 }
 
-Contents as_utf8(const Contents& file) {
+MappedFile as_utf8(const MappedFile& file) {
   std::string text;
   const auto take = [&](std::u32string_view block) {
     for (const char32_t character : block) append_utf8(text, character);
@@ -49,7 +49,7 @@ Contents as_utf8(const Contents& file) {
 }
 
 // Leaves a file as the reader for `kind` takes it: BPE wants UTF-8, and only it knows JSON Lines.
-void prepare_text(Contents& file, Kind kind, const CorpusOptions& options) {
+void prepare_text(MappedFile& file, Kind kind, const CorpusOptions& options) {
   const bool has_records = options.field && is_json_lines(file, *options.field);
   if ((has_records || kind == Kind::bpe) && is_utf16(file.part(0, 4096))) file = as_utf8(file);
   if (!has_records || kind == Kind::bpe) return;
@@ -68,7 +68,7 @@ Corpus read_bpe_tokens(const Sources& sources, const CorpusOptions& options) {
   Tally returns;
   for (const Split split : kSplits) {
     corpus.tokens[split] = tokenize(sources.files[split], corpus.vocabulary, options.field);
-    for (const Contents& file : sources.files[split]) {
+    for (const MappedFile& file : sources.files[split]) {
       if (file.part(0, 4096).find('\r') != std::string::npos &&
           !(options.field && is_json_lines(file, *options.field)))
         returns.add(file.path());
@@ -88,7 +88,7 @@ Corpus read_bytes(const Sources& sources, const CorpusOptions& options) {
   Tally utf16;
   for (const Split split : kSplits) {
     corpus.tokens[split] = Tokens(corpus.vocabulary.size);
-    for (const Contents& file : sources.files[split]) {
+    for (const MappedFile& file : sources.files[split]) {
       if (is_utf16(file.part(0, 4096))) utf16.add(file.path());
       corpus.tokens[split].append({.contents = file, .count = file.size()});
     }
@@ -102,14 +102,14 @@ Corpus read_bytes(const Sources& sources, const CorpusOptions& options) {
 }
 
 Corpus read_shards(const Sources& sources, const CorpusOptions& options) {
-  const Contents& first = sources.files.train.front();
+  const MappedFile& first = sources.files.train.front();
   const int64_t implied = read_shard(first).vocabulary;
   Corpus corpus;
   const int64_t size = options.model_vocabulary.value_or(options.shard_vocabulary.value_or(implied));
   corpus.vocabulary = options.trained.value_or(Vocabulary{Kind::ids, size});
   for (const Split split : kSplits) {
     corpus.tokens[split] = Tokens(corpus.vocabulary.size);
-    for (const Contents& file : sources.files[split]) {
+    for (const MappedFile& file : sources.files[split]) {
       Shard shard = read_shard(file);
       require(shard.vocabulary == implied, file.path(), " and ", first.path(),
               " are shards of different versions, so of different tokenizers; give shards of one version");
@@ -127,7 +127,7 @@ struct Census {
   int64_t count = 0;
   std::vector<int64_t> first_seen;  // by code point
 
-  explicit Census(std::span<const Contents> files) {
+  explicit Census(std::span<const MappedFile> files) {
     const auto take = [&](std::u32string_view block) {
       for (const char32_t character : block) {
         if (character >= first_seen.size()) first_seen.resize(character + 1, kNever);
@@ -149,7 +149,7 @@ struct Census {
 
 // Stores each known character in as few bytes as the vocabulary allows. `cuts` come in counting all
 // characters, and leave counting the known ones.
-Tokens encode(Split split, std::span<const Contents> files, const Census& census,
+Tokens encode(Split split, std::span<const MappedFile> files, const Census& census,
               const Vocabulary& vocabulary, Cuts& cuts) {
   if (census.count == 0) return Tokens(vocabulary.size);
   std::vector<int32_t> ids(census.first_seen.size(), -1);
@@ -195,7 +195,7 @@ Corpus read_chars(const Sources& sources, const CorpusOptions& options) {
   corpus.left_out = census.count - corpus.tokens.train.size();
   for (const Split split : {Split::validation, Split::test}) {
     Cuts none = {};
-    const std::vector<Contents>& files = sources.files[split];
+    const std::vector<MappedFile>& files = sources.files[split];
     const Census own(files);
     corpus.tokens[split] = encode(split, files, own, corpus.vocabulary, none);
     corpus.left_out += own.count - corpus.tokens[split].size();
@@ -221,7 +221,7 @@ Corpus read_corpus(const CorpusOptions& options) {
     warn("data.vocabulary is for token shards, and has no effect on text");
   }
   for (const Split split : kSplits) {
-    for (Contents& file : sources.files[split]) {
+    for (MappedFile& file : sources.files[split]) {
       if (!sources.shards) prepare_text(file, kind, options);
     }
   }

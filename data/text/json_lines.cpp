@@ -5,7 +5,7 @@
 
 #include "core/error.h"
 #include "core/text.h"
-#include "data/json.h"
+#include "data/files/json.h"
 
 namespace heed {
 namespace {
@@ -29,7 +29,7 @@ std::string fault_of(const json& record, const std::string& field) {
 
 }  // namespace
 
-bool is_json_lines(const Contents& file, const std::string& field) {
+bool is_json_lines(const MappedFile& file, const std::string& field) {
   std::string name = lowercase(file.path());
   if (name.ends_with(".gz")) name.resize(name.size() - 3);
   if (!name.ends_with(".json")) return name.ends_with(".jsonl") || name.ends_with(".ndjson");
@@ -40,7 +40,7 @@ bool is_json_lines(const Contents& file, const std::string& field) {
   return first.contains(field) && first[field].is_string();
 }
 
-int64_t next_line(const Contents& file, int64_t offset) {
+int64_t next_line(const MappedFile& file, int64_t offset) {
   for (int64_t at = offset - 1; at < file.size(); at += kBlock) {
     if (const size_t end = file.part(at, kBlock).find('\n'); end != std::string::npos)
       return at + static_cast<int64_t>(end) + 1;
@@ -48,7 +48,7 @@ int64_t next_line(const Contents& file, int64_t offset) {
   return file.size();
 }
 
-void read_records(const Contents& file, int64_t begin, int64_t end, const std::string& field,
+void read_records(const MappedFile& file, int64_t begin, int64_t end, const std::string& field,
                   const TakeText& take) {
   for (int64_t next = begin; begin < end; begin = next) {
     next = next_line(file, begin + 1);
@@ -64,7 +64,7 @@ void read_records(const Contents& file, int64_t begin, int64_t end, const std::s
   }
 }
 
-std::string place_in(const Contents& file, int64_t offset) {
+std::string place_in(const MappedFile& file, int64_t offset) {
   int64_t line = 1;
   for (int64_t at = 0; at < offset; at += kBlock)
     line += std::ranges::count(file.part(at, std::min(kBlock, offset - at)), '\n');

@@ -13,13 +13,13 @@ struct Format {
 };
 constexpr std::array<Format, 2> kFormats = {{{20240520, 1, 2, 50'257}, {20240801, 7, 4, 128'256}}};
 
-uint32_t header_word(const Contents& contents, int64_t index) {
+uint32_t header_word(const MappedFile& contents, int64_t index) {
   uint32_t word = 0;
   contents.read(index * 4, 4, &word);
   return word;
 }
 
-const Format* format_of(const Contents& contents) {
+const Format* format_of(const MappedFile& contents) {
   for (const Format& format : kFormats) {
     if (contents.size() >= 4 && header_word(contents, 0) == format.magic) return &format;
   }
@@ -28,7 +28,7 @@ const Format* format_of(const Contents& contents) {
 
 }  // namespace
 
-bool is_shard(const Contents& contents) { return format_of(contents) != nullptr; }
+bool is_shard(const MappedFile& contents) { return format_of(contents) != nullptr; }
 
 std::string shard_header(int64_t width, int64_t count) {
   const Format& format = kFormats.at(width == 2 ? 0 : 1);
@@ -37,7 +37,7 @@ std::string shard_header(int64_t width, int64_t count) {
   return {reinterpret_cast<const char*>(words.data()), kShardHeaderBytes};
 }
 
-Shard read_shard(const Contents& contents) {
+Shard read_shard(const MappedFile& contents) {
   constexpr const char* kAdvice = "; fetch or write the shard again";
   const std::string& path = contents.path();
   const Format* format = format_of(contents);

@@ -12,9 +12,9 @@ struct Shard {
   int64_t vocabulary;  // of the tokenizer that llm.c writes this version with
 };
 
-bool is_shard(const Contents& contents);
+bool is_shard(const MappedFile& contents);
 std::string shard_header(int64_t width, int64_t count);  // for ids of 2 or 4 bytes
 // Refuses a header that does not fit the file.
-Shard read_shard(const Contents& contents);
+Shard read_shard(const MappedFile& contents);
 
 }  // namespace heed

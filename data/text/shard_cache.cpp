@@ -29,7 +29,7 @@ fs::path cache_folder() {
   return ".cache/heed";
 }
 
-TokenRun ids_in(const Contents& shard, int64_t width) {
+TokenRun ids_in(const MappedFile& shard, int64_t width) {
   return {shard, kShardHeaderBytes, (shard.size() - kShardHeaderBytes) / width, width};
 }
 
@@ -43,7 +43,7 @@ std::string header_for(const TokenRun& ids) {
 
 std::optional<TokenRun> whole_shard(const fs::path& path, int64_t width) {
   if (access(path.c_str(), R_OK) != 0) return std::nullopt;
-  const TokenRun ids = ids_in(Contents::open(path), width);
+  const TokenRun ids = ids_in(MappedFile::open(path), width);
   const bool is_whole =
       ids.contents.size() >= ids.offset && ids.contents.part(0, ids.offset) == header_for(ids);
   return is_whole ? std::optional(ids) : std::nullopt;
@@ -63,12 +63,12 @@ void write_shard(FILE* file, const fs::path& draft, int64_t width,
   check(fseeko(file, kShardHeaderBytes, SEEK_SET) == 0);
   make(write);
   check(ftruncate(fileno(file), ftello(file)) == 0 && fseeko(file, 0, SEEK_SET) == 0);
-  write(header_for(ids_in(Contents::open(draft), width)));
+  write(header_for(ids_in(MappedFile::open(draft), width)));
 }
 
 }  // namespace
 
-uint64_t digest_of(const Contents& contents, int64_t offset) {
+uint64_t digest_of(const MappedFile& contents, int64_t offset) {
   constexpr int64_t kBlock = 1 << 20;
   std::vector<size_t> digests((contents.size() - offset) / kBlock + 1);
   parallel_for(std::ssize(digests), 1, [&](int64_t i, int64_t) {
@@ -107,7 +107,7 @@ TokenRun cached_shard(const std::string& recipe, int64_t width,
     throw;
   }
   fs::remove(draft, ignored);
-  return ids_in(Contents::open(path), width);
+  return ids_in(MappedFile::open(path), width);
 }
 
 }  // namespace heed

@@ -7,7 +7,7 @@
 namespace heed {
 
 // A 64-bit hash of all bytes from `offset` on, taken on all cores.
-uint64_t digest_of(const Contents& contents, int64_t offset = 0);
+uint64_t digest_of(const MappedFile& contents, int64_t offset = 0);
 
 // The shard for `recipe`, which says all that decides its ids. If the cache lacks it, or holds a damaged
 // one, make(write) must write those ids in `width` bytes each. Other processes wait for that.

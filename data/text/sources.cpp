@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "core/log.h"
-#include "data/find.h"
+#include "data/files/find.h"
 #include "data/held_out.h"
 #include "data/tally.h"
 #include "data/text/characters.h"
@@ -33,7 +33,7 @@ const char* wrapper_of(std::string_view start) {
 void open_split(Split split, const std::vector<FoundFile>& found, Sources& sources) {
   Tally skipped;
   for (const FoundFile& file : found) {
-    Contents contents = Contents::open(file.path);
+    MappedFile contents = MappedFile::open(file.path);
     if (contents.is_gzip()) contents = contents.gunzipped();
     const bool shard = is_shard(contents);
     const std::string start = contents.part(0, kSniffedBytes);

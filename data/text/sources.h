@@ -2,7 +2,7 @@
 
 #include <vector>
 
-#include "data/contents.h"
+#include "data/files/mapped_file.h"
 #include "data/split.h"
 
 namespace heed {
@@ -15,7 +15,7 @@ struct SourceOptions {
 
 // A corpus's files, unpacked. Either all are token shards, or all are text.
 struct Sources {
-  BySplit<std::vector<Contents>> files;
+  BySplit<std::vector<MappedFile>> files;
   std::vector<FileStamp> stamps;
   bool shards = false;
 };

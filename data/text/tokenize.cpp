@@ -17,7 +17,7 @@ constexpr int kRecipeVersion = 1;  // rises when the same files would give other
 constexpr int64_t kJobBytes = 1 << 18;
 
 struct Piece {
-  const Contents* file;
+  const MappedFile* file;
   int64_t begin, end;
   const std::string* field;  // null for plain text
 };
@@ -33,7 +33,7 @@ struct Job {
 
 // A place from `offset` on at which a text can be cut with no effect on its tokens, or its end. The
 // candidates are the edges of white space, and each is tried on the text around it.
-int64_t next_cut(const Contents& file, int64_t offset, const Bpe& bpe) {
+int64_t next_cut(const MappedFile& file, int64_t offset, const Bpe& bpe) {
   constexpr int64_t kAround = 512, kSearched = 1 << 14, kTries = 16;
   const auto is_space = [](char byte) { return byte == ' ' || byte == '\n'; };
   for (; offset + kAround < file.size(); offset += kSearched) {
@@ -118,7 +118,7 @@ void write_tokens(const std::vector<Piece>& files, const Bpe& bpe, int32_t recor
 
 }  // namespace
 
-Tokens tokenize(std::span<const Contents> files, const Vocabulary& vocabulary,
+Tokens tokenize(std::span<const MappedFile> files, const Vocabulary& vocabulary,
                 const std::optional<std::string>& field) {
   Tokens tokens(vocabulary.size);
   if (files.empty()) return tokens;
@@ -127,7 +127,7 @@ Tokens tokenize(std::span<const Contents> files, const Vocabulary& vocabulary,
   const int64_t width = vocabulary.size <= 1 << 16 ? 2 : 4;
   std::string recipe = message(kRecipeVersion, ' ', width, ' ', bpe.file);
   std::vector<Piece> whole_files;
-  for (const Contents& file : files) {
+  for (const MappedFile& file : files) {
     const bool has_records = field && is_json_lines(file, *field);
     whole_files.push_back({&file, 0, file.size(), has_records ? &*field : nullptr});
     recipe += message('\n', file.size(), ' ', digest_of(file),

@@ -14,7 +14,7 @@ static_assert(std::endian::native == std::endian::little, "token files are littl
 constexpr int64_t kBlock = 4096;
 
 template <class Stored>
-void widen(const Contents& contents, int64_t offset, std::span<int32_t> out) {
+void widen(const MappedFile& contents, int64_t offset, std::span<int32_t> out) {
   std::array<Stored, kBlock> stored;
   for (int64_t done = 0; done < std::ssize(out); done += kBlock) {
     const int64_t count = std::min(kBlock, std::ssize(out) - done);

@@ -4,13 +4,13 @@
 #include <span>
 #include <vector>
 
-#include "data/contents.h"
+#include "data/files/mapped_file.h"
 
 namespace heed {
 
 // Token ids that lie next to each other in a file.
 struct TokenRun {
-  Contents contents;
+  MappedFile contents;
   int64_t offset = 0;  // in bytes
   int64_t count = 0;
   int64_t width = 1;  // bytes of an id: 1, 2 or 4

@@ -15,7 +15,7 @@ namespace heed {
 namespace {
 
 constexpr int64_t kGroupBits = 8;
-constexpr float kOutputGain = 0.1F;  // so that the first pictures are near grey, and not noise
+constexpr float kOutputGain = 0.1F;  // so that the first images are near grey, and not noise
 
 // On a clip, layers take turns over space and over time, except those whose window spans both.
 TransformerOptions causal_in_time(TransformerOptions model, const Patching& patching) {

@@ -12,7 +12,7 @@ struct AutoencoderOptions {
   double commitment = 0, entropy = 0;  // the weights of those terms
 };
 
-// A tokenizer for pictures and clips: an encoder, lookup-free quantisation to the signs of `bits` numbers,
+// A tokenizer for images and clips: an encoder, lookup-free quantisation to the signs of `bits` numbers,
 // and a decoder. Both are causal in time. docs/reconstruct.md gives the loss.
 class Autoencoder : public Model {
  public:
@@ -21,7 +21,7 @@ class Autoencoder : public Model {
 
   Autoencoder(Parameters& parameters, const TransformerOptions& model, const AutoencoderOptions& options);
 
-  // The batch has the fields of data/pictures/examples.h. The count is of tokens.
+  // The batch has the fields of data/images/examples.h. The count is of tokens.
   Score score(const std::vector<Tensor>& batch, const Pass& pass) const override;
 
   // Between one example's bytes and its tokens, row-major on the grid.

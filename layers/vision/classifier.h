@@ -14,12 +14,12 @@ struct ClassifierOptions {
   double label_smoothing = 0;
 };
 
-// Labels pictures, clips or sequences. It pools by the class token if the body has one, or else by the mean.
+// Labels images, clips or sequences. It pools by the class token if the body has one, or else by the mean.
 class Classifier : public Model {
  public:
   Classifier(Parameters& parameters, const TransformerOptions& model, const ClassifierOptions& options);
 
-  // The batch has the fields of data/pictures/examples.h. The sums are the examples that are right and, for
+  // The batch has the fields of data/images/examples.h. The sums are the examples that are right and, for
   // few enough classes, a confusion matrix of [true, predicted].
   Score score(const std::vector<Tensor>& batch, const Pass& pass) const override;
   static int64_t sums_for(const ClassifierOptions& options);

@@ -5,7 +5,7 @@
 namespace heed {
 
 // How examples of [size..., channels] are cut into patches. An axis has ⌈size / stride⌉ of them, and is
-// padded with zeros, mid-grey in a picture, at both ends to hold them.
+// padded with zeros, mid-grey in an image, at both ends to hold them.
 struct Patching {
   Shape size, patch, stride;
   int64_t channels;

@@ -128,7 +128,7 @@ TEST_P(Memory, AReplayRepeatsItsWorkOnNewContents) {
   const StreamScope scope(stream);
   const Tensor input = Tensor::zeros({1}, DType::i32, device());
   const Tensor output = empty_like(input);
-  Replay replay(device());
+  CudaGraph replay(device());
   int calls = 0;
   for (int i = 0; i < 5; ++i) {
     input.copy_from(Tensor::from(std::vector{i}, {1}, device()));

@@ -1,4 +1,4 @@
-#include "data/find.h"
+#include "data/files/find.h"
 
 #include <sys/stat.h>
 

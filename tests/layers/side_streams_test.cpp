@@ -38,7 +38,7 @@ TEST_P(Aside, ChangesNoBitOfASharedParametersGradient) {
   const Values expected = values_of(parameters.gradients());
 
   SideStreams side_streams;
-  Replay replay(device());
+  CudaGraph replay(device());
   for (int i = 0; i < 3; ++i) {
     replay.run([&] { side_streams.during(pass); });
     EXPECT_EQ(values_of(parameters.gradients()), expected) << "pass " << i;

@@ -1,10 +1,10 @@
 #include <iostream>
 
 #include "core/log.h"
+#include "data/files/json_text.h"
 #include "train/commands/commands.h"
 #include "train/loop/loop.h"
-#include "train/pretrained/pretrained.h"
-#include "train/run/json_text.h"
+#include "train/run/pretrained/pretrained.h"
 
 namespace heed {
 
@@ -14,7 +14,7 @@ int check_command(const Arguments& arguments) {
   const Hardware hardware = choose_hardware(config.run);
   const std::unique_ptr<Task> task = task_for_training(config);
   config.train.steps = total_steps(config.train, *task->dataset(Split::train));
-  const MemoryPlan plan = plan_memory(config, hardware, task->blueprint(), Purpose::training);
+  const MemoryPlan plan = plan_memory(config, hardware, task->model_spec(), Purpose::training);
   if (!config.from.empty()) check_pretrained(config, *task);
 
   ordered_json attention = ordered_json::array();

@@ -3,11 +3,11 @@
 #include <set>
 
 #include "core/log.h"
-#include "data/contents.h"
-#include "data/find.h"
-#include "data/json.h"
-#include "train/compare/child.h"
-#include "train/compare/results.h"
+#include "data/files/find.h"
+#include "data/files/json.h"
+#include "data/files/mapped_file.h"
+#include "train/commands/compare/child.h"
+#include "train/commands/compare/results.h"
 #include "train/loop/signals.h"
 #include "train/report/page.h"
 #include "train/run/folder.h"
@@ -62,7 +62,7 @@ int train_variant(const Arguments& arguments, Comparison& comparison, VariantRes
   run.history = {};
   if (ending.status != kRefused) run.history.read(folder);  // which may else hold another run
   if (ending.status == 0 && fs::exists(folder / kSummaryFile)) {
-    run.summary = stored_json(Contents::open(folder / kSummaryFile).bytes());
+    run.summary = stored_json(MappedFile::open(folder / kSummaryFile).bytes());
   } else if (StopRequests::signal() == 0) {
     run.error = ending.error;
   }

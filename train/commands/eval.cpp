@@ -2,8 +2,8 @@
 #include <iostream>
 
 #include "core/log.h"
+#include "data/files/json_text.h"
 #include "train/commands/trained.h"
-#include "train/run/json_text.h"
 
 namespace heed {
 
@@ -23,7 +23,7 @@ int eval_command(const Arguments& arguments) {
     }
   }
 
-  Engine engine(model.config, model.hardware, task->blueprint(), Purpose::inference);
+  Engine engine(model.config, model.hardware, task->model_spec(), Purpose::inference);
   model.checkpoint.load_into(engine);
   note(message("Scoring step ", model.checkpoint.state().step, " on ",
                other_data ? "all of data.path" : "the " + arguments.split.value_or("validation") + " split",

@@ -1,11 +1,11 @@
 #include <iostream>
 
 #include "core/log.h"
+#include "data/files/json_text.h"
+#include "data/files/safetensors.h"
 #include "train/commands/commands.h"
-#include "train/pretrained/pretrained.h"
 #include "train/run/folder.h"
-#include "train/run/json_text.h"
-#include "train/run/safetensors.h"
+#include "train/run/pretrained/pretrained.h"
 #include "train/tasks/language_assets.h"
 
 namespace heed {

@@ -25,7 +25,7 @@ int predict_command(const Arguments& arguments) {
   const TrainedModel model = open_model(arguments);
   if (arguments.output) require_not_a_source("--output", *arguments.output, arguments.input, model.config);
   const std::unique_ptr<Task> task = task_for_prediction(model.config, model.checkpoint.assets());
-  Engine engine(model.config, model.hardware, task->blueprint(), Purpose::inference);
+  Engine engine(model.config, model.hardware, task->model_spec(), Purpose::inference);
   model.checkpoint.load_into(engine);
   if (arguments.output) {
     task->predict_into(engine, arguments.input, *arguments.output);

@@ -7,10 +7,10 @@
 #include "train/commands/commands.h"
 #include "train/loop/loop.h"
 #include "train/loop/signals.h"
-#include "train/pretrained/pretrained.h"
-#include "train/profile/profile.h"
 #include "train/ranks/join.h"
 #include "train/ranks/supervisor.h"
+#include "train/report/profile.h"
+#include "train/run/pretrained/pretrained.h"
 #include "train/step/schedule.h"
 
 namespace heed {
@@ -78,24 +78,24 @@ Opening open_run(const Config& config, const Task& task, const RunFolder& folder
   return {std::move(resumed)};
 }
 
-int train_in(const Team& team, const Arguments& arguments) {
+int train_in(const ProcessGroup& group, const Arguments& arguments) {
   Config config = load_config(arguments.target, arguments.overrides);
-  const Hardware hardware = take_hardware(team, config, arguments);
-  const auto folder = team.is_leader() ? std::make_unique<RunFolder>(config.run.dir) : nullptr;
+  const Hardware hardware = take_hardware(group, config, arguments);
+  const auto folder = group.is_leader() ? std::make_unique<RunFolder>(config.run.dir) : nullptr;
   const std::unique_ptr<Task> task = task_for_training(config);
-  require_same_data(team, *task);
+  require_same_data(group, *task);
   config.train.steps = total_steps(config.train, *task->dataset(Split::train));
 
   Opening opening = folder && !arguments.overwrite ? open_run(config, *task, *folder) : Opening();
-  if (team.highest(opening.summary ? 1 : 0) == 1) {
-    team.leave();
+  if (group.highest(opening.summary ? 1 : 0) == 1) {
+    group.leave();
     std::cout << opening.summary.value_or("");
     return 0;
   }
 
   Loop loop(config, hardware, *task, folder.get());
   if (folder && !opening.resumed && !config.from.empty()) load_pretrained(config, *task, loop.engine());
-  team.meet();
+  group.meet();
   if (folder && arguments.overwrite) folder->clear();  // only now that nothing can be refused any more
   loop.begin(opening.resumed);
   opening.resumed.reset();  // its files would keep their disk space
@@ -111,12 +111,12 @@ int train_in(const Team& team, const Arguments& arguments) {
     if (signal == 0) without += arguments.overwrite ? " and --stop-after" : " without --stop-after";
     note(
         fmt::format("Stopped after step {}. The same command{} resumes the run", loop.state().step, without));
-    team.leave();
+    group.leave();
     return signal != 0 ? kSignalStatus + signal : 0;
   }
   const std::string summary = loop.finish();
-  team.leave();
-  if (!team.is_leader()) return 0;
+  group.leave();
+  if (!group.is_leader()) return 0;
   std::cout << summary << std::flush;
   std::ostringstream sample;
   task->sample(loop.engine(), sample);
@@ -137,11 +137,11 @@ int train_command(const Arguments& arguments) {
     load_config(arguments.target, arguments.overrides);  // so that a mistake is not put down to a rank
     return supervise(to_start, arguments.words);
   }
-  const Team team = meet_team(place);
+  const ProcessGroup group = join_group(place);
   try {
-    return train_in(team, arguments);
+    return train_in(group, arguments);
   } catch (const std::exception& error) {
-    team.fail(error);
+    group.fail(error);
     throw;
   }
 }

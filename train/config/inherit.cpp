@@ -3,7 +3,7 @@
 #include "core/text.h"
 #include "train/config/load.h"
 #include "train/config/settings.h"
-#include "train/pretrained/pretrained.h"
+#include "train/run/pretrained/pretrained.h"
 
 namespace heed::config {
 namespace {

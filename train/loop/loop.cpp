@@ -6,9 +6,9 @@
 #include <cmath>
 
 #include "core/log.h"
+#include "data/files/json_text.h"
 #include "train/loop/progress.h"
 #include "train/loop/signals.h"
-#include "train/run/json_text.h"
 
 namespace heed {
 namespace {
@@ -38,13 +38,13 @@ double median(std::vector<double>& values) {
   return values.size() % 2 == 1 ? *middle : (*middle + *std::max_element(values.begin(), middle)) / 2;
 }
 
-bool has_same_weights(const Team& team, const Engine& engine) {
+bool has_same_weights(const ProcessGroup& group, const Engine& engine) {
   uint32_t sum = 0;
   for (const auto& [name, weight] : engine.weights()) {
     const Tensor host = weight.to(Device::cpu);
     sum = checksum({static_cast<const char*>(host.raw()), static_cast<size_t>(host.bytes())}, sum);
   }
-  return team.is_same_on_all(std::to_string(sum));
+  return group.is_same_on_all(std::to_string(sum));
 }
 
 bool is_out_of_patience(const TrainConfig& train, const TrainingState& state) {
@@ -70,11 +70,11 @@ Loop::Loop(const Config& config, const Hardware& hardware, const Task& task, Run
     : config_(config),
       hardware_(hardware),
       task_(task),
-      team_(hardware.team),
+      group_(hardware.group),
       folder_(folder),
       validation_(task.dataset(Split::validation)),
       probe_(std::make_unique<FirstExample>(*task.dataset(Split::train))),
-      engine_(config, hardware, task.blueprint(), Purpose::training) {
+      engine_(config, hardware, task.model_spec(), Purpose::training) {
   if (folder_ != nullptr) report_.emplace(Snapshot{config, task, engine_, state_}, hardware, engine_);
 }
 
@@ -88,8 +88,8 @@ void Loop::begin(const std::optional<Checkpoint>& resumed) {
     folder_->begin(config_, resumed);
     if (state_.best_step > 0 && !folder_->best(state_)) restore_best();
   }
-  const std::string shared = team_.from_leader(state_.text());
-  if (!team_.is_leader()) state_ = TrainingState::from_text(shared);
+  const std::string shared = group_.from_leader(state_.text());
+  if (!group_.is_leader()) state_ = TrainingState::from_text(shared);
   engine_.share_state(Purpose::training);
   saved_step_ = state_.step;
 }
@@ -122,7 +122,7 @@ int Loop::train(int64_t stop_after) {
   const StopRequests stop_requests;
   // Several ranks vote in each step, so that all stop after the same one, whichever got the signal.
   bool has_voted_to_stop = false;
-  const auto is_stopping = [&] { return team_.size == 1 ? StopRequests::signal() != 0 : has_voted_to_stop; };
+  const auto is_stopping = [&] { return group_.size == 1 ? StopRequests::signal() != 0 : has_voted_to_stop; };
   Progress progress(train.steps, task_.unit());
   engine_.start_training(*task_.dataset(Split::train), state_.step);
   for (int64_t queued = state_.step; state_.step < last_step && !is_over(train, state_);) {
@@ -136,7 +136,7 @@ int Loop::train(int64_t stop_after) {
     const StepResult result = engine_.finish_step();
     has_voted_to_stop |= result.stop_wanted;
     const bool logged = record(result);
-    if (team_.is_leader()) progress.update(result, logged);
+    if (group_.is_leader()) progress.update(result, logged);
     if (is_validation_due(state_.step)) validate();
     if (is_save_due(state_.step) || state_.best_step == state_.step) save();
     if (report_ && (validation_ != nullptr ? is_validation_due(state_.step) : saved_step_ == state_.step))
@@ -144,9 +144,9 @@ int Loop::train(int64_t stop_after) {
   }
   if (saved_step_ != state_.step) save();
   if (report_) report_->write();
-  if (team_.size > 1 && !has_same_weights(team_, engine_))
+  if (group_.size > 1 && !has_same_weights(group_, engine_))
     warn("the ranks' weights differ, as a faulty GPU or link can make them. The checkpoint holds rank 0's");
-  return team_.highest(StopRequests::signal());
+  return group_.highest(StopRequests::signal());
 }
 
 // Returns whether the step was logged.
@@ -230,7 +230,7 @@ std::string Loop::finish() {
     engine_.share_state(Purpose::inference);
   }
   // A task's view may need the sums, which a checkpoint does not keep.
-  if (validation_ != nullptr && best_.count == 0 && task_.blueprint().sums > 0)
+  if (validation_ != nullptr && best_.count == 0 && task_.model_spec().sums > 0)
     best_ = engine_.evaluate(*validation_);
 
   Json test;
@@ -243,7 +243,7 @@ std::string Loop::finish() {
                      {"stopped_early", stopped_early},
                      {"parameters", engine_.plan().parameters},
                      {"device", message(hardware_.device)},
-                     {"ranks", team_.size},
+                     {"ranks", group_.size},
                      {"precision", hardware_.precision},
                      {"step_ms", state_.step_ms},
                      {"data_wait", state_.data_wait},
@@ -264,7 +264,7 @@ Evaluation Loop::finite_evaluation(const Dataset& data, const char* what) {
 
 void Loop::diverged(int64_t step, const std::string& symptom) {
   if (report_) report_->write();
-  team_.meet();  // The first rank to throw ends them all.
+  group_.meet();  // The first rank to throw ends them all.
   const std::string kept =
       saved_step_ > 0 ? fmt::format("last/ still holds step {}", saved_step_) : "Nothing was saved";
   throw Error(fmt::format(

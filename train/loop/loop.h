@@ -47,7 +47,7 @@ class Loop {
   const Config& config_;
   const Hardware& hardware_;
   const Task& task_;
-  const Team& team_;
+  const ProcessGroup& group_;
   RunFolder* folder_;
   const Dataset* validation_;
   std::unique_ptr<Dataset> probe_;  // outlives the engine, which reads it

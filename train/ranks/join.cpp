@@ -8,10 +8,10 @@
 #include <sstream>
 
 #include "core/log.h"
+#include "data/files/json_text.h"
 #include "train/config/load.h"
 #include "train/ranks/channel.h"
 #include "train/ranks/collectives.h"
-#include "train/run/json_text.h"
 
 namespace heed {
 namespace {
@@ -73,15 +73,15 @@ Json shared_settings(const Config& config, const Hardware& hardware, const Argum
   return settings;
 }
 
-void require_same_settings(const Team& team, const Json& settings) {
+void require_same_settings(const ProcessGroup& group, const Json& settings) {
   const std::string text = json_text(settings, kOneLine);
-  Json leaders = Json::parse(team.from_leader(text));
+  Json leaders = Json::parse(group.from_leader(text));
   const Json own = Json::parse(text);
   for (const auto& [key, value] : own.items()) {
     require(leaders[key] == value, key, " is ", value.dump(), ", but on rank 0 it is ", leaders[key].dump(),
             ". Start all ranks with the same config");
   }
-  team.meet();
+  group.meet();
 }
 
 }  // namespace
@@ -115,42 +115,42 @@ std::vector<int> chosen_gpus(const Arguments& arguments, const Placement& place)
   return gpus;
 }
 
-Team meet_team(const Placement& place) {
+ProcessGroup join_group(const Placement& place) {
   if (place.size == 1) return {};
-  Team team = {place.rank, place.size, std::make_shared<Channel>(place)};
-  mute_messages(!team.is_leader());
-  return team;
+  ProcessGroup group = {place.rank, place.size, std::make_shared<Channel>(place)};
+  mute_messages(!group.is_leader());
+  return group;
 }
 
-Hardware take_hardware(const Team& team, const Config& config, const Arguments& arguments) {
-  const Placement place = team.channel ? team.channel->place() : Placement();
+Hardware take_hardware(const ProcessGroup& group, const Config& config, const Arguments& arguments) {
+  const Placement place = group.channel ? group.channel->place() : Placement();
   const std::vector<int> gpus = chosen_gpus(arguments, place);
   if (!gpus.empty()) {
     use_gpu(gpus[place.local_rank]);
-  } else if (team.size > 1) {
+  } else if (group.size > 1) {
     // A scheduler that binds a GPU to each task shows it as the only one.
     const int gpu = visible_gpus() == 1 ? 0 : place.local_rank;
     require_gpus(gpu + 1, message("each rank needs a GPU, and this one would take GPU ", gpu));
     use_gpu(gpu);
   }
-  Hardware hardware = choose_hardware(config.run, team);
-  if (team.size == 1) return hardware;
+  Hardware hardware = choose_hardware(config.run, group);
+  if (group.size == 1) return hardware;
 
-  require_same_settings(team, shared_settings(config, hardware, arguments));
+  require_same_settings(group, shared_settings(config, hardware, arguments));
   prepare_nccl(place, std::set(gpus.begin(), gpus.end()).size() < gpus.size(), config.run.deterministic);
-  hardware.team.collectives = connect_collectives(*team.channel, hardware.device);
+  hardware.group.collectives = connect_collectives(*group.channel, hardware.device);
   return hardware;
 }
 
-void require_same_data(const Team& team, const Task& task) {
-  if (team.size == 1) return;
-  // A list of a million pictures is sent only if it differs.
+void require_same_data(const ProcessGroup& group, const Task& task) {
+  if (group.size == 1) return;
+  // A list of a million images is sent only if it differs.
   const Json fingerprint = task.fingerprint();
   const std::string text = json_text(fingerprint, kOneLine);
-  if (team.is_same_on_all(std::to_string(std::hash<std::string>()(text)))) return;
-  const auto change = first_data_change(Json::parse(team.from_leader(text)), fingerprint);
+  if (group.is_same_on_all(std::to_string(std::hash<std::string>()(text)))) return;
+  const auto change = first_data_change(Json::parse(group.from_leader(text)), fingerprint);
   require(!change, "its data is not rank 0's: ", change.value_or(""));
-  team.meet();
+  group.meet();
 }
 
 }  // namespace heed

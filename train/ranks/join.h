@@ -14,10 +14,10 @@ namespace heed {
 std::vector<int> chosen_gpus(const Arguments& arguments, const Placement& place);
 
 // Waits for the other ranks, if there are any. From then on only rank 0 writes messages.
-Team meet_team(const Placement& place);
+ProcessGroup join_group(const Placement& place);
 
 // Takes this rank's GPU, refuses a rank that would train something else than rank 0, and connects the GPUs.
-Hardware take_hardware(const Team& team, const Config& config, const Arguments& arguments);
-void require_same_data(const Team& team, const Task& task);
+Hardware take_hardware(const ProcessGroup& group, const Config& config, const Arguments& arguments);
+void require_same_data(const ProcessGroup& group, const Task& task);
 
 }  // namespace heed

@@ -11,7 +11,7 @@
 #include "core/error.h"
 #include "core/portable.h"
 #include "core/text.h"
-#include "train/run/output_file.h"
+#include "data/files/output_file.h"
 
 namespace heed {
 namespace {

@@ -103,9 +103,9 @@ std::string base64(std::string_view bytes) {
   return text;
 }
 
-std::string image(const Picture& picture, std::string_view style = "") {
+std::string image(const Image& image, std::string_view style = "") {
   return fmt::format(R"(<img alt="" class="{}" src="data:image/png;base64,{}">)", style,
-                     base64(encode_png(picture)));
+                     base64(encode_png(image)));
 }
 
 // A value's strength, from 0 to 1. The root keeps small values in sight beside a large one.
@@ -136,15 +136,15 @@ std::string numbered_cells(const Matrix& matrix, double largest) {
 // One colour of varying opacity suits both themes. A pixel shows the largest of the cells that it covers.
 std::string shaded_cells(const Matrix& matrix, double largest) {
   const int64_t side = ceil_div(std::max(matrix.rows, matrix.columns), kMostShadedCells);
-  Picture picture = {ceil_div(matrix.rows, side), ceil_div(matrix.columns, side), 4};
-  for (int64_t i = 0; i < picture.height * picture.width; ++i)
-    picture.pixels.insert(picture.pixels.end(), {58, 134, 224, 0});
+  Image image = {ceil_div(matrix.rows, side), ceil_div(matrix.columns, side), 4};
+  for (int64_t i = 0; i < image.height * image.width; ++i)
+    image.pixels.insert(image.pixels.end(), {58, 134, 224, 0});
   for (int64_t i = 0; i < std::ssize(matrix.values); ++i) {
     uint8_t& opacity =
-        picture.pixels[4 * (i / matrix.columns / side * picture.width + i % matrix.columns / side) + 3];
+        image.pixels[4 * (i / matrix.columns / side * image.width + i % matrix.columns / side) + 3];
     opacity = std::max(opacity, static_cast<uint8_t>(255 * shade(matrix.values[i], largest)));
   }
-  return image(picture, "framed");
+  return image(image, "framed");
 }
 
 std::string largest_off_diagonal(const Matrix& matrix) {
@@ -249,16 +249,16 @@ std::string draw(const Matrix& matrix) {
                      is_numbered || matrix.names.empty() ? "" : largest_off_diagonal(matrix));
 }
 
-std::string draw(const Picture& picture) {
-  require(picture.height > 0 && picture.width > 0 && (picture.channels == 1 || picture.channels == 3) &&
-              picture.height * picture.width * picture.channels == std::ssize(picture.pixels),
-          "a picture of ", picture.height, " by ", picture.width, " by ", picture.channels, " has ",
-          picture.pixels.size(), " values");
-  const int64_t step = ceil_div(std::max(picture.height, picture.width), kLongestSide);
-  if (step == 1) return image(picture);
-  Picture small = {ceil_div(picture.height, step), ceil_div(picture.width, step), picture.channels};
+std::string draw(const Image& image) {
+  require(image.height > 0 && image.width > 0 && (image.channels == 1 || image.channels == 3) &&
+              image.height * image.width * image.channels == std::ssize(image.pixels),
+          "a picture of ", image.height, " by ", image.width, " by ", image.channels, " has ",
+          image.pixels.size(), " values");
+  const int64_t step = ceil_div(std::max(image.height, image.width), kLongestSide);
+  if (step == 1) return image(image);
+  Image small = {ceil_div(image.height, step), ceil_div(image.width, step), image.channels};
   small.pixels.resize(small.height * small.width * small.channels);
-  resample(small.pixels, small.height, small.width, picture);
+  resample(small.pixels, small.height, small.width, image);
   return image(small);
 }
 

@@ -13,6 +13,6 @@ std::string html_text(std::string_view text, size_t most = 1 << 14);
 std::string draw(const std::string& text);
 std::string draw(const Lines& lines);  // series of one name share a colour
 std::string draw(const Matrix& matrix);
-std::string draw(const Picture& picture);
+std::string draw(const Image& image);
 
 }  // namespace heed

@@ -7,7 +7,7 @@
 #include <variant>
 #include <vector>
 
-#include "data/pictures/picture.h"
+#include "data/images/image.h"
 
 namespace heed {
 
@@ -34,7 +34,7 @@ struct Matrix {
 
 struct Figure {
   std::string title;
-  std::variant<std::string, Lines, Matrix, Picture> content;
+  std::variant<std::string, Lines, Matrix, Image> content;
 };
 
 }  // namespace heed

@@ -5,7 +5,7 @@
 #include <fstream>
 #include <nlohmann/json.hpp>
 
-#include "data/json.h"
+#include "data/files/json.h"
 
 namespace heed {
 namespace {

@@ -1,8 +1,8 @@
 #include "train/report/page.h"
 
 #include "core/error.h"
+#include "data/files/output_file.h"
 #include "train/report/draw.h"
-#include "train/run/output_file.h"
 
 namespace heed {
 namespace {
@@ -42,8 +42,8 @@ i.dashed { border-top-style: dotted; }
 
 const char* width_of(const Figure& figure) {
   if (const auto* matrix = std::get_if<Matrix>(&figure.content)) return matrix->names.empty() ? "narrow" : "";
-  if (const auto* picture = std::get_if<Picture>(&figure.content)) {
-    return picture->width > 2 * picture->height ? "wide" : "";
+  if (const auto* image = std::get_if<Image>(&figure.content)) {
+    return image->width > 2 * image->height ? "wide" : "";
   }
   return std::holds_alternative<Lines>(figure.content) ? "" : "wide";
 }

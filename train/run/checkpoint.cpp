@@ -3,10 +3,10 @@
 #include <thread>
 
 #include "core/stream.h"
-#include "data/json.h"
-#include "train/run/json_text.h"
-#include "train/run/output_file.h"
-#include "train/run/safetensors.h"
+#include "data/files/json.h"
+#include "data/files/json_text.h"
+#include "data/files/output_file.h"
+#include "data/files/safetensors.h"
 
 namespace heed {
 
@@ -63,9 +63,9 @@ void write_files(const fs::path& folder, const Snapshot& snapshot, Purpose purpo
   throw DamagedCheckpoint(message("the checkpoint is damaged: ", file.string(), " ", fault));
 }
 
-Contents map_file(const fs::path& file) {
+MappedFile map_file(const fs::path& file) {
   try {
-    return Contents::open(file);
+    return MappedFile::open(file);
   } catch (const InputError&) {
     if (fs::exists(file)) throw;
     damaged(file, "is missing");
@@ -86,7 +86,7 @@ auto with_retries(const Open& open) {
   return open();
 }
 
-Json json_in(const Contents& file) {
+Json json_in(const MappedFile& file) {
   Json json = stored_json(file.bytes());
   if (json.is_discarded()) damaged(file.path(), "is not valid");
   return json;

@@ -6,7 +6,7 @@
 #include <map>
 #include <nlohmann/json.hpp>
 
-#include "data/contents.h"
+#include "data/files/mapped_file.h"
 #include "train/config/load.h"
 #include "train/tasks/task.h"
 
@@ -69,7 +69,7 @@ class Checkpoint {
 
   std::filesystem::path folder_;
   Purpose purpose_;
-  std::map<std::string, Contents> files_;
+  std::map<std::string, MappedFile> files_;
 };
 
 }  // namespace heed

@@ -3,10 +3,10 @@
 #include <algorithm>
 
 #include "core/log.h"
-#include "data/find.h"
-#include "data/json.h"
+#include "data/files/find.h"
+#include "data/files/json.h"
+#include "data/files/json_text.h"
 #include "train/report/page.h"
-#include "train/run/json_text.h"
 
 namespace heed {
 namespace {
@@ -117,7 +117,7 @@ std::optional<Checkpoint> RunFolder::best(const TrainingState& state) const {
 
 std::optional<std::string> RunFolder::summary() const {
   if (!fs::exists(path_ / kSummaryFile)) return std::nullopt;
-  const auto summary = stored_json(Contents::open(path_ / kSummaryFile).bytes());
+  const auto summary = stored_json(MappedFile::open(path_ / kSummaryFile).bytes());
   return summary.is_object() ? std::optional(json_text(summary)) : std::nullopt;
 }
 

@@ -2,8 +2,8 @@
 
 #include <fstream>
 
-#include "data/json.h"
-#include "train/run/json_text.h"
+#include "data/files/json.h"
+#include "data/files/json_text.h"
 
 namespace heed {
 

@@ -2,7 +2,7 @@
 
 #include <nlohmann/json_fwd.hpp>
 
-#include "train/run/output_file.h"
+#include "data/files/output_file.h"
 
 namespace heed {
 

@@ -21,8 +21,8 @@ std::vector<Bucket> cut_buckets(int64_t length, int ranks) {
   return buckets;
 }
 
-Reducer::Reducer(Team team, const Parameters& parameters, bool scatters, std::vector<Tensor> totals)
-    : team_(std::move(team)),
+Reducer::Reducer(ProcessGroup group, const Parameters& parameters, bool scatters, std::vector<Tensor> totals)
+    : group_(std::move(group)),
       gradients_(parameters.gradients()),
       scatters_(scatters),
       totals_(std::move(totals)),
@@ -33,7 +33,7 @@ Reducer::Reducer(Team team, const Parameters& parameters, bool scatters, std::ve
     const int64_t begin = gradient.data<float>() - gradients_.data<float>();
     if (gradient.count() > 0) uses_[gradient.raw()] = {{begin, begin + gradient.count()}};
   }
-  for (const Bucket& bucket : cut_buckets(gradients_.count(), team_.size)) turns_.push_back({bucket});
+  for (const Bucket& bucket : cut_buckets(gradients_.count(), group_.size)) turns_.push_back({bucket});
 }
 
 void Reducer::reduce_during(const std::function<void()>& pass) {
@@ -69,13 +69,13 @@ void Reducer::send_due(int64_t additions) {
     forked_.wait();
     wait_for_side_streams();
     if (sent_ == 0) {
-      for (const Tensor& total : totals_) team_.collectives->all_reduce(total);
+      for (const Tensor& total : totals_) group_.collectives->all_reduce(total);
     }
     const Tensor bucket = turns_[sent_].bucket.of(gradients_);
     if (scatters_) {
-      team_.collectives->reduce_scatter(bucket);
+      group_.collectives->reduce_scatter(bucket);
     } else {
-      team_.collectives->all_reduce(bucket);
+      group_.collectives->all_reduce(bucket);
     }
   }
 }
@@ -89,10 +89,10 @@ void Reducer::plan_turns() {
       if (use.extent.begin < turn.bucket.end && turn.bucket.begin < use.extent.end)
         turn.after_addition = std::max(turn.after_addition, use.last_addition);
     }
-    leaders_times.push_back(team_.is_leader() ? static_cast<double>(turn.after_addition) : 0);
+    leaders_times.push_back(group_.is_leader() ? static_cast<double>(turn.after_addition) : 0);
   }
   // Rank 0 sets the order, as a rank that has to recompute might find another.
-  leaders_times = team_.sum(leaders_times);
+  leaders_times = group_.sum(leaders_times);
   std::multimap<double, Turn> ordered;
   for (size_t i = 0; i < turns_.size(); ++i) ordered.emplace(leaders_times[i], turns_[i]);
   std::ranges::transform(ordered, turns_.begin(), [](const auto& entry) { return entry.second; });

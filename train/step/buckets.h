@@ -6,7 +6,7 @@
 
 #include "core/stream.h"
 #include "layers/parameters.h"
-#include "train/ranks/team.h"
+#include "train/ranks/process_group.h"
 
 namespace heed {
 
@@ -27,7 +27,7 @@ std::vector<Bucket> cut_buckets(int64_t length, int ranks);
 class Reducer {
  public:
   // With `scatters`, a rank gets only its own part of each bucket. `totals` are summed along with the first.
-  Reducer(Team team, const Parameters& parameters, bool scatters, std::vector<Tensor> totals);
+  Reducer(ProcessGroup group, const Parameters& parameters, bool scatters, std::vector<Tensor> totals);
 
   // Runs a step's last pass. What the current stream is given after it sees the sums.
   void reduce_during(const std::function<void()>& pass);
@@ -48,7 +48,7 @@ class Reducer {
   void send_due(int64_t additions);
   void plan_turns();
 
-  Team team_;
+  ProcessGroup group_;
   Tensor gradients_;
   bool scatters_;
   std::vector<Tensor> totals_;

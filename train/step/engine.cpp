@@ -7,11 +7,11 @@
 #include "core/allocator.h"
 #include "core/log.h"
 #include "core/stream.h"
-#include "data/feed.h"
+#include "data/device_loader.h"
 #include "kernels/fp8.h"
 #include "kernels/map.h"
-#include "train/step/network.h"
 #include "train/step/schedule.h"
+#include "train/step/train_step.h"
 
 namespace heed {
 namespace {
@@ -39,7 +39,7 @@ Tensor seen_by(Device device, const Tensor& pinned) {
 
 // A split's passes. A graph is bound to the addresses that its feed fills, so the two stay together.
 struct Passes {
-  Passes(const Dataset& data, const Rounds& rounds, int64_t workers, Device device)
+  Passes(const Dataset& data, const BatchSchedule& rounds, int64_t workers, Device device)
       : count(rounds.passes()),
         first_example(rounds.begin()),
         feed(data, rounds, workers, device),
@@ -48,34 +48,34 @@ struct Passes {
 
   int64_t count;
   int64_t first_example;
-  Feed feed;
-  Replay any;
-  Replay last;  // in training, the one that also updates
+  DeviceLoader feed;
+  CudaGraph any;
+  CudaGraph last;  // in training, the one that also updates
 };
 
 }  // namespace
 
 struct Engine::State {
-  State(Config settings, const Hardware& hardware, const Blueprint& blueprint, Purpose purpose)
+  State(Config settings, const Hardware& hardware, const ModelSpec& model_spec, Purpose purpose)
       : config(std::move(settings)),
         device(hardware.device),
-        team(hardware.team),
+        group(hardware.group),
         stream(device),
         on_stream(stream),
-        plan(plan_memory(config, hardware, blueprint, purpose)),
-        network(lasting_network(hardware, blueprint, purpose)),
-        totals(Tensor::empty({2 + blueprint.sums}, DType::f32, device)),
-        host_totals(Tensor::pinned({2 + blueprint.sums}, DType::f32, device)),
+        plan(plan_memory(config, hardware, model_spec, purpose)),
+        network(lasting_network(hardware, model_spec, purpose)),
+        totals(Tensor::empty({2 + model_spec.sums}, DType::f32, device)),
+        host_totals(Tensor::pinned({2 + model_spec.sums}, DType::f32, device)),
         queue{QueuedStep(device), QueuedStep(device)} {}
 
-  Network lasting_network(const Hardware& hardware, const Blueprint& blueprint, Purpose purpose) {
+  TrainStep lasting_network(const Hardware& hardware, const ModelSpec& model_spec, Purpose purpose) {
     config.model.recompute = plan.recompute;
     const AllocatorScope scope(lasting);
-    return {config, hardware, blueprint, purpose};
+    return {config, hardware, model_spec, purpose};
   }
 
-  void run(Replay& replay, const std::function<void()>& work, bool ends_step = false) {
-    team.note_progress(ends_step);
+  void run(CudaGraph& replay, const std::function<void()>& work, bool ends_step = false) {
+    group.note_progress(ends_step);
     const AllocatorScope scope(passing);
     if (!network.is_steady()) return work();
     replay.run(work);
@@ -83,13 +83,13 @@ struct Engine::State {
 
   Config config;
   Device device;
-  Team team;
+  ProcessGroup group;
   Stream stream;
   StreamScope on_stream;
   Pool lasting;
   Pool passing;  // only for tensors that die within a pass: every graph overwrites these blocks
   MemoryPlan plan;
-  Network network;
+  TrainStep network;
   Tensor totals, host_totals;
   std::array<QueuedStep, kMostQueued> queue;
   int64_t queued = 0;  // the steps up to this one have been queued
@@ -98,8 +98,8 @@ struct Engine::State {
   std::map<const Dataset*, Passes> evaluations;
 };
 
-Engine::Engine(const Config& config, const Hardware& hardware, const Blueprint& blueprint, Purpose purpose)
-    : state_(std::make_unique<State>(config, hardware, blueprint, purpose)) {
+Engine::Engine(const Config& config, const Hardware& hardware, const ModelSpec& model_spec, Purpose purpose)
+    : state_(std::make_unique<State>(config, hardware, model_spec, purpose)) {
   const TransformerOptions& model = config.model;
   const Shape sides = {model.width, model.mlp_width, model.attention_width(),
                        2 * model.kv_heads * model.head_size()};
@@ -139,14 +139,14 @@ NamedTensors Engine::optimizer_state() const { return state_->network.optimizer_
 void Engine::weights_changed() { state_->network.parameters().refresh_working_copy(); }
 
 void Engine::gather_state() {
-  if (state_->team.size == 1) return;
+  if (state_->group.size == 1) return;
   state_->network.gather_state();
   synchronize(state_->device);
 }
 
 void Engine::share_state(Purpose purpose) {
-  if (state_->team.size == 1) return;
-  state_->team.meet();  // A GPU that waits for rank 0 to read its files would spin.
+  if (state_->group.size == 1) return;
+  state_->group.meet();  // A GPU that waits for rank 0 to read its files would spin.
   state_->network.share_state(purpose);
   synchronize(state_->device);
 }
@@ -155,13 +155,13 @@ void Engine::start_training(const Dataset& data, int64_t steps_done) {
   State& s = *state_;
   s.network.restore_scales();
   s.queued = s.finished = steps_done;
-  const Rounds rounds = {.examples = s.config.train.batch,
-                         .pass_size = s.plan.pass_size,
-                         .training = true,
-                         .seed = s.config.run.seed,
-                         .first_round = steps_done,
-                         .rank = s.team.rank,
-                         .ranks = s.team.size};
+  const BatchSchedule rounds = {.examples = s.config.train.batch,
+                                .pass_size = s.plan.pass_size,
+                                .training = true,
+                                .seed = s.config.run.seed,
+                                .first_round = steps_done,
+                                .rank = s.group.rank,
+                                .ranks = s.group.size};
   s.training.emplace(data, rounds, s.config.data.workers, s.device);
 }
 
@@ -189,7 +189,7 @@ void Engine::queue_step(bool wants_to_stop) {
     }
   }
   copy(seen_by(s.device, step.numbers), s.network.step_numbers());
-  if (s.team.size > 1) copy(seen_by(s.device, step.stop_votes), s.network.stop_votes());
+  if (s.group.size > 1) copy(seen_by(s.device, step.stop_votes), s.network.stop_votes());
   step.end.record();
   ++s.queued;
 }
@@ -212,14 +212,14 @@ StepResult Engine::finish_step() {
           .waited_milliseconds = waited,
           .skipped = numbers.skipped != 0 && numbers.diverged == 0,
           .diverged = numbers.diverged != 0,
-          .stop_wanted = s.team.size > 1 && *step.stop_votes.data<float>() != 0};
+          .stop_wanted = s.group.size > 1 && *step.stop_votes.data<float>() != 0};
 }
 
 Evaluation Engine::evaluate(const Dataset& data) {
   State& s = *state_;
   // Passes of the training size reuse training's blocks of memory.
-  const Rounds rounds = {
-      .examples = data.size(), .pass_size = s.plan.pass_size, .rank = s.team.rank, .ranks = s.team.size};
+  const BatchSchedule rounds = {
+      .examples = data.size(), .pass_size = s.plan.pass_size, .rank = s.group.rank, .ranks = s.group.size};
   Passes& passes =
       s.evaluations.try_emplace(&data, data, rounds, s.config.data.workers, s.device).first->second;
   // Summed here, in double: a split may hold more targets than fp32 can count.
@@ -231,7 +231,7 @@ Evaluation Engine::evaluate(const Dataset& data) {
     synchronize(s.device);
     for (size_t i = 0; i < sums.size(); ++i) sums[i] += s.host_totals.data<float>()[i];
   }
-  sums = s.team.sum(std::move(sums));
+  sums = s.group.sum(std::move(sums));
   return {sums[0] / sums[1], static_cast<int64_t>(sums[1]), {sums.begin() + 2, sums.end()}};
 }
 

@@ -12,7 +12,7 @@
 namespace heed {
 
 // What the engine needs of a task.
-struct Blueprint {
+struct ModelSpec {
   std::function<std::unique_ptr<Model>(Parameters&)> build_model;
   std::vector<Field> fields;
   int64_t sums = 0;                                    // the length of Score::sums
@@ -32,7 +32,7 @@ struct MemoryPlan {
 
 // Shrinks the pass, and then recomputes, until dry runs, which allocate nothing, show that it fits the free
 // memory and run.memory. Refuses what cannot fit.
-MemoryPlan plan_memory(const Config& config, const Hardware& hardware, const Blueprint& blueprint,
+MemoryPlan plan_memory(const Config& config, const Hardware& hardware, const ModelSpec& model_spec,
                        Purpose purpose);
 
 struct StepResult {
@@ -58,7 +58,7 @@ struct Evaluation {
 // are this thread's. With several ranks, all queue the same steps and score the same splits, each its share.
 class Engine {
  public:
-  Engine(const Config& config, const Hardware& hardware, const Blueprint& blueprint, Purpose purpose);
+  Engine(const Config& config, const Hardware& hardware, const ModelSpec& model_spec, Purpose purpose);
   ~Engine();
 
   const MemoryPlan& plan() const;

@@ -63,9 +63,9 @@ std::string gpus_in_use(int ranks, int visible) {
   return ranks > 1 ? message(" (", ranks, " ranks)") : "";
 }
 
-Hardware choose_hardware(const RunConfig& run, const Team& team) {
-  Hardware hardware = has_usable_gpu(run.device) ? on_gpu(run, team.size) : on_cpu(run);
-  hardware.team = team;
+Hardware choose_hardware(const RunConfig& run, const ProcessGroup& group) {
+  Hardware hardware = has_usable_gpu(run.device) ? on_gpu(run, group.size) : on_cpu(run);
+  hardware.group = group;
   hardware.numerics.deterministic = run.deterministic;
   return hardware;
 }

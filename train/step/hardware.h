@@ -5,7 +5,7 @@
 #include "core/device.h"
 #include "core/dtype.h"
 #include "train/config/config.h"
-#include "train/ranks/team.h"
+#include "train/ranks/process_group.h"
 
 namespace heed {
 
@@ -17,12 +17,12 @@ struct Hardware {
   std::string precision = "fp32";
   std::string
       description;  // for the user: the device, the precision, and why if they are not the obvious ones
-  Team team;
+  ProcessGroup group;
   bool fp8 = false;  // for the blocks' matrix products in training
 };
 
 // Settles `auto`. Refuses a device that is not there, and a GPU that is there but unusable.
-Hardware choose_hardware(const RunConfig& run, const Team& team = {});
+Hardware choose_hardware(const RunConfig& run, const ProcessGroup& group = {});
 
 // What the description says of the GPUs' number, such as " (1 of 8 GPUs)".
 std::string gpus_in_use(int ranks, int visible);

@@ -6,7 +6,7 @@
 #include "core/allocator.h"
 #include "train/report/table.h"
 #include "train/step/engine.h"
-#include "train/step/network.h"
+#include "train/step/train_step.h"
 
 namespace heed {
 namespace {
@@ -23,22 +23,22 @@ struct Measurement {
   int64_t needed = 0;  // plan.bytes, with headroom
 };
 
-Measurement measure(const Config& config, const Hardware& hardware, const Blueprint& blueprint,
+Measurement measure(const Config& config, const Hardware& hardware, const ModelSpec& model_spec,
                     Purpose purpose, int64_t pass_size, bool with_reports) {
   Pool lasting(Pool::Mode::dry);
   const AllocatorScope for_network(lasting);
-  const Network network(config, hardware, blueprint, purpose);
+  const TrainStep network(config, hardware, model_spec, purpose);
   MemoryPlan plan = {.pass_size = pass_size,
                      .recompute = config.model.recompute,
                      .parameters = network.parameters().count()};
 
   Pool passing(Pool::Mode::dry);
   const AllocatorScope for_pass(passing);
-  const Batch batch = empty_batch(blueprint.fields, pass_size, hardware.device);
+  const Batch batch = empty_batch(model_spec.fields, pass_size, hardware.device);
   // To report a kernel, cuDNN is asked for a plan, which is too slow to do for every size that is tried.
   std::vector<AttentionReport>* reports = with_reports ? &plan.attention : nullptr;
   if (purpose == Purpose::training) network.train_pass(batch, std::exchange(reports, nullptr));
-  network.evaluation_pass(Tensor::empty({2 + blueprint.sums}, DType::f32, hardware.device), batch, reports);
+  network.evaluation_pass(Tensor::empty({2 + model_spec.sums}, DType::f32, hardware.device), batch, reports);
   const int64_t pass_bytes = passing.reserved_bytes(hardware.device);
   const int streams = purpose == Purpose::training && !plan.recompute ? 2 : 1;  // that multiply
   plan.bytes = lasting.reserved_bytes(hardware.device) + pass_bytes +
@@ -51,19 +51,19 @@ Measurement measure(const Config& config, const Hardware& hardware, const Bluepr
 
 }  // namespace
 
-MemoryPlan plan_memory(const Config& config, const Hardware& hardware, const Blueprint& blueprint,
+MemoryPlan plan_memory(const Config& config, const Hardware& hardware, const ModelSpec& model_spec,
                        Purpose purpose) {
   numerics() = hardware.numerics;
   // The pass's first example and its count of targets are exact only while they fit fp32's 24 bits.
   require(config.train.batch <= 1 << 24, "train.batch is ", config.train.batch, ", and at most ", 1 << 24,
           " is supported");
-  const int64_t batch = ceil_div(config.train.batch, hardware.team.size);  // the most that one rank gets
+  const int64_t batch = ceil_div(config.train.batch, hardware.group.size);  // the most that one rank gets
   const int64_t available = std::max<int64_t>(
       0, available_memory(hardware.device) - (hardware.device == Device::cuda ? kLibraryBytes : 0));
   const int64_t room = std::min(available, config.run.memory.value_or(available));
   Config tried = config;
   const auto at = [&](int64_t pass_size, bool with_reports = false) {
-    return measure(tried, hardware, blueprint, purpose, pass_size, with_reports);
+    return measure(tried, hardware, model_spec, purpose, pass_size, with_reports);
   };
 
   const int64_t smallest = std::min(config.train.micro_batch.value_or(1), batch);
@@ -79,7 +79,7 @@ MemoryPlan plan_memory(const Config& config, const Hardware& hardware, const Blu
                     bytes_text(needed), message(hardware.device),
                     room < available ? "run.memory is " + bytes_text(room) : bytes_text(room) + " are free",
                     smallest > 1 ? "Lower train.micro_batch, or set it to auto"
-                                 : blueprint.smaller_example + ", or lower model.width or model.layers" +
+                                 : model_spec.smaller_example + ", or lower model.width or model.layers" +
                                        (tried.model.recompute ? "" : ", or set model.recompute=true"),
                     room < available ? ", or raise run.memory" : ""));
   }

@@ -6,23 +6,23 @@
 
 namespace heed {
 
-OptimizerShard::OptimizerShard(Team team, AdamW optimizer)
-    : team_(std::move(team)),
+OptimizerShard::OptimizerShard(ProcessGroup group, AdamW optimizer)
+    : group_(std::move(group)),
       optimizer_(std::move(optimizer)),
-      buckets_(cut_buckets(optimizer_.master.count(), team_.size)),
+      buckets_(cut_buckets(optimizer_.master.count(), group_.size)),
       norm_(Tensor::zeros({kDecayGroup}, DType::f32, optimizer_.master.device())),
       moments_{optimizer_.first_moment, optimizer_.second_moment} {
-  if (!team_.is_leader()) return;
+  if (!group_.is_leader()) return;
   for (Tensor& whole : whole_moments_)
     whole = Tensor::zeros(optimizer_.master.shape(), DType::f32, Device::cpu);
 }
 
 Tensor OptimizerShard::own(const Bucket& bucket, const Tensor& buffer) const {
-  return part_of(bucket.of(buffer), team_.rank, team_.size);
+  return part_of(bucket.of(buffer), group_.rank, group_.size);
 }
 
 Tensor OptimizerShard::kept(const Bucket& bucket, const Tensor& moment) const {
-  return moment.slice(0, bucket.begin / team_.size, bucket.end / team_.size);
+  return moment.slice(0, bucket.begin / group_.size, bucket.end / group_.size);
 }
 
 void OptimizerShard::update() const {
@@ -31,12 +31,12 @@ void OptimizerShard::update() const {
     const Tensor gradients = own(bucket, optimizer_.gradients);
     // Another rank's part of the bucket has been sent, and serves as scratch.
     const Tensor squares =
-        part_of(bucket.of(optimizer_.gradients), (team_.rank + 1) % team_.size, team_.size);
+        part_of(bucket.of(optimizer_.gradients), (group_.rank + 1) % group_.size, group_.size);
     launch(Map{.op = MapOp::multiply, .out = squares, .a = gradients, .b = gradients});
     launch(Sum{
         .out = norm.view({1, 1}), .x = squares.view({1, -1, 1}), .accumulate = &bucket != buckets_.data()});
   }
-  team_.collectives->all_reduce(norm);
+  group_.collectives->all_reduce(norm);
   launch(Map{.op = MapOp::sqrt, .out = norm, .a = norm});
   AdamW part = optimizer_;
   part.gradients = norm_;
@@ -52,7 +52,7 @@ void OptimizerShard::update() const {
     part.second_moment = kept(bucket, optimizer_.second_moment);
     part.decay_flags = own({bucket.begin / kDecayGroup, bucket.end / kDecayGroup}, optimizer_.decay_flags);
     launch(part);
-    team_.collectives->all_gather(bucket.of(optimizer_.working));
+    group_.collectives->all_gather(bucket.of(optimizer_.working));
   }
   optimizer_.gradients.zero();
 }
@@ -60,13 +60,13 @@ void OptimizerShard::update() const {
 // Between steps the gradients are all 0, so their buffer can carry a whole moment.
 void OptimizerShard::gather() const {
   const Tensor& carrier = optimizer_.gradients;
-  for (const Bucket& bucket : buckets_) team_.collectives->all_gather(bucket.of(optimizer_.master));
+  for (const Bucket& bucket : buckets_) group_.collectives->all_gather(bucket.of(optimizer_.master));
   for (size_t i = 0; i < moments_.size(); ++i) {
     for (const Bucket& bucket : buckets_) {
       own(bucket, carrier).copy_from(kept(bucket, moments_[i]));
-      team_.collectives->all_gather(bucket.of(carrier));
+      group_.collectives->all_gather(bucket.of(carrier));
     }
-    if (team_.is_leader()) whole_moments_[i].copy_from(carrier);
+    if (group_.is_leader()) whole_moments_[i].copy_from(carrier);
   }
   carrier.zero();
 }
@@ -74,8 +74,8 @@ void OptimizerShard::gather() const {
 void OptimizerShard::scatter() const {
   const Tensor& carrier = optimizer_.gradients;
   for (size_t i = 0; i < moments_.size(); ++i) {
-    if (team_.is_leader()) carrier.copy_from(whole_moments_[i]);
-    team_.collectives->broadcast(carrier);
+    if (group_.is_leader()) carrier.copy_from(whole_moments_[i]);
+    group_.collectives->broadcast(carrier);
     for (const Bucket& bucket : buckets_) kept(bucket, moments_[i]).copy_from(own(bucket, carrier));
   }
   carrier.zero();

@@ -12,7 +12,7 @@ namespace heed {
 class OptimizerShard {
  public:
   // The optimizer's moments have only this rank's share of the length.
-  OptimizerShard(Team team, AdamW optimizer);
+  OptimizerShard(ProcessGroup group, AdamW optimizer);
 
   void update() const;  // once the gradients have been scattered
 
@@ -25,7 +25,7 @@ class OptimizerShard {
   Tensor own(const Bucket& bucket, const Tensor& buffer) const;
   Tensor kept(const Bucket& bucket, const Tensor& moment) const;
 
-  Team team_;
+  ProcessGroup group_;
   AdamW optimizer_;
   std::vector<Bucket> buckets_;
   Tensor norm_;  // the whole gradient's, followed by zeros

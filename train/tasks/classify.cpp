@@ -1,4 +1,4 @@
-// The task that labels pictures, clips or sequences.
+// The task that labels images, clips or sequences.
 #include <fmt/format.h>
 
 #include <algorithm>
@@ -7,23 +7,22 @@
 
 #include "data/csv_cell.h"
 #include "layers/vision/classifier.h"
-#include "train/tasks/pictures.h"
+#include "train/tasks/images.h"
 
 namespace heed {
 namespace {
 
 using nlohmann::ordered_json;
 
-class ClassifyTask : public PictureTask {
+class ClassifyTask : public ImageTask {
  public:
-  ClassifyTask(Config settings, const TaskRequest& request)
-      : PictureTask(std::move(settings), request, true) {
+  ClassifyTask(Config settings, const TaskRequest& request) : ImageTask(std::move(settings), request, true) {
     const Shape patch = for_each_axis("model.patch", options().patch, default_patch());
     const Shape stride = for_each_axis("model.stride", options().stride, patch);
     require(std::ranges::equal(stride, patch, std::less_equal()), "model.stride ", stride,
             " is above model.patch ", patch, ", which would leave pixels out; lower it");
     const bool has_several =
-        std::ranges::any_of(album().items.train, [](const Item& item) { return item.labels.size() > 1; });
+        std::ranges::any_of(images().items.train, [](const Item& item) { return item.labels.size() > 1; });
     const bool multi_label = request.assets != nullptr ? request.assets->at("multi_label").get<bool>()
                                                        : options().multi_label.value_or(has_several);
     model_ = {.patching = {format().size, patch, stride, format().channels},
@@ -32,7 +31,7 @@ class ClassifyTask : public PictureTask {
               .multi_label = multi_label,
               .label_smoothing = options().label_smoothing};
     for (const Split split : kSplits) {
-      for (const Item& item : album().items[split]) {
+      for (const Item& item : images().items[split]) {
         if (item.labels.size() != 1 && !model_.multi_label) {
           refuse(item.name(), " has ", item.labels.size(),
                  " labels, but the model gives one; correct it, or train with model.multi_label=true");
@@ -41,8 +40,8 @@ class ClassifyTask : public PictureTask {
     }
   }
 
-  Blueprint blueprint() const override {
-    Blueprint result = blueprint_for(model_.patching);
+  ModelSpec model_spec() const override {
+    ModelSpec result = model_spec_for(model_.patching);
     result.build_model = [this](Parameters& parameters) {
       return std::make_unique<Classifier>(parameters, config().model, model_);
     };
@@ -51,7 +50,7 @@ class ClassifyTask : public PictureTask {
   }
 
   ordered_json assets() const override {
-    ordered_json result = PictureTask::assets();
+    ordered_json result = ImageTask::assets();
     result["multi_label"] = model_.multi_label;
     return result;
   }
@@ -81,7 +80,7 @@ class ClassifyTask : public PictureTask {
   }
 
  private:
-  // About 64 tokens to a picture or a sequence, and two frames to a token.
+  // About 64 tokens to an image or a sequence, and two frames to a token.
   Shape default_patch() const {
     Shape patch = format().size;
     for (int64_t& size : patch)
@@ -125,8 +124,8 @@ class ClassifyTask : public PictureTask {
 
 std::vector<config::Key> keys(Config& config) {
   using namespace config;
-  PictureOptions& own = picture_options(config);
-  std::vector<Key> all = picture_keys(config);
+  ImageOptions& own = image_options(config);
+  std::vector<Key> all = image_keys(config);
   all.insert(all.end(),
              {
                  key("data.labels", own.labels.train, Optional<Path>{}, Effect::data),
@@ -142,8 +141,8 @@ std::vector<config::Key> keys(Config& config) {
 }
 
 void check(const Config& config, const Origin& at) {
-  check_picture_keys(config, at);
-  const PictureOptions& own = picture_options(config);
+  check_image_keys(config, at);
+  const ImageOptions& own = image_options(config);
   require(own.stages <= config.model.layers, at({"model.stages"}), "model.stages is ", own.stages,
           ", but model.layers is only ", config.model.layers, "; each stage needs a layer");
 }
@@ -153,7 +152,7 @@ void check(const Config& config, const Origin& at) {
 TaskKind classify_kind() {
   return {.name = "classify",
           .causal = false,
-          .set_defaults = [](Config& config) { config.task_options = PictureOptions(); },
+          .set_defaults = [](Config& config) { config.task_options = ImageOptions(); },
           .keys = keys,
           .check = check,
           .make = make_task<ClassifyTask>};

@@ -5,13 +5,13 @@
 #include <sstream>
 
 #include "core/log.h"
+#include "data/files/output_file.h"
 #include "data/text/bpe.h"
 #include "data/text/corpus.h"
 #include "data/text/windows.h"
 #include "layers/language_model.h"
 #include "train/config/task_kind.h"
-#include "train/pretrained/pretrained.h"
-#include "train/run/output_file.h"
+#include "train/run/pretrained/pretrained.h"
 #include "train/tasks/generate.h"
 #include "train/tasks/language_assets.h"
 #include "train/tasks/task.h"
@@ -105,7 +105,7 @@ class LanguageTask : public Task {
     const std::string& tokenizer = config_.data.tokenizer;
     if (!options.trained && tokenizer.starts_with('/')) {
       options.trained =
-          bpe_vocabulary(std::string(Contents::open(tokenizer).bytes()), tokenizer,
+          bpe_vocabulary(std::string(MappedFile::open(tokenizer).bytes()), tokenizer,
                          options.model_vocabulary ? options.model_vocabulary : config_.data.vocabulary);
     }
     if (options.trained) {
@@ -129,7 +129,7 @@ class LanguageTask : public Task {
     }
   }
 
-  Blueprint blueprint() const override {
+  ModelSpec model_spec() const override {
     const bool has_table =
         config_.model.positions == PositionKind::learned || config_.model.has_learned_bias();
     return {
@@ -211,7 +211,8 @@ class LanguageTask : public Task {
       options.trained = stored_vocabulary(source.assets, config_.data.tokenizer);
       published_ = source.assets.value("published", ordered_json());
     } else if (source.assets.value("tokenizer", "ids") != "ids" && config_.data.tokenizer.starts_with('/') &&
-               source.assets.value("tokenizer_file", "") != Contents::open(config_.data.tokenizer).bytes()) {
+               source.assets.value("tokenizer_file", "") !=
+                   MappedFile::open(config_.data.tokenizer).bytes()) {
       warn("data.tokenizer is not the one that model.from learned with; leave the key out to keep that one");
     }
     const TransformerOptions &ours = config_.model, &theirs = source.config.model;

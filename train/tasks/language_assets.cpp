@@ -5,8 +5,8 @@
 
 #include "core/error.h"
 #include "core/utf8.h"
+#include "data/files/json_text.h"
 #include "data/text/bpe.h"
-#include "train/run/json_text.h"
 
 namespace heed {
 namespace {

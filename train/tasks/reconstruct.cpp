@@ -1,4 +1,4 @@
-// The task that turns pictures and clips into tokens, and those back into pixels.
+// The task that turns images and clips into tokens, and those back into pixels.
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 
@@ -10,9 +10,9 @@
 #include "core/log.h"
 #include "core/text.h"
 #include "data/csv_cell.h"
+#include "data/files/output_file.h"
 #include "layers/vision/autoencoder.h"
-#include "train/run/output_file.h"
-#include "train/tasks/pictures.h"
+#include "train/tasks/images.h"
 
 namespace heed {
 namespace {
@@ -41,10 +41,10 @@ auto in_stretches(const std::vector<In>& input, int64_t frame, int64_t whole, co
   return output;
 }
 
-class ReconstructTask : public PictureTask {
+class ReconstructTask : public ImageTask {
  public:
   ReconstructTask(Config settings, const TaskRequest& request)
-      : PictureTask(std::move(settings), request, false) {
+      : ImageTask(std::move(settings), request, false) {
     const Shape& size = format().size;
     const bool has_time = size.size() == 3;
     Shape patch(size.size(), kDefaultPatch);
@@ -74,8 +74,8 @@ class ReconstructTask : public PictureTask {
     frame_bytes_ = frame_.height * frame_.width * frame_.channels;
   }
 
-  Blueprint blueprint() const override {
-    Blueprint result = blueprint_for(model_.patching);
+  ModelSpec model_spec() const override {
+    ModelSpec result = model_spec_for(model_.patching);
     result.build_model = [this](Parameters& parameters) {
       return std::make_unique<Autoencoder>(parameters, config().model, model_);
     };
@@ -115,8 +115,8 @@ class ReconstructTask : public PictureTask {
   std::vector<Figure> figures(Engine& engine, const Evaluation& /*validation*/) const override {
     const std::vector<Item> items = showcase(6);
     const int64_t count = std::ssize(items), row_bytes = frame_.width * frame_.channels;
-    Picture sheet = {2 * frame_.height, count * frame_.width, frame_.channels,
-                     Pixels(2 * count * frame_bytes_)};
+    Image sheet = {2 * frame_.height, count * frame_.width, frame_.channels,
+                   Pixels(2 * count * frame_bytes_)};
     for (int64_t i = 0; i < count; ++i) {
       const Pixels original = read(items[i], format().frames()),
                    made = decode(engine, encode(engine, original));
@@ -159,7 +159,7 @@ class ReconstructTask : public PictureTask {
     return pixels;
   }
 
-  // Empty unless `input` is a .npy of wide integers, as no picture is.
+  // Empty unless `input` is a .npy of wide integers, as no image is.
   std::optional<Codes> tokens_in(const std::string& input) const {
     if (!input.ends_with(".npy") || !fs::is_regular_file(input)) return std::nullopt;
     const Array array = Array::open(input);
@@ -182,11 +182,11 @@ class ReconstructTask : public PictureTask {
 
   void write_frames(const fs::path& file, const Pixels& pixels) const {
     const int64_t frames = std::ssize(pixels) / frame_bytes_;
-    Picture picture = frame_;
+    Image image = frame_;
     if (frames > 1) fs::create_directory(file);
     for (int64_t i = 0; i < frames; ++i) {
-      picture.pixels.assign(pixels.begin() + i * frame_bytes_, pixels.begin() + (i + 1) * frame_bytes_);
-      OutputFile(frames > 1 ? file / fmt::format("{:05}.png", i) : file).write(encode_png(picture));
+      image.pixels.assign(pixels.begin() + i * frame_bytes_, pixels.begin() + (i + 1) * frame_bytes_);
+      OutputFile(frames > 1 ? file / fmt::format("{:05}.png", i) : file).write(encode_png(image));
     }
     // An earlier, longer clip must not go on behind this one.
     for (int64_t i = frames; frames > 1 && fs::remove(file / fmt::format("{:05}.png", i));) ++i;
@@ -245,14 +245,14 @@ class ReconstructTask : public PictureTask {
   AutoencoderOptions model_;
   int64_t depth_;  // the frames of a token, but for the first
   Shape grid_;     // of the tokens of one frame
-  Picture frame_;  // without pixels
+  Image frame_;    // without pixels
   int64_t frame_bytes_;
 };
 
 std::vector<config::Key> keys(Config& config) {
   using namespace config;
-  PictureOptions& own = picture_options(config);
-  std::vector<Key> all = picture_keys(config);
+  ImageOptions& own = image_options(config);
+  std::vector<Key> all = image_keys(config);
   all.insert(all.end(), {
                             key("model.bits", own.bits, Count{1, 24}),
                             key("train.commitment", own.commitment, Number{0, 1000}),
@@ -262,7 +262,7 @@ std::vector<config::Key> keys(Config& config) {
 }
 
 void check(const Config& config, const Origin& at) {
-  check_picture_keys(config, at);
+  check_image_keys(config, at);
   for (const AttentionOptions& attention : config.model.attention) {
     require(attention.causal_axes.size() != 3 || attention.causal_axes[0],
             at({"model.attention.causal", "model.attention"}),
@@ -278,7 +278,7 @@ TaskKind reconstruct_kind() {
           .causal = false,
           .set_defaults =
               [](Config& config) {
-                config.task_options = PictureOptions();
+                config.task_options = ImageOptions();
                 config.model.layers = 2;
               },
           .keys = keys,

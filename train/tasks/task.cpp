@@ -6,8 +6,8 @@
 #include <sstream>
 
 #include "core/log.h"
+#include "data/files/output_file.h"
 #include "train/config/task_kind.h"
-#include "train/run/output_file.h"
 
 namespace heed {
 

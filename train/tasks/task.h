@@ -17,7 +17,7 @@
 
 namespace heed {
 
-// A task must outlive any engine made from its blueprint.
+// A task must outlive any engine made from its model_spec.
 class Task {
  public:
   virtual ~Task() = default;
@@ -25,7 +25,7 @@ class Task {
   // Fills in the keys whose defaults follow from the data.
   virtual void complete(Config& /*config*/) const {}
 
-  virtual Blueprint blueprint() const = 0;
+  virtual ModelSpec model_spec() const = 0;
   // Whether the starting weights may be the best ones, so that the first step is worth a validation.
   virtual bool starts_fitted() const { return false; }
   // Null if the split is absent, or was not asked for.

@@ -388,7 +388,7 @@ TEST_P(Attention, DropoutDiffersByStepSiteHeadAndReplay) {
     const Stream stream(device());
     synchronize(device());
     const StreamScope on_stream(stream);
-    Replay replay(device());
+    CudaGraph replay(device());
     for (const int64_t step : {0, 1, 2}) {
       copy(trial.call.dropout.state.select(0, 1), Tensor::from(std::vector{step}, {}, device()));
       replay.run([&] {

@@ -2,9 +2,9 @@
 #include <random>
 #include <thread>
 
+#include "data/files/output_file.h"
+#include "train/commands/compare/plan.h"
 #include "train/commands/sandbox.h"
-#include "train/compare/plan.h"
-#include "train/run/output_file.h"
 
 namespace heed::test {
 namespace {

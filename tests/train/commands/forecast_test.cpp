@@ -5,8 +5,8 @@
 #include <functional>
 #include <random>
 
+#include "data/files/safetensors.h"
 #include "train/commands/sandbox.h"
-#include "train/run/safetensors.h"
 
 namespace heed::test {
 namespace {

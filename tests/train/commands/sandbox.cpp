@@ -9,7 +9,7 @@
 #include <random>
 #include <thread>
 
-#include "train/run/output_file.h"
+#include "data/files/output_file.h"
 
 namespace heed::test {
 namespace {

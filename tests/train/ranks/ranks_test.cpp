@@ -124,7 +124,7 @@ TEST_P(Ranks, TakeTheSameStepsAndDecisionsWithFewExamples) {
 }
 
 TEST_P(Ranks, GiveOneRanksLossesAndMetricsInEveryTask) {
-  // 50 pictures of 8 × 8 and their labels, as IDX files, and a table with gaps.
+  // 50 images of 8 × 8 and their labels, as IDX files, and a table with gaps.
   box_.write("pictures",
              std::string("\0\0\x08\x03\0\0\0\x32\0\0\0\x08\0\0\0\x08", 16) + generated_text(50 * 64));
   std::string labels("\0\0\x08\x01\0\0\0\x32", 8), table = "a,b\n";
@@ -138,10 +138,10 @@ model: {layers: 1, width: 16, heads: 2, dropout: 0.1, patch: 4}
 optimizer: {lr: 0.003, warmup: 2, shard: true}
 train: {steps: 8, batch: 7, validate_every: 4, log_every: 1}
 )");
-  const Words pictures = {"task.yaml", "data.path=pictures", "data.validation=0.2", "data.test=0.1",
-                          "data.flip=true"};
-  EXPECT_TRUE(box_.is_alike_on_ranks(pictures + Words{"task=classify", "data.labels=labels"}));
-  EXPECT_TRUE(box_.is_alike_on_ranks(pictures + Words{"task=reconstruct", "model.bits=6"}));
+  const Words images = {"task.yaml", "data.path=pictures", "data.validation=0.2", "data.test=0.1",
+                        "data.flip=true"};
+  EXPECT_TRUE(box_.is_alike_on_ranks(images + Words{"task=classify", "data.labels=labels"}));
+  EXPECT_TRUE(box_.is_alike_on_ranks(images + Words{"task=reconstruct", "model.bits=6"}));
   for (const char* kind : {"model.kind=patch", "model.kind=encoder_decoder"})
     EXPECT_TRUE(box_.is_alike_on_ranks(
         {"task.yaml", "task=forecast", "data.path=table.csv", "data.context=16", "data.horizon=4", kind}));

@@ -80,12 +80,12 @@ struct Trained {
   int64_t bytes = 0;
 };
 
-Trained train_rank(const Team& team, const Config& config) {
+Trained train_rank(const ProcessGroup& group, const Config& config) {
   const Numbered training(17), many(1012), few(2);
-  const Blueprint blueprint = {
+  const ModelSpec model_spec = {
       [](Parameters& parameters) { return std::make_unique<AwkwardModel>(parameters); }, training.fields(),
       2};
-  Engine engine(config, {.team = team}, blueprint, Purpose::training);
+  Engine engine(config, {.group = group}, model_spec, Purpose::training);
   engine.share_state(Purpose::training);
   engine.start_training(training, 0);
   Trained result = {.bytes = engine.plan().bytes};
@@ -103,8 +103,8 @@ Trained train_rank(const Team& team, const Config& config) {
   };
   append(result.weights, engine.weights());
   engine.gather_state();
-  if (team.is_leader()) append(result.moments, engine.optimizer_state());
-  team.leave();
+  if (group.is_leader()) append(result.moments, engine.optimizer_state());
+  group.leave();
   return result;
 }
 
@@ -211,7 +211,7 @@ class Overlap : public OnEachDevice {
     pass();
     const Values expected = values_of(affine(parameters_.gradients(), 2));
     Reducer reducer({.size = 2, .collectives = mirror_}, parameters_, false, {});
-    Replay replay(device());
+    CudaGraph replay(device());
     for (int i = 0; i < 3; ++i) {
       parameters_.gradients().zero();
       replay.run([&] {

@@ -5,10 +5,10 @@
 #include "kernels/attention/softmax/attention.h"
 #include "kernels/matmul.h"
 #include "train/commands/sandbox.h"
-#include "train/profile/work.h"
 #include "train/report/draw.h"
 #include "train/report/history.h"
 #include "train/report/page.h"
+#include "train/report/work.h"
 
 namespace heed::test {
 namespace {
@@ -79,7 +79,7 @@ TEST(Draw, SizeIsBounded) {
   EXPECT_LT(draw(Matrix{500, 500, series.y}).size(), 100'000);
   EXPECT_LT(draw(std::string(1 << 20, 'a')).size(), 20'000);
   EXPECT_TRUE(is_refused([] { draw(Matrix{2, 2, {1}}); }, {"1 values"}));
-  EXPECT_TRUE(is_refused([] { draw(Picture{2, 2, 3, {1}}); }, {"1 values"}));
+  EXPECT_TRUE(is_refused([] { draw(Image{2, 2, 3, {1}}); }, {"1 values"}));
 }
 
 TEST(History, ReadsEachLineOnceAndKeepsTheShapeOfALongRun) {

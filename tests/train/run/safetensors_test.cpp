@@ -1,4 +1,4 @@
-#include "train/run/safetensors.h"
+#include "data/files/safetensors.h"
 
 #include <cstring>
 #include <random>

@@ -52,7 +52,7 @@ Trained train(const Config& config, const Hardware& hardware, int64_t steps, con
   NamedTensors state = engine.weights();
   state.merge(engine.optimizer_state());
   for (const auto& [name, stored] : before.state) {
-    if (hardware.team.is_leader()) state.at(name).copy_from(stored);
+    if (hardware.group.is_leader()) state.at(name).copy_from(stored);
   }
   engine.weights_changed();
   engine.share_state(Purpose::training);
@@ -193,9 +193,9 @@ TEST(Fp8Ranks, AgreeOnTheScalesAndSoResumeToTheSameBits) {
     std::array<Trained, 2> results;
     const auto run = [&](int rank) {
       const auto channel = std::make_shared<Channel>(Placement{.rank = rank, .size = 2, .port = port.port()});
-      const Team team = {rank, 2, channel, std::make_shared<CollectivesDouble>(*channel)};
-      results.at(rank) = train(small_config(), {.team = team, .fp8 = true}, steps, before);
-      team.leave();
+      const ProcessGroup group = {rank, 2, channel, std::make_shared<CollectivesDouble>(*channel)};
+      results.at(rank) = train(small_config(), {.group = group, .fp8 = true}, steps, before);
+      group.leave();
     };
     std::thread second(run, 1);
     run(0);

@@ -74,7 +74,7 @@ TEST_F(Language, ASeparatorClosesItsDocument) {
     config.data.tokenizer = tokenizer;
     config.data.separator = separator;
     const auto task = task_for_training(config);
-    const Example example = example_in(empty_batch(task->blueprint().fields, 1, Device::cpu), 0);
+    const Example example = example_in(empty_batch(task->model_spec().fields, 1, Device::cpu), 0);
     task->dataset(Split::train)->read(0, example);
     return example.at(2).to_vector<int32_t>();
   };

@@ -8,13 +8,13 @@
 #include "core/log.h"
 #include "core/text.h"
 #include "data/csv_cell.h"
-#include "data/find.h"
+#include "data/files/find.h"
+#include "data/files/safetensors.h"
 #include "data/table/cells.h"
 #include "data/tally.h"
 #include "kernels/map.h"
 #include "train/config/types.h"
-#include "train/pretrained/pretrained.h"
-#include "train/run/safetensors.h"
+#include "train/run/pretrained/pretrained.h"
 #include "train/tasks/forecast/linear_fit.h"
 #include "train/tasks/forecast/schema.h"
 
@@ -93,7 +93,7 @@ class ForecastTask : public Task {
     own.horizon = schema_.shape.horizon;
   }
 
-  Blueprint blueprint() const override {
+  ModelSpec model_spec() const override {
     const WindowShape& window = schema_.shape;
     const ForecastShape shape = {window.context,
                                  window.horizon,

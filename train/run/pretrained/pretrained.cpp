@@ -1,0 +1,145 @@
+#include "train/run/pretrained/pretrained.h"
+
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+
+#include "core/allocator.h"
+#include "core/log.h"
+#include "core/stream.h"
+#include "data/files/json.h"
+#include "train/run/folder.h"
+
+namespace heed {
+namespace {
+
+namespace fs = std::filesystem;
+using nlohmann::json;
+using nlohmann::ordered_json;
+
+constexpr int64_t kLongestDefaultContext = 1024;
+
+std::string text_of(const fs::path& file) { return std::string(MappedFile::open(file).bytes()); }
+
+void add_tokenizer(const fs::path& folder, const json& config, Pretrained& source) {
+  ordered_json& assets = source.assets;
+  source.config.data.tokenizer = folder / "tokenizer.json";
+  assets["tokenizer"] = "bpe";
+  assets["tokenizer_file"] = text_of(source.config.data.tokenizer);
+  for (const char* name : kPublishedIds) assets["published"][name] = config.value(name, json());
+  for (const char* name : kPublishedFiles) {
+    if (fs::exists(folder / name)) assets["published"][name] = text_of(folder / name);
+  }
+  const fs::path generation = folder / "generation_config.json";
+  for (const json& settings :
+       {config, fs::exists(generation) ? read_json_object(text_of(generation), generation) : config}) {
+    for (const json& id : settings.value("eos_token_id", json())) {  // one, or a list
+      if (id.is_number_unsigned() && id < config["vocab_size"])
+        assets["end_tokens"].push_back(id.get<int32_t>());
+    }
+  }
+}
+
+Pretrained open_hub_folder(const fs::path& folder) {
+  const fs::path file = folder / "config.json";
+  const json config = read_json_object(text_of(file), file);
+  const HubModel model = read_hub_config(config, file);
+  Pretrained source = {
+      {.data = {.context = std::min(model.context, kLongestDefaultContext)}, .model = model.options},
+      {{"vocabulary", model.vocabulary}, {"context", model.context}},
+      [=] { return read_hub_weights(folder, model); }};
+  if (fs::exists(folder / "tokenizer.json")) add_tokenizer(folder, config, source);
+  return source;
+}
+
+Pretrained open_run(const fs::path& folder) {
+  const Checkpoint checkpoint = open_trained(folder);
+  return {checkpoint.config().config, checkpoint.assets(), [checkpoint] {
+            StoredWeights weights;
+            for (const auto& [name, view] : checkpoint.weights()) {
+              weights[name] = {view.shape(), [checkpoint, stored = view] { return stored; }};
+            }
+            return weights;
+          }};
+}
+
+Pretrained open_source(const Config& config) {
+  const fs::path folder = config.from;
+  const std::string& download = config.data.download;
+  std::error_code ignored;
+  require(
+      fs::is_directory(folder, ignored), "model.from: ", folder.string(),
+      " is not a folder. heed downloads nothing; fetch a model with:\n  ",
+      download.find("hf download") != std::string::npos ? download : "hf download NAME --local-dir FOLDER");
+  if (fs::exists(folder / "config.json")) return open_hub_folder(folder);
+  require(holds_run(folder) || has_manifest(folder), "model.from: ", folder.string(),
+          " is not a run, and has no config.json as a Hugging Face folder does");
+  return open_run(folder);
+}
+
+void copy_what_fits(const Config& config, const Task& task, const NamedTensors& targets) {
+  const Pretrained source = open_source(config);
+  const StoredWeights stored = source.weights();
+  const bool has_other_classes =
+      source.assets.contains("classes") && source.assets["classes"] != task.assets().at("classes");
+  std::set<std::string> unused;
+  for (const auto& entry : stored) unused.insert(entry.first);
+  std::vector<std::string> fresh;
+  for (const auto& [name, target] : targets) {
+    const auto found =
+        stored.find(name == "head" && !stored.contains(name) ? "tokens" : name);  // no longer tied
+    const bool is_cut = found != stored.end() && name == "positions" && config.task == "language" &&
+                        target.size(0) < found->second.shape[0];
+    if (found == stored.end() || (found->second.shape != target.shape() && !is_cut) ||
+        (has_other_classes && name.starts_with("head."))) {
+      fresh.push_back(name);
+      continue;
+    }
+    unused.erase(found->first);
+    if (is_dry_run()) continue;
+    const Tensor values = found->second.read();
+    target.copy_from(is_cut ? values.slice(0, 0, target.size(0)) : values);
+    synchronize(target.device());
+  }
+  note(fmt::format("{} of {} tensors start from {}", targets.size() - fresh.size(), targets.size(),
+                   config.from));
+  if (!fresh.empty()) note(fmt::format("These start fresh: {}", fmt::join(fresh, ", ")));
+  if (!unused.empty())
+    warn(fmt::format("this model has no place for these of model.from: {}", fmt::join(unused, ", ")));
+}
+
+}  // namespace
+
+Pretrained open_pretrained(const Config& config) {
+  std::error_code ignored;
+  for (const fs::path& folder : {fs::path(config.from), fs::path(config.from).parent_path()}) {
+    require(!fs::equivalent(folder, config.run.dir, ignored), "model.from lies in run.dir, ", config.run.dir,
+            "; set another run.dir");
+  }
+  try {
+    return open_source(config);
+  } catch (const InputError&) {
+    if (!has_manifest(fs::path(config.run.dir) / "last") &&
+        !has_manifest(older_of(fs::path(config.run.dir) / "last")))
+      throw;
+    Pretrained own = open_run(config.run.dir);
+    if (own.config.from != config.from) throw;
+    return {own.config, own.assets};
+  }
+}
+
+void load_pretrained(const Config& config, const Task& task, Engine& engine) {
+  copy_what_fits(config, task, engine.weights());
+  engine.weights_changed();
+}
+
+void check_pretrained(const Config& config, const Task& task) {
+  const ModelSpec model_spec = task.model_spec();
+  Pool counting(Pool::Mode::dry);
+  const AllocatorScope scope(counting);
+  Parameters parameters;
+  const std::unique_ptr<Model> model = model_spec.build_model(parameters);
+  parameters.allocate(Device::cpu, DType::f32, 0);
+  copy_what_fits(config, task, parameters.views(parameters.master()));
+}
+
+}  // namespace heed
