@@ -4,7 +4,7 @@
 #include <mutex>
 #include <utility>
 
-#include "core/utf8.h"
+#include "core/text.h"
 
 namespace heed {
 namespace {

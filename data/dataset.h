@@ -1,9 +1,13 @@
 #pragma once
 
+#include <array>
+#include <bit>
 #include <cstdint>
 #include <cstring>
+#include <string>
 #include <vector>
 
+#include "core/random.h"
 #include "core/tensor.h"
 
 namespace heed {
@@ -59,5 +63,44 @@ class Dataset {
     for (const Tensor& field : out) std::memset(field.raw(), 0, field.bytes());
   }
 };
+
+enum class Split : uint8_t { train, validation, test };
+inline constexpr std::array kSplits = {Split::train, Split::validation, Split::test};
+
+// The setting that says where a split comes from.
+inline const char* key_of(Split split) {
+  return split == Split::train ? "data.path" : split == Split::validation ? "data.validation" : "data.test";
+}
+
+template <class T>
+struct BySplit {
+  T train, validation, test;
+
+  T& operator[](Split split) {
+    return split == Split::train ? train : split == Split::test ? test : validation;
+  }
+  const T& operator[](Split split) const { return const_cast<BySplit&>(*this)[split]; }
+};
+
+// What is remembered of a file, to notice that the data has changed.
+struct FileStamp {
+  Split split;  // whose setting found it
+  std::string name;
+  int64_t size;
+  uint32_t checksum;
+};
+
+// A seeded order of [0, count) that needs no table: a Feistel network, applied until it lands in the range.
+inline int64_t shuffled(uint64_t place, uint64_t count, uint64_t seed, uint32_t epoch) {
+  const auto half = static_cast<int>(std::bit_width(count - 1) + 1) / 2;
+  const uint64_t mask = (uint64_t{1} << half) - 1;
+  do {
+    for (uint32_t round = 0; round < 6; ++round) {
+      const uint64_t noise = philox(seed, epoch, random_site("order") + round, place & mask).word[0];
+      place = (place & mask) << half | ((place >> half ^ noise) & mask);
+    }
+  } while (place >= count);
+  return static_cast<int64_t>(place);
+}
 
 }  // namespace heed

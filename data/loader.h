@@ -1,48 +1,42 @@
 #pragma once
 
-#include <condition_variable>
-#include <exception>
-#include <mutex>
-#include <thread>
-#include <vector>
+#include <algorithm>
+#include <memory>
 
-#include "data/device_loader.h"
+#include "data/dataset.h"
 
 namespace heed {
 
-// Fills a ring of CPU batches with consecutive passes. The workers share each pass, so their number
-// does not multiply the memory. With no workers, wait_for reads in place.
-class Loader {
- public:
-  Loader(const Dataset& data, const BatchSchedule& rounds, int64_t workers, const std::vector<Batch>& slots);
+// Which examples fill each pass. A round is a training step or one evaluation: `examples` in passes of
+// `pass_size`, the last one padded. Rounds follow each other without end.
+struct BatchSchedule {
+  int64_t examples = 1;
+  int64_t pass_size = 1;
+  bool training = false;  // Dataset::draw with the round as its step, or else Dataset::read
+  uint64_t seed = 0;
+  int64_t first_round = 0;
+  int64_t rank = 0;  // of the `ranks` feeds that share each round
+  int64_t ranks = 1;
 
-  // Passes are asked for in order, from 0. Throws what reading this one threw.
-  const Batch& wait_for(int64_t pass);
-  // Lets the workers overwrite the slots of earlier passes.
-  void release_before(int64_t pass);
+  // This feed's examples of a round. With none, it still delivers one pass, of padding.
+  int64_t begin() const { return examples * rank / ranks; }
+  int64_t end() const { return examples * (rank + 1) / ranks; }
+  int64_t passes() const { return std::max<int64_t>(1, ceil_div(end() - begin(), pass_size)); }
+};
+
+// Brings a dataset's passes to a device. Threads read ahead, and copies run beside the kernels.
+class DeviceLoader {
+ public:
+  DeviceLoader(const Dataset& data, const BatchSchedule& rounds, int64_t workers, Device device);
+  ~DeviceLoader();
+
+  // The next pass, ready for work that is then queued on the current stream. The tensors are the same ones
+  // every time, as a CUDA graph needs. Throws what reading that pass threw.
+  const Batch& next();
 
  private:
-  struct Slot {
-    Batch batch;
-    int64_t parts_done = 0;
-    std::vector<std::exception_ptr> errors;  // by part
-  };
-
-  Slot& slot_of(int64_t pass) { return slots_[pass % std::ssize(slots_)]; }
-  void fill(int64_t pass, int64_t part);
-  void work(const std::stop_token& stop);
-
-  const Dataset& data_;
-  BatchSchedule schedule_;
-  int64_t parts_;  // of a pass
-  std::vector<Slot> slots_;
-
-  std::mutex mutex_;
-  std::condition_variable_any slot_freed_;
-  std::condition_variable slot_filled_;
-  int64_t parts_claimed_ = 0;
-  int64_t passes_released_ = 0;
-  std::vector<std::jthread> workers_;  // last, so that they stop before the rest is destroyed
+  struct State;
+  std::unique_ptr<State> state_;
 };
 
 }  // namespace heed

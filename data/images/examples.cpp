@@ -1,5 +1,3 @@
-#include "data/images/examples.h"
-
 #include <algorithm>
 #include <cmath>
 #include <cstring>
@@ -7,7 +5,8 @@
 #include "core/log.h"
 #include "core/parallel.h"
 #include "core/random.h"
-#include "data/shuffle.h"
+#include "data/dataset.h"
+#include "data/images/image_dataset.h"
 
 namespace heed {
 namespace {

@@ -12,8 +12,7 @@
 #include "core/parallel.h"
 #include "core/random.h"
 #include "core/text.h"
-#include "data/held_out.h"
-#include "data/tally.h"
+#include "data/files/find.h"
 
 namespace heed {
 namespace {

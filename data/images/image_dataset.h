@@ -1,11 +1,13 @@
 // A data set of images, clips or sequences: found, labelled and split, but not held in memory.
 #pragma once
 
+#include <mutex>
 #include <optional>
+#include <set>
 
+#include "data/dataset.h"
 #include "data/images/labels.h"
 #include "data/images/source.h"
-#include "data/split.h"
 
 namespace heed {
 
@@ -47,5 +49,43 @@ struct ImageDataset {
 };
 
 ImageDataset read_image_dataset(const ImageDatasetOptions& options);
+
+// What training does to an image, and to all frames of a clip alike.
+struct Augmentation {
+  double crop = 1;    // the least share of each side that is kept
+  int64_t shift = 0;  // the most pixels by which it moves along each axis
+  bool flip = false;
+};
+
+// An images's items as examples of three fields:
+//   uint8 [size..., channels], or a standardised sequence in fp32; a short clip repeats its last frame
+//   fp32 [frames]: 1 for each frame that is real
+//   fp32 [classes], if there are any: 1 for each of the item's
+// draw() goes through the items in a new order in each epoch. A file that turns out to be damaged is named
+// once; in training another takes its place, and elsewhere it has no real frame.
+class Examples : public Dataset {
+ public:
+  Examples(const std::vector<Item>& items, const ExampleFormat& format, const Augmentation& augmentation = {})
+      : items_(items), format_(format), augmentation_(augmentation) {}
+
+  std::vector<Field> fields() const override { return fields_for(format_); }
+  int64_t size() const override { return std::ssize(items_); }
+  void read(int64_t index, const Example& out) const override;
+  void draw(const Draw& which, const Example& out) const override;
+
+  // The first `count` items from `first` on, on the CPU, padded where there are fewer.
+  Batch batch(int64_t first, int64_t count) const;
+
+  static std::vector<Field> fields_for(const ExampleFormat& format);
+
+ private:
+  bool try_fill(int64_t index, double start, const View& view, const Example& out) const;
+
+  const std::vector<Item>& items_;
+  const ExampleFormat& format_;
+  Augmentation augmentation_;
+  mutable std::mutex mutex_;
+  mutable std::set<int64_t> damaged_;
+};
 
 }  // namespace heed

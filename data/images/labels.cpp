@@ -10,11 +10,11 @@
 #include <unordered_set>
 #include <utility>
 
+#include "core/log.h"
 #include "core/text.h"
-#include "data/images/array.h"
+#include "data/files/array.h"
+#include "data/files/csv.h"
 #include "data/table/cells.h"
-#include "data/table/records.h"
-#include "data/tally.h"
 
 namespace heed {
 namespace {

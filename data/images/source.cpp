@@ -6,7 +6,6 @@
 
 #include "core/log.h"
 #include "core/text.h"
-#include "data/tally.h"
 
 namespace heed {
 namespace {

@@ -4,8 +4,8 @@
 #include <array>
 #include <memory>
 
+#include "data/files/array.h"
 #include "data/files/find.h"
-#include "data/images/array.h"
 #include "data/images/video.h"
 
 namespace heed {

@@ -3,7 +3,7 @@
 #include <cmath>
 
 #include "core/log.h"
-#include "core/utf8.h"
+#include "core/text.h"
 
 namespace heed {
 namespace {

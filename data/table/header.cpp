@@ -6,8 +6,8 @@
 #include <tuple>
 
 #include "core/error.h"
+#include "data/files/csv.h"
 #include "data/table/cells.h"
-#include "data/table/records.h"
 #include "data/table/times.h"
 
 namespace heed {

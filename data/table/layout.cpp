@@ -5,8 +5,8 @@
 
 #include "core/error.h"
 #include "core/log.h"
+#include "data/files/csv.h"
 #include "data/table/cells.h"
-#include "data/table/records.h"
 
 namespace heed {
 namespace {

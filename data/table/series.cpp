@@ -5,7 +5,7 @@
 #include <numbers>
 #include <numeric>
 
-#include "data/shuffle.h"
+#include "data/dataset.h"
 #include "data/table/cells.h"
 
 namespace heed {

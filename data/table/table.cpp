@@ -8,10 +8,9 @@
 
 #include "core/device.h"
 #include "core/log.h"
+#include "data/files/csv.h"
 #include "data/table/cells.h"
 #include "data/table/layout.h"
-#include "data/table/records.h"
-#include "data/tally.h"
 
 namespace heed {
 namespace {

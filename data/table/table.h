@@ -5,7 +5,7 @@
 #include <string>
 #include <vector>
 
-#include "data/split.h"
+#include "data/dataset.h"
 #include "data/table/times.h"
 
 namespace heed {

@@ -8,7 +8,7 @@
 
 #include "core/device.h"
 #include "core/error.h"
-#include "core/utf8.h"
+#include "core/text.h"
 
 namespace heed {
 namespace {

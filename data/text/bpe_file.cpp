@@ -3,7 +3,7 @@
 #include <nlohmann/json.hpp>
 
 #include "core/error.h"
-#include "core/utf8.h"
+#include "core/text.h"
 #include "data/files/json.h"
 #include "data/text/bpe.h"
 

@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <utility>
 
-#include "core/utf8.h"
-#include "data/tally.h"
+#include "core/log.h"
+#include "core/text.h"
 
 namespace heed {
 namespace {

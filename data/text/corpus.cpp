@@ -5,8 +5,7 @@
 
 #include "core/device.h"
 #include "core/log.h"
-#include "core/utf8.h"
-#include "data/tally.h"
+#include "core/text.h"
 #include "data/text/characters.h"
 #include "data/text/json_lines.h"
 #include "data/text/shard.h"

@@ -4,8 +4,6 @@
 
 #include "core/log.h"
 #include "data/files/find.h"
-#include "data/held_out.h"
-#include "data/tally.h"
 #include "data/text/characters.h"
 #include "data/text/shard.h"
 

@@ -2,8 +2,8 @@
 
 #include <vector>
 
+#include "data/dataset.h"
 #include "data/files/mapped_file.h"
-#include "data/split.h"
 
 namespace heed {
 

@@ -6,7 +6,6 @@
 #include "core/error.h"
 #include "core/log.h"
 #include "core/text.h"
-#include "core/utf8.h"
 #include "data/text/bpe.h"
 
 namespace heed {

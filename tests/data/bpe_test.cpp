@@ -5,7 +5,7 @@
 #include <cstdlib>
 #include <random>
 
-#include "core/utf8.h"
+#include "core/text.h"
 #include "data/text/corpus.h"
 #include "support/scratch.h"
 

@@ -1,6 +1,6 @@
 #include "data/text/corpus.h"
 
-#include "core/utf8.h"
+#include "core/text.h"
 #include "support/corpus.h"
 #include "support/devices.h"
 

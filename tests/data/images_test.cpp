@@ -9,7 +9,7 @@
 // It needs <cstdio> first.
 #include <jpeglib.h>
 
-#include "data/images/examples.h"
+#include "data/images/image_dataset.h"
 #include "support/corpus.h"
 #include "support/devices.h"
 

@@ -1,6 +1,6 @@
 #include <random>
 
-#include "data/csv_cell.h"
+#include "data/files/csv.h"
 #include "data/table/cells.h"
 #include "data/table/series.h"
 #include "support/devices.h"

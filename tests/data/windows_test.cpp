@@ -1,4 +1,4 @@
-#include "data/text/windows.h"
+#include "data/text/tokens.h"
 
 #include <gtest/gtest.h>
 

@@ -1,7 +1,7 @@
 #include <iostream>
 
 #include "core/log.h"
-#include "data/files/json_text.h"
+#include "data/files/json.h"
 #include "train/commands/commands.h"
 #include "train/loop/loop.h"
 #include "train/run/pretrained/pretrained.h"

@@ -8,10 +8,9 @@
 #include <string>
 #include <vector>
 
-namespace heed {
+#include "core/process.h"
 
-inline constexpr int kFailed = 1;  // exit statuses
-inline constexpr int kRefused = 2;
+namespace heed {
 
 struct Arguments {
   std::vector<std::string> words;  // all that were given

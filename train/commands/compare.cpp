@@ -3,12 +3,12 @@
 #include <set>
 
 #include "core/log.h"
+#include "core/process.h"
 #include "data/files/find.h"
 #include "data/files/json.h"
 #include "data/files/mapped_file.h"
 #include "train/commands/compare/child.h"
 #include "train/commands/compare/results.h"
-#include "train/loop/signals.h"
 #include "train/report/page.h"
 #include "train/run/folder.h"
 

@@ -2,7 +2,7 @@
 #include <iostream>
 
 #include "core/log.h"
-#include "data/files/json_text.h"
+#include "data/files/json.h"
 #include "train/commands/trained.h"
 
 namespace heed {

@@ -1,7 +1,7 @@
 #include <iostream>
 
 #include "core/log.h"
-#include "data/files/json_text.h"
+#include "data/files/json.h"
 #include "data/files/safetensors.h"
 #include "train/commands/commands.h"
 #include "train/run/folder.h"

@@ -7,8 +7,8 @@
 
 #include "core/error.h"
 #include "core/log.h"
+#include "core/process.h"
 #include "train/commands/commands.h"
-#include "train/loop/signals.h"
 
 namespace heed {
 namespace {

@@ -4,9 +4,9 @@
 #include <sstream>
 
 #include "core/log.h"
+#include "core/process.h"
 #include "train/commands/commands.h"
 #include "train/loop/loop.h"
-#include "train/loop/signals.h"
 #include "train/ranks/join.h"
 #include "train/ranks/supervisor.h"
 #include "train/report/profile.h"

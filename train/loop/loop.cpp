@@ -6,9 +6,9 @@
 #include <cmath>
 
 #include "core/log.h"
-#include "data/files/json_text.h"
+#include "core/process.h"
+#include "data/files/json.h"
 #include "train/loop/progress.h"
-#include "train/loop/signals.h"
 
 namespace heed {
 namespace {

@@ -12,7 +12,7 @@
 #include "core/device.h"
 #include "core/error.h"
 #include "core/log.h"
-#include "train/commands/commands.h"
+#include "core/process.h"
 
 namespace heed {
 namespace {

@@ -8,7 +8,7 @@
 #include <sstream>
 
 #include "core/log.h"
-#include "data/files/json_text.h"
+#include "data/files/json.h"
 #include "train/config/load.h"
 #include "train/ranks/channel.h"
 #include "train/ranks/collectives.h"

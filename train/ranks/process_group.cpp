@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "core/error.h"
-#include "train/commands/commands.h"
+#include "core/process.h"
 #include "train/ranks/channel.h"
 
 namespace heed {

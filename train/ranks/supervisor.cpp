@@ -13,7 +13,7 @@
 
 #include "core/error.h"
 #include "core/log.h"
-#include "train/loop/signals.h"
+#include "core/process.h"
 #include "train/ranks/placement.h"
 #include "train/ranks/socket.h"
 

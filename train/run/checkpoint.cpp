@@ -4,7 +4,6 @@
 
 #include "core/stream.h"
 #include "data/files/json.h"
-#include "data/files/json_text.h"
 #include "data/files/output_file.h"
 #include "data/files/safetensors.h"
 

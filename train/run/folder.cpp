@@ -5,7 +5,6 @@
 #include "core/log.h"
 #include "data/files/find.h"
 #include "data/files/json.h"
-#include "data/files/json_text.h"
 #include "train/report/page.h"
 
 namespace heed {

@@ -3,7 +3,6 @@
 #include <fstream>
 
 #include "data/files/json.h"
-#include "data/files/json_text.h"
 
 namespace heed {
 

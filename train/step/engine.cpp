@@ -7,7 +7,7 @@
 #include "core/allocator.h"
 #include "core/log.h"
 #include "core/stream.h"
-#include "data/device_loader.h"
+#include "data/loader.h"
 #include "kernels/fp8.h"
 #include "kernels/map.h"
 #include "train/step/schedule.h"

@@ -5,7 +5,7 @@
 #include <cmath>
 #include <nlohmann/json.hpp>
 
-#include "data/csv_cell.h"
+#include "data/files/csv.h"
 #include "layers/vision/classifier.h"
 #include "train/tasks/images.h"
 

@@ -9,8 +9,8 @@
 #include "core/error.h"
 #include "core/log.h"
 #include "core/random.h"
-#include "core/utf8.h"
-#include "data/text/windows.h"
+#include "core/text.h"
+#include "data/text/tokens.h"
 
 namespace heed {
 namespace {

@@ -1,7 +1,7 @@
 // What `classify` and `reconstruct` share: the data, its keys and the patches.
 #pragma once
 
-#include "data/images/examples.h"
+#include "data/images/image_dataset.h"
 #include "layers/vision/patching.h"
 #include "train/config/task_kind.h"
 #include "train/tasks/task.h"

@@ -8,7 +8,7 @@
 #include "data/files/output_file.h"
 #include "data/text/bpe.h"
 #include "data/text/corpus.h"
-#include "data/text/windows.h"
+#include "data/text/tokens.h"
 #include "layers/language_model.h"
 #include "train/config/task_kind.h"
 #include "train/run/pretrained/pretrained.h"

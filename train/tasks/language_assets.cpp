@@ -4,8 +4,8 @@
 #include <nlohmann/json.hpp>
 
 #include "core/error.h"
-#include "core/utf8.h"
-#include "data/files/json_text.h"
+#include "core/text.h"
+#include "data/files/json.h"
 #include "data/text/bpe.h"
 
 namespace heed {

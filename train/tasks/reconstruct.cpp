@@ -9,7 +9,7 @@
 
 #include "core/log.h"
 #include "core/text.h"
-#include "data/csv_cell.h"
+#include "data/files/csv.h"
 #include "data/files/output_file.h"
 #include "layers/vision/autoencoder.h"
 #include "train/tasks/images.h"

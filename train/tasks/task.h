@@ -10,7 +10,6 @@
 #include <vector>
 
 #include "data/dataset.h"
-#include "data/split.h"
 #include "train/config/config.h"
 #include "train/report/figure.h"
 #include "train/step/engine.h"

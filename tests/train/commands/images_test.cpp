@@ -1,6 +1,6 @@
 #include "support/images.h"
 
-#include "data/images/array.h"
+#include "data/files/array.h"
 #include "train/commands/sandbox.h"
 
 namespace heed::test {

@@ -14,7 +14,7 @@
 #include <utility>
 
 #include "core/error.h"
-#include "train/loop/signals.h"
+#include "core/process.h"
 
 namespace heed {
 namespace {

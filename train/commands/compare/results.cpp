@@ -8,7 +8,7 @@
 
 #include "core/error.h"
 #include "core/log.h"
-#include "data/files/json_text.h"
+#include "data/files/json.h"
 #include "data/files/output_file.h"
 #include "train/report/page.h"
 

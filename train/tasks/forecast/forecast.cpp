@@ -7,11 +7,10 @@
 
 #include "core/log.h"
 #include "core/text.h"
-#include "data/csv_cell.h"
+#include "data/files/csv.h"
 #include "data/files/find.h"
 #include "data/files/safetensors.h"
 #include "data/table/cells.h"
-#include "data/tally.h"
 #include "kernels/map.h"
 #include "train/config/types.h"
 #include "train/run/pretrained/pretrained.h"

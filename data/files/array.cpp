@@ -1,4 +1,4 @@
-#include "data/images/array.h"
+#include "data/files/array.h"
 
 #include <algorithm>
 #include <bit>

@@ -1,4 +1,4 @@
-#include "data/device_loader.h"
+#include "data/loader.h"
 
 #include <atomic>
 #include <csignal>

@@ -1,4 +1,4 @@
-#include "train/loop/signals.h"
+#include "core/process.h"
 
 #include <gtest/gtest.h>
 

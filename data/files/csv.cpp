@@ -1,4 +1,4 @@
-#include "data/table/records.h"
+#include "data/files/csv.h"
 
 #include <zlib.h>
 
@@ -7,7 +7,7 @@
 #include <utility>
 
 #include "core/error.h"
-#include "core/utf8.h"
+#include "core/text.h"
 #include "data/table/cells.h"
 
 namespace heed {

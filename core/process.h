@@ -1,3 +1,4 @@
+// How this process ends: its exit statuses, and the signals that stop it.
 #pragma once
 
 #include <array>
@@ -5,6 +6,8 @@
 
 namespace heed {
 
+inline constexpr int kFailed = 1;
+inline constexpr int kRefused = 2;         // a wrong config, file or argument
 inline constexpr int kSignalStatus = 128;  // a process that signal N stops exits with this plus N
 inline constexpr std::array kStopSignals = {SIGINT, SIGTERM, SIGUSR1};
 
