@@ -31,5 +31,5 @@ message(STATUS "heed: building with ${CUDNN_LIBRARY}")
 target_include_directories(heed_kernels SYSTEM PRIVATE ${CUDNN_INCLUDE_DIR} ${CUDNN_FRONTEND_INCLUDE_DIR})
 target_link_libraries(heed_kernels PRIVATE ${CMAKE_DL_LIBS})
 # The frontend is large, and builds each plan only once, so it is not worth optimising.
-set_source_files_properties(attention/softmax/cudnn.cpp PROPERTIES
+set_source_files_properties(attention/softmax/cudnn.cpp gpu/cudnn.cpp PROPERTIES
   COMPILE_DEFINITIONS HEED_CUDNN_LIBRARY="${CUDNN_LIBRARY}" COMPILE_OPTIONS "-O1;-fvisibility=hidden")

@@ -1,15 +1,24 @@
 if(NOT HEED_TRAINER)
   file(GLOB_RECURSE trainer_kernels RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} *.cpp *.cu)
-  list(FILTER trainer_kernels EXCLUDE REGEX "^(attention/|map[.]|sum[.])")
+  list(FILTER trainer_kernels EXCLUDE REGEX "^(attention/|gpu/|map[.]|sum[.])")
 endif()
 heed_folder(kernels EXCLUDE ${trainer_kernels})
+
+file(GLOB_RECURSE kernel_files *.h *.cuh *.cpp *.cu)
+foreach(file IN LISTS kernel_files)
+  file(RELATIVE_PATH name ${CMAKE_CURRENT_SOURCE_DIR} ${file})
+  file(STRINGS ${file} includes REGEX "#include \"kernels/attention/")
+  if(includes AND NOT name MATCHES "^attention/")
+    message(SEND_ERROR "kernels/${name} has ${includes}; move what it needs to kernels/gpu/")
+  endif()
+endforeach()
+
 # Reductions marked `omp simd` may be reordered into lanes; no OpenMP runtime is linked.
 target_compile_options(heed_kernels PRIVATE
   "$<$<COMPILE_LANGUAGE:CXX>:-O3;-fopenmp-simd;-fno-math-errno;-fno-trapping-math;-ffp-contract=fast>")
 target_link_libraries(heed_kernels PUBLIC heed_core)
 if("90a" IN_LIST HEED_CUDA_ARCHS)
-  set_source_files_properties(attention/softmax/hopper.cu attention/lightning/plan.cpp fused/product.cu
-    PROPERTIES COMPILE_DEFINITIONS HEED_HAS_HOPPER)
+  set_source_files_properties(gpu/device.cu PROPERTIES COMPILE_DEFINITIONS HEED_HAS_HOPPER)
 endif()
 # Flushing numbers below 1e-38 saves these a third of the instructions of an activation or an exponential.
 set_source_files_properties(fp8.cu fused/activation.cu fused/loss.cu PROPERTIES COMPILE_OPTIONS --ftz=true)

@@ -41,6 +41,7 @@ struct Activate {
   Device check() const;
   void cpu() const;
   void cuda() const;
+  Cost cost() const { return {.bytes = traffic({out, x})}; }
 };
 
 struct ActivateBackward {
@@ -53,6 +54,7 @@ struct ActivateBackward {
   Device check() const;
   void cpu() const;
   void cuda() const;
+  Cost cost() const { return {.bytes = traffic({dx, d_out, x})}; }
 };
 
 }  // namespace heed

@@ -1,5 +1,5 @@
 #include "kernels/adamw.h"
-#include "kernels/cuda.cuh"
+#include "kernels/gpu/cuda.cuh"
 
 namespace heed {
 namespace {

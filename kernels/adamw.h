@@ -101,6 +101,10 @@ struct AdamW {
   Device check() const;
   void cpu() const;
   void cuda() const;
+  Cost cost() const {
+    return {.bytes = traffic({master, master, first_moment, first_moment, second_moment, second_moment,
+                              gradients, gradients, working.raw() != master.raw() ? working : Tensor()})};
+  }
 };
 
 }  // namespace heed

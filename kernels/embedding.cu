@@ -3,8 +3,8 @@
 // and a second launch adds those.
 #include <cub/device/device_radix_sort.cuh>
 
-#include "kernels/cuda.cuh"
 #include "kernels/embedding.h"
+#include "kernels/gpu/cuda.cuh"
 
 namespace heed {
 namespace {

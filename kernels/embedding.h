@@ -13,6 +13,7 @@ struct Embed {
   Device check() const;
   void cpu() const;
   void cuda() const;
+  Cost cost() const { return {.bytes = traffic({out, out})}; }
 };
 
 // Uses no atomics: rows with the same id are added in a fixed order.
@@ -24,6 +25,7 @@ struct EmbedBackward {
   Device check() const;
   void cpu() const;
   void cuda() const;
+  Cost cost() const { return {.bytes = traffic({d_out, d_out})}; }
 };
 
 }  // namespace heed

@@ -100,6 +100,13 @@ Device Fp8Matmul::check() const {
   return device;
 }
 
+// Tensor cores take fp8 at twice the rate that the floor is measured at, so its arithmetic counts half.
+Cost Fp8Matmul::cost() const {
+  const int64_t terms = a.bytes.size(1);
+  return {matmul_flops(out, terms) / 2, traffic({out, accumulate ? out : Tensor(), a.bytes, b.bytes}),
+          message(' ', out.size(0), "×", terms, "×", out.size(1))};
+}
+
 void Fp8Matmul::cpu() const { launch(Matmul{out, decoded(a), decoded(b).transpose(0, 1), bias, accumulate}); }
 
 }  // namespace heed

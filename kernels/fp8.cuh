@@ -5,8 +5,8 @@
 
 #include <cuda_fp8.h>
 
-#include "kernels/cuda.cuh"
 #include "kernels/fp8.h"
+#include "kernels/gpu/cuda.cuh"
 
 namespace heed {
 

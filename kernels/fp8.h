@@ -62,6 +62,7 @@ struct Quantize {
   Device check() const;
   void cpu() const;
   void cuda() const;
+  Cost cost() const { return {.bytes = traffic({rows, columns, x, d_out})}; }
 };
 
 // What Quantize wrote: its rows or its columns.
@@ -82,6 +83,7 @@ struct Fp8Matmul {
   Device check() const;
   void cpu() const;
   void cuda() const;
+  Cost cost() const;
 };
 
 }  // namespace heed

@@ -1,5 +1,5 @@
-#include "kernels/cuda.cuh"
 #include "kernels/generate.h"
+#include "kernels/gpu/cuda.cuh"
 
 namespace heed {
 namespace {

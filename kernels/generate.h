@@ -86,6 +86,7 @@ struct Generate {
   Device check() const;
   void cpu() const;
   void cuda() const;
+  Cost cost() const { return {.bytes = traffic({out})}; }
 };
 
 Tensor generate(const Shape& shape, Device device, const Formula& formula);

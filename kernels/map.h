@@ -38,6 +38,7 @@ struct Map {
   Device check() const;
   void cpu() const;
   void cuda() const;
+  Cost cost() const { return {.bytes = traffic({out, a, b, c})}; }
 };
 
 // The result as a new contiguous tensor of a's dtype.

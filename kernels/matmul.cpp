@@ -63,6 +63,11 @@ Device Matmul::check() const {
   return a.device();
 }
 
+Cost Matmul::cost() const {
+  return {matmul_flops(out, a.size(-1)), traffic({out, accumulate ? out : Tensor(), a, b}),
+          message(' ', a.size(-2), "×", a.size(-1), "×", b.size(-1))};
+}
+
 void Matmul::cpu() const {
   // heed's threads share out the tiles. OpenBLAS's own would compete with them for the cores.
   static std::once_flag single_threaded;

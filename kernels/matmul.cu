@@ -4,8 +4,8 @@
 #include <array>
 #include <map>
 
-#include "kernels/cuda.cuh"
 #include "kernels/fp8.h"
+#include "kernels/gpu/cuda.cuh"
 #include "kernels/matmul.h"
 
 namespace heed {

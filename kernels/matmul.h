@@ -15,6 +15,7 @@ struct Matmul {
   Device check() const;
   void cpu() const;
   void cuda() const;
+  Cost cost() const;
 };
 
 // Queues a product of the GPU's on a kernel for two tiny sides, if it has such a shape.

@@ -1,8 +1,6 @@
 // Products in tf32 with one long side and two tiny ones, as a narrow model has them, would leave cuBLAS's
 // tiles almost empty. Here a warp takes a tile of 16 × 16 straight from memory, and shares nothing.
-#include "kernels/attention/gpu.h"
-#include "kernels/attention/tensor_core.cuh"
-#include "kernels/cuda.cuh"
+#include "kernels/gpu/mma.cuh"
 #include "kernels/matmul.h"
 #include "kernels/sum.h"
 
@@ -52,11 +50,8 @@ __device__ __forceinline__ void multiply_add(float (&sums)[4], float2 top, float
 #endif
     return bits;
   };
-  asm("mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, "
-      "{%0, %1, %2, %3};"
-      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
-      : "r"(tf32(top.x)), "r"(tf32(bottom.x)), "r"(tf32(top.y)), "r"(tf32(bottom.y)), "r"(tf32(column.x)),
-        "r"(tf32(column.y)));
+  mma_tf32(sums, {tf32(top.x), tf32(bottom.x), tf32(top.y), tf32(bottom.y)},
+           {tf32(column.x), tf32(column.y)});
 #endif
 }
 
@@ -127,8 +122,7 @@ bool multiply_thin(const Matmul& product) {
   const auto is_loadable = [](const Tensor& x) { return has_quads(x) || has_quads(x.transpose(0, 1)); };
   if (length < kLeastLength || length > kMostLength || std::min(rows, depth) * columns > kLargestFace ||
       (is_deep ? static_cast<bool>(bias) : accumulate) || !is_loadable(a) || !is_loadable(b) ||
-      !has_quads(out) || !out.is_contiguous() || !is_aligned(bias) ||
-      std::min(gpu_info().arch, loaded_arch()) < 80) {
+      !has_quads(out) || !out.is_contiguous() || !is_aligned(bias) || usable_arch() < 80) {
     return false;
   }
   const int64_t part_depth = is_deep ? kPartDepth : depth, parts = ceil_div(depth, part_depth);

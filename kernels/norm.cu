@@ -1,5 +1,5 @@
 // A row of threads owns a row of the tensor, and keeps it in registers: kPacks packs to a thread.
-#include "kernels/cuda.cuh"
+#include "kernels/gpu/cuda.cuh"
 #include "kernels/norm.h"
 
 namespace heed {

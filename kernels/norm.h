@@ -27,6 +27,7 @@ struct AddNorm {
   Device check() const;
   void cpu() const;
   void cuda() const;
+  Cost cost() const { return {.bytes = traffic({sum, out, residual, branch})}; }
 };
 
 struct AddNormBackward {
@@ -43,6 +44,7 @@ struct AddNormBackward {
   Device check() const;
   void cpu() const;
   void cuda() const;
+  Cost cost() const { return {.bytes = traffic({d_residual, d_branch, d_sum, d_out, sum})}; }
 
  private:
   void add_parameter_gradients(const Tensor& partial) const;  // [2, parts, width]: the weight's, the bias's

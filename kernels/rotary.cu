@@ -1,4 +1,4 @@
-#include "kernels/cuda.cuh"
+#include "kernels/gpu/cuda.cuh"
 #include "kernels/rotary.h"
 
 namespace heed {

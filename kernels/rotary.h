@@ -16,6 +16,7 @@ struct Rotate {
   Device check() const;
   void cpu() const;
   void cuda() const;
+  Cost cost() const { return {.bytes = traffic({out, x})}; }
 };
 
 }  // namespace heed

@@ -1,7 +1,7 @@
 // A row of threads owns a row of the tensor and reads it twice. The second read comes from the cache.
 #include <cfloat>
 
-#include "kernels/cuda.cuh"
+#include "kernels/gpu/cuda.cuh"
 #include "kernels/softmax.h"
 
 namespace heed {

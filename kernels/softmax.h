@@ -13,6 +13,7 @@ struct Softmax {
   Device check() const;
   void cpu() const;
   void cuda() const;
+  Cost cost() const { return {.bytes = traffic({out, x})}; }
 };
 
 struct SoftmaxBackward {
@@ -23,6 +24,7 @@ struct SoftmaxBackward {
   Device check() const;
   void cpu() const;
   void cuda() const;
+  Cost cost() const { return {.bytes = traffic({dx, d_out, out})}; }
 };
 
 // Each row's loss, and in place of its logits their gradient: the softmax less the one-hot target.
@@ -37,6 +39,7 @@ struct CrossEntropy {
   Device check() const;
   void cpu() const;
   void cuda() const;
+  Cost cost() const { return {.bytes = traffic({logits, gradient ? logits : Tensor()})}; }
 };
 
 }  // namespace heed

@@ -1,7 +1,7 @@
 // Column sums of values that a functor yields, so that a kernel can sum what it computes on the way.
 #pragma once
 
-#include "kernels/cuda.cuh"
+#include "kernels/gpu/cuda.cuh"
 #include "kernels/sum.h"
 
 namespace heed {

@@ -13,6 +13,7 @@ struct Sum {
   Device check() const;
   void cpu() const;
   void cuda() const;
+  Cost cost() const { return {.bytes = traffic({out, x})}; }
 };
 
 // Adds the sum of x's rows to `out`, an fp32 vector as long as x's last axis, by add_aside().

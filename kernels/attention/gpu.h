@@ -4,8 +4,9 @@
 #include <cstdlib>
 #include <string_view>
 
-#include "kernels/attention/strided.h"
+#include "kernels/gpu/device.h"
 #include "kernels/map.h"
+#include "kernels/strided.h"
 
 namespace heed {
 
@@ -16,16 +17,6 @@ inline std::string_view requested_kernel() {
   require(name.empty() || name == "hopper" || name == "cudnn" || name == "portable" || name == "plain",
           "HEED_ATTENTION must be hopper, cudnn, portable or plain, got '", name, "'");
   return name;
-}
-
-// What the code that this GPU runs was compiled for. It may be older than the GPU and than the build's
-// newest. Only a build with CUDA has it.
-int loaded_arch();
-
-inline unsigned block_count(int64_t count) {
-  require(count <= INT32_MAX, "attention: the call has ", count,
-          " tiles, more than a GPU can launch; split the batch");
-  return static_cast<unsigned>(count);
 }
 
 // A copy of x whose rows start at multiples of 16 bytes.

@@ -1,9 +1,9 @@
-// The checks of arguments that every kind of attention shares.
+// The checks of arguments, and the costs, that every kind of attention shares.
 #pragma once
 
 #include <algorithm>
 
-#include "core/tensor.h"
+#include "kernels/launch.h"
 
 namespace heed {
 
@@ -49,6 +49,19 @@ void check_softmax_gradients(const Backward& b) {
   check_gradient("the gradient of q", b.dq, b.call.q);
   check_gradient("the gradient of k", b.dk, b.call.k);
   check_gradient("the gradient of v", b.dv, b.call.v);
+}
+
+// With a softmax, where a query sees so many keys on average.
+template <class Forward>
+Cost forward_cost(const Forward& f, double keys, const Tensor& bias = {}) {
+  return {2 * keys * static_cast<double>(f.call.q.count() + f.out.count()),
+          traffic({f.out, f.call.q, f.call.k, f.call.v, bias})};
+}
+
+template <class Backward>
+Cost backward_cost(const Backward& b, double keys, const Tensor& bias = {}, const Tensor& d_bias = {}) {
+  return {2 * keys * static_cast<double>(3 * b.call.q.count() + 2 * b.out.count()),
+          traffic({b.dq, b.dk, b.dv, d_bias, b.d_out, b.out, b.call.q, b.call.k, b.call.v, bias})};
 }
 
 }  // namespace heed

@@ -1,8 +1,8 @@
 // Up to kPack features of a row of any dtype and strides, from the element at `offset` on.
 #pragma once
 
-#include "kernels/attention/strided.h"
-#include "kernels/cuda.cuh"
+#include "kernels/gpu/cuda.cuh"
+#include "kernels/strided.h"
 
 namespace heed {
 

@@ -14,6 +14,7 @@ struct MatmulActivate {
   Device check() const;
   void cpu() const;
   void cuda() const;
+  Cost cost() const;
 };
 
 struct MatmulActivateBackward {
@@ -23,6 +24,7 @@ struct MatmulActivateBackward {
   Device check() const;
   void cpu() const;
   void cuda() const;
+  Cost cost() const;
 };
 
 // Either of those in fp8.
@@ -33,6 +35,7 @@ struct Fp8MatmulQuantize {
   Device check() const;
   void cpu() const;
   void cuda() const;
+  Cost cost() const;
 };
 
 // For each of the three.

@@ -25,5 +25,6 @@ void MatmulCrossEntropy::launch_apart() const {
 }
 
 void MatmulCrossEntropy::cpu() const { launch_apart(); }
+Cost MatmulCrossEntropy::cost() const { return Matmul{d_logits, x, weight.transpose(0, 1)}.cost(); }
 
 }  // namespace heed

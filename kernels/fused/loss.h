@@ -22,6 +22,7 @@ struct MatmulCrossEntropy {
   Device check() const;
   void cpu() const;
   void cuda() const;
+  Cost cost() const;
 
  private:
   bool suits_gpu() const;

@@ -1,15 +1,7 @@
 #include "kernels/fused/product.cuh"
 
-#include "kernels/attention/gpu.h"
-
 namespace heed::hopper::fused {
 namespace {
-
-#ifdef HEED_HAS_HOPPER
-constexpr bool kIsBuilt = true;
-#else
-constexpr bool kIsBuilt = false;
-#endif
 
 constexpr int64_t kCachedBytes = 9 << 20;  // of a factor, that stay in L2 while results stream through it
 
@@ -40,12 +32,9 @@ Factors::Factors(const Tensor& a, const Tensor& b, bool paired)
       second_half(static_cast<int>(paired ? b.size(0) / 2 : kProductColumns / 2)) {}
 
 bool Factors::suit(const Tensor& a, const Tensor& b) {
-  const GpuInfo gpu = gpu_info();
-  return kIsBuilt && gpu.arch == 90 && loaded_arch() == 90 &&
-         gpu.shared_memory >= sizeof(ProductBlock<Terms::along>) && is_tileable(a) &&
-         (is_tileable(b) || is_tileable(b.transpose(0, 1))) &&
+  return runs_hopper() && is_tileable(a) && (is_tileable(b) || is_tileable(b.transpose(0, 1))) &&
          std::min(a.size(0), b.size(0)) >= 2 * kProductRows &&
-         a.size(0) * b.size(0) >= gpu.multiprocessors * kProductRows * kProductColumns;
+         a.size(0) * b.size(0) >= gpu_info().multiprocessors * kProductRows * kProductColumns;
 }
 
 }  // namespace heed::hopper::fused

@@ -3,7 +3,7 @@
 // The two blocks of a cluster lie one above the other, and each loads half of their right factor for both.
 #pragma once
 
-#include "kernels/attention/softmax/hopper_ptx.cuh"
+#include "kernels/gpu/hopper.cuh"
 
 namespace heed::hopper::fused {
 
@@ -181,28 +181,24 @@ struct ProductBlock {
         const Left& a = left[turn % kStages];
         const Right& b = right[turn % kStages];
         ring.wait(turn);
-        asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
+        wgmma_fence();
         unrolled<8>([&](int i) {
           const int term = i / 2 * 16, column = i % 2 * kHalf;
           half_wgmma<kTerms>(sums[i % 2], a.descriptor(group * kGroupRows, term),
                              kIsDown ? b.descriptor(term, column) : b.descriptor(column, term),
                              term > 0 || step > 0);
         });
-        asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
-        wait_for_products<1>();
+        wgmma_commit();
+        wait_for_matmuls<1>();
         if (step > 0) release_last();
       }
-      wait_for_products<0>(sums[0], sums[1]);
+      wait_for_matmuls<0>(sums[0], sums[1]);
       release_last();
       Barrier& handed = handover[group].acquire(tiles++);
       uint32_t first = results[group].address(16 * warp + lane() % 16, lane() / 16 * 8);
       asm volatile("" : "+r"(first));  // so that no address is kept through the products
       unrolled<kProductColumns / 16>([&](int c) {
-        const Fragment part = sums[c / 8].fragment(0, c % 8);
-        asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1,%2,%3,%4};" ::"r"(
-                         (first ^ c % 4 * 32) + c / 4 * Results::kPanelBytes),
-                     "r"(part.quarter[0]), "r"(part.quarter[1]), "r"(part.quarter[2]), "r"(part.quarter[3])
-                     : "memory");
+        stmatrix((first ^ c % 4 * 32) + c / 4 * Results::kPanelBytes, sums[c / 8].fragment(0, c % 8));
       });
       handed.arrive_as_warp();
     });
@@ -219,13 +215,9 @@ __global__ void __launch_bounds__(Block::kBlockThreads, 1)
 template <Terms kTerms, class Epilogue>
 void start_fused_product(const Factors& factors, const Epilogue& epilogue) {
   using Block = ProductBlock<kTerms>;
-  constexpr const char* kName = "a fused matrix product";
-  allow_shared_memory(reinterpret_cast<const void*>(fused_product<Block, Epilogue>), sizeof(Block), kName);
-  cudaLaunchAttribute pairs = {.id = cudaLaunchAttributeClusterDimension, .val = {.clusterDim = {2, 1, 1}}};
   const unsigned blocks = 2 * std::min(factors.tiles(), gpu_info().multiprocessors / 2);
-  const cudaLaunchConfig_t config = {blocks, Block::kBlockThreads, sizeof(Block), current_stream(), &pairs,
-                                     1};
-  check_cuda(cudaLaunchKernelEx(&config, fused_product<Block, Epilogue>, factors, epilogue), kName);
+  start_clusters("a fused matmul", fused_product<Block, Epilogue>,
+                 {blocks, Block::kBlockThreads, sizeof(Block)}, 2, factors, epilogue);
 }
 
 }  // namespace heed::hopper::fused

@@ -1,6 +1,6 @@
 #include "core/device.h"
 #include "core/error.h"
-#include "kernels/attention/softmax/cudnn.h"
+#include "kernels/gpu/cudnn.h"
 #include "train/commands/commands.h"
 #include "train/ranks/collectives.h"
 

@@ -1,10 +1,13 @@
 #include "train/report/profile.h"
 
+#include <cxxabi.h>
 #include <fmt/format.h>
 
 #include <algorithm>
 #include <cmath>
+#include <cstdlib>
 #include <map>
+#include <memory>
 #include <utility>
 
 #include "core/stream.h"
@@ -12,7 +15,6 @@
 #include "kernels/map.h"
 #include "kernels/matmul.h"
 #include "train/report/table.h"
-#include "train/report/work.h"
 
 #if __has_include(<nvtx3/nvToolsExt.h>)
 #include <nvtx3/nvToolsExt.h>
@@ -45,7 +47,7 @@ double fastest_of_five(Device device, const std::function<void()>& work) {
   return fastest;
 }
 
-// By a large matrix product, and by the faster of a copy and a sum of tensors that are larger than the
+// By a large matmul, and by the faster of a copy and a sum of tensors that are larger than the
 // caches.
 Peak measure_peak(const Hardware& hardware) {
   const Device device = hardware.device;
@@ -66,8 +68,17 @@ Peak measure_peak(const Hardware& hardware) {
           static_cast<double>(x.bytes()) * std::max(3 / adding, 2 / copying)};
 }
 
+// Without its namespace.
+std::string name_of(const std::type_info& type) {
+  const std::unique_ptr<char, void (*)(void*)> spelled(
+      abi::__cxa_demangle(type.name(), nullptr, nullptr, nullptr), std::free);
+  const std::string name = spelled ? spelled.get() : type.name();
+  return name.substr(name.rfind(':') + 1);
+}
+
 struct Launch {
-  Work work;
+  std::string name;
+  Cost cost;
   Event start, end;
   int64_t allocated = 0;
 };
@@ -78,10 +89,10 @@ class Recorder : public Watcher {
   explicit Recorder(Device device) : device_(device) { current_watcher() = this; }
   ~Recorder() override { current_watcher() = nullptr; }
 
-  void begin(const std::type_info& kind, const void* kernel) override {
+  void begin(const std::type_info& kernel, const Cost& cost) override {
     if (depth_++ > 0) return;
-    launches.push_back({work_of(kind, kernel), Event(device_), Event(device_)});
-    nvtxRangePushA(launches.back().work.name.c_str());
+    launches.push_back({name_of(kernel) + cost.suffix, cost, Event(device_), Event(device_)});
+    nvtxRangePushA(launches.back().name.c_str());
     launches.back().start.record();
   }
 
@@ -111,8 +122,8 @@ struct Totals {
   void add(const Launch& launch, const Peak& peak) {
     calls += 1.0 / kTimedSteps;
     milliseconds += launch.end.milliseconds_since(launch.start) / kTimedSteps;
-    floor += std::max(launch.work.flops / peak.flops, launch.work.bytes / peak.bytes) / kTimedSteps;
-    arithmetic += launch.work.flops / peak.flops / kTimedSteps;
+    floor += std::max(launch.cost.flops / peak.flops, launch.cost.bytes / peak.bytes) / kTimedSteps;
+    arithmetic += launch.cost.flops / peak.flops / kTimedSteps;
     allocated += static_cast<double>(launch.allocated) / kTimedSteps;
   }
 
@@ -153,7 +164,7 @@ std::string profile_step(const Config& config, const Hardware& hardware, const T
   std::map<std::string, Totals> by_name;
   for (const Launch& launch : recorder.launches) {
     all.add(launch, peak);
-    by_name.try_emplace(launch.work.name, Totals{launch.work.name}).first->second.add(launch, peak);
+    by_name.try_emplace(launch.name, Totals{launch.name}).first->second.add(launch, peak);
   }
   std::vector<Totals> ops = {all};
   for (const auto& op : by_name) ops.push_back(op.second);

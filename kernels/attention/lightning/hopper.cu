@@ -2,7 +2,7 @@
 // state and of the output. As in portable.cu it works on their transposes, so that the state stays in
 // registers. The copy engine cannot turn rows over, so a reverse scan counts a tile's tokens from its end.
 #include "kernels/attention/lightning/segment.cuh"
-#include "kernels/attention/softmax/hopper_ptx.cuh"
+#include "kernels/gpu/hopper.cuh"
 
 namespace heed {
 namespace hopper {
@@ -135,13 +135,13 @@ class Scanner {
       Square scores;
       Fragment rounded[kDepth / 16];
       unrolled<kDepth / 16>([&](int c) { rounded[c] = state_.fragment(0, c); });
-      start_product(scores, stage.q, 0, stage.k);
+      start_matmul(scores, stage.q, 0, stage.k);
       pin(rounded);
-      start_product(sums, rounded, stage.q, 0);
+      start_matmul(sums, rounded, stage.q, 0);
       load_values();
-      wait_for_products<1>(scores);
+      wait_for_matmuls<1>(scores);
       post_weights(stage, scores, chunk);
-      wait_for_products<0>(sums);
+      wait_for_matmuls<0>(sums);
       sums.for_each([&](float& x, int, int j) {
         const float2 by = factors(shared_.reads, j / 2);
         x *= j % 2 == 0 ? by.x : by.y;
@@ -164,12 +164,12 @@ class Scanner {
     }
     start_sum(state_, written, stage.k);
     if constexpr (kAnswers) {
-      wait_for_products<1>(sums);
+      wait_for_matmuls<1>(sums);
       unrolled<kSteps>(
           [&](int c) { shared_.out[group_].store_transposed(16 * c, own_, sums.fragment(0, c)); });
       publish_shared();
     }
-    wait_for_products<0>(state_);
+    wait_for_matmuls<0>(state_);
   }
 
   // A warp overwrites only the values that it has taken.

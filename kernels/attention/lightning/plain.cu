@@ -3,7 +3,7 @@
 // thread owns four columns: in two rows of the chunk, and in four of every 64 rows of the state.
 #include "kernels/attention/lightning/segment.cuh"
 #include "kernels/attention/strided.cuh"
-#include "kernels/attention/tensor_core.cuh"
+#include "kernels/gpu/mma.cuh"
 
 namespace heed {
 namespace {

@@ -10,12 +10,6 @@ namespace {
 constexpr int kChunk = ScanProblem::kChunk;
 constexpr int64_t kBlocksWhenSplit = 2;  // for each multiprocessor
 
-#ifdef HEED_HAS_HOPPER
-constexpr bool kHasHopper = true;
-#else
-constexpr bool kHasHopper = false;
-#endif
-
 // Whether the copy engine can read and write x, once its rows are aligned.
 bool is_tileable(const Tensor& x) {
   return x.dtype() == DType::bf16 && x.size(2) >= HopperTile::kSide && x.size(3) % 8 == 0 &&
@@ -105,9 +99,12 @@ ScanPlan plan_scans(const ScanSizes& sizes, int count, const GpuInfo& gpu, bool 
 
 ScanPlan plan_scans(ScanSizes sizes, int count) {
   GpuInfo gpu = gpu_info();
-  if constexpr (kHasCuda) gpu.arch = std::min(gpu.arch, loaded_arch());
+  if constexpr (kHasCuda) {
+    gpu.arch = usable_arch();
+    sizes.suits_hopper &= runs_hopper();
+  }
   const std::string_view wanted = requested_kernel();
-  sizes.suits_hopper &= kHasHopper && (wanted.empty() || wanted == "hopper");
+  sizes.suits_hopper &= wanted.empty() || wanted == "hopper";
   return plan_scans(sizes, count, gpu, wanted == "plain");
 }
 

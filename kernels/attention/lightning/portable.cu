@@ -5,7 +5,7 @@
 
 #include "kernels/attention/lightning/segment.cuh"
 #include "kernels/attention/strided.cuh"
-#include "kernels/attention/tensor_core.cuh"
+#include "kernels/gpu/mma.cuh"
 
 namespace heed {
 namespace {
@@ -179,7 +179,7 @@ class Scanner {
     scaled.for_each(
         [&](float& x, int i, int) { x *= __uint_as_float((254U << 23) - __float_as_uint(unit[i])); });
     Read read;
-    read.template add_product<S::kDepth>(
+    read.template add_matmul<S::kDepth>(
         [&](int r, int step) { return scaled.fragment(r, step); },
         [&](int c, int step) { return stage.q.template load<Order::across>(16 * c, 16 * step); });
     read.for_each([&](float& x, int i, int) { x *= unit[i]; });
@@ -208,7 +208,7 @@ class Scanner {
     });
 
     __syncthreads();  // The weights are complete.
-    sums.template add_product<kChunk>(
+    sums.template add_matmul<kChunk>(
         [&](int r, int step) { return values(stage, r, step); },
         [&](int c, int step) { return shared_.weights.template load<Order::across>(16 * c, 16 * step); });
     sums.for_each([&](float x, int i, int j) {

@@ -225,6 +225,15 @@ Device Scans::check() const {
   return all.front().out.device();
 }
 
+Cost Scans::cost() const {
+  Cost cost;
+  for (const Scan& scan : all) {
+    cost.flops += 2 * matmul_flops(scan.out, scan.q.size(3));
+    cost.bytes += traffic({scan.out, scan.q, scan.k, scan.v});
+  }
+  return cost;
+}
+
 void Scans::cpu() const {
   for (const Scan& scan : all) scan_on_threads(ScanProblem(scan));
 }

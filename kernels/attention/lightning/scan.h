@@ -7,8 +7,8 @@
 #include <cmath>
 #include <vector>
 
-#include "kernels/attention/strided.h"
 #include "kernels/launch.h"
+#include "kernels/strided.h"
 
 namespace heed {
 
@@ -40,6 +40,7 @@ struct Scans {
   Device check() const;
   void cpu() const;
   void cuda() const;
+  Cost cost() const;
 };
 
 // A scan as its bodies take it: always forward, because a reverse one has had its strides negated.

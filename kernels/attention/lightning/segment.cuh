@@ -4,7 +4,7 @@
 #pragma once
 
 #include "kernels/attention/lightning/plan.h"
-#include "kernels/cuda.cuh"
+#include "kernels/gpu/cuda.cuh"
 
 namespace heed {
 

@@ -125,7 +125,7 @@ __global__ void __launch_bounds__(32 * resident_warps<Products>(kWalk), 1)
 std::string why_not_portable(const NeighborhoodCall& call) {
   const DType dtype = call.q.dtype();
   if (requested_kernel() == "plain") return "HEED_ATTENTION is plain";
-  if (const int arch = std::min(gpu_info().arch, loaded_arch()); arch < (dtype == DType::f16 ? 75 : 80))
+  if (const int arch = usable_arch(); arch < (dtype == DType::f16 ? 75 : 80))
     return message("sm_", arch, " has no tensor cores for ", dtype);
   if (dtype == DType::f32) return "the tensors are fp32";
   return std::max(call.q.size(-1), call.v.size(-1)) > 128 ? "the head size is above 128" : "";
@@ -205,7 +205,7 @@ std::optional<AttentionCall> as_wide_window(const NeighborhoodCall& call) {
                               .window_right = n.window[0] - 1 - left,
                               .scale = call.scale,
                               .deterministic = call.deterministic};
-  return loaded_arch() == 90 && hopper_takes(wide) ? std::optional(wide) : std::nullopt;
+  return hopper_takes(wide) ? std::optional(wide) : std::nullopt;
 }
 
 }  // namespace

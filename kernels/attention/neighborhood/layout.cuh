@@ -64,9 +64,7 @@ struct KernelNeeds {
   bool stages = false, sums_table = false;
 };
 
-inline bool splits_floats() {
-  return requested_kernel() != "plain" && std::min(gpu_info().arch, loaded_arch()) >= 80;
-}
+inline bool splits_floats() { return requested_kernel() != "plain" && usable_arch() >= 80; }
 
 template <class Products>
 BlockLayout block_layout(const GridProblem& p, const KernelNeeds& needs) {

@@ -101,6 +101,11 @@ Geometry geometry_of(const NeighborhoodCall& call) {
   return geometry;
 }
 
+// A causal window counts whole, though the first queries see less.
+double keys_seen(const NeighborhoodCall& call) {
+  return static_cast<double>(count_of(call.neighborhood.on(grid_of(call.q)).window));
+}
+
 }  // namespace
 
 Neighborhood Neighborhood::on(const Shape& grid) const {
@@ -135,6 +140,9 @@ Device NeighborhoodBackward::check() const {
   }
   return device;
 }
+
+Cost NeighborhoodForward::cost() const { return forward_cost(*this, keys_seen(call)); }
+Cost NeighborhoodBackward::cost() const { return backward_cost(*this, keys_seen(call)); }
 
 Device NeighborhoodScores::check() const {
   const Shape window = check_scores(q, k, relative_bias, neighborhood);

@@ -38,6 +38,7 @@ struct NeighborhoodForward {
   Device check() const;
   void cpu() const;
   void cuda() const;
+  Cost cost() const;
 };
 
 // Overwrites the gradients that are defined. Each has its input's shape and dtype.
@@ -51,6 +52,7 @@ struct NeighborhoodBackward {
   Device check() const;
   void cpu() const;
   void cuda() const;
+  Cost cost() const;
 };
 
 // The unfused pair. Each is also the other's gradient. A window's slots run row-major from its first key.

@@ -6,7 +6,7 @@
 #include "kernels/attention/neighborhood/plan.h"
 #include "kernels/attention/neighborhood/problem.h"
 #include "kernels/attention/strided.cuh"
-#include "kernels/attention/tensor_core.cuh"
+#include "kernels/gpu/mma.cuh"
 
 namespace heed {
 
@@ -116,7 +116,7 @@ struct HalfProducts : Operands {
   }
 
   HEED_DEVICE void find_dots(Scores& scores, int part) const {
-    scores.template add_product<kWidth>(
+    scores.template add_matmul<kWidth>(
         [&](int, int step) { return kHoldsRows ? held_[part][step] : row_fragment(part, step); },
         [&](int c, int step) { return load<false>(across_[c] + part * kPartBytes + 32 * step); });
   }

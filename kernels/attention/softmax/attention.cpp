@@ -90,6 +90,18 @@ Pattern pattern_of(const AttentionCall& call) {
           Strided(call.key_lengths), Strided(call.documents)};
 }
 
+// The mean number of keys that a query sees. Masks and documents are on the device, and are not counted.
+double keys_seen(const AttentionCall& call) {
+  const int64_t queries = call.q.size(2), keys = call.k.size(2);
+  int64_t pairs = 0;
+  for (int64_t at = keys - queries; at < keys; ++at) {
+    const int64_t left = call.window_left < 0 ? keys : call.window_left;
+    const int64_t right = call.causal ? 0 : call.window_right < 0 ? queries + keys : call.window_right;
+    pairs += std::max<int64_t>(0, std::min(keys, at + right + 1) - std::max<int64_t>(0, at - left));
+  }
+  return static_cast<double>(pairs) / static_cast<double>(std::max<int64_t>(queries, 1));
+}
+
 }  // namespace
 
 Problem::Problem(const AttentionCall& call)
@@ -120,6 +132,9 @@ Device AttentionBackward::check() const {
   }
   return device;
 }
+
+Cost AttentionForward::cost() const { return forward_cost(*this, keys_seen(call), call.bias); }
+Cost AttentionBackward::cost() const { return backward_cost(*this, keys_seen(call), call.bias, d_bias); }
 
 Device AttentionDropoutFactors::check() const {
   require(out && out.rank() == 4 && is_float(out.dtype()) && out.is_contiguous() &&

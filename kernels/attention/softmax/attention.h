@@ -39,6 +39,7 @@ struct AttentionForward {
   Device check() const;
   void cpu() const;
   void cuda() const;
+  Cost cost() const;
 };
 
 // Overwrites the gradients that are defined. Each has its input's shape and dtype.
@@ -52,6 +53,7 @@ struct AttentionBackward {
   Device check() const;
   void cpu() const;
   void cuda() const;
+  Cost cost() const;
 };
 
 // Fills `out`, a contiguous [B, H, M, N], with what dropout multiplies the weights by.

@@ -1,41 +1,18 @@
-// Dense attention by cuDNN. The library is opened at first use, so that heed starts without it.
-#include "kernels/attention/softmax/cudnn.h"
-
+// Dense attention by cuDNN.
 #include "kernels/attention/softmax/tiers.h"
 
 #ifdef HEED_CUDNN_LIBRARY
 
 #include <cudnn.h>
-#include <dlfcn.h>
 
 #include <map>
 #include <mutex>
 
 #include "core/cuda_check.h"
 #include "core/stream.h"
-#include "kernels/attention/strided.h"
+#include "kernels/gpu/cudnn.h"
 #include "kernels/map.h"
-
-namespace heed {
-namespace {
-
-// By its bare name the loader finds a copy that is already loaded, such as PyTorch's, and then its own paths.
-void* cudnn_library() {
-  static void* const library = [] {
-    void* found = dlopen("libcudnn.so.9", RTLD_LAZY);
-    return found != nullptr ? found : dlopen(HEED_CUDNN_LIBRARY, RTLD_LAZY);
-  }();
-  return library;
-}
-
-void* cudnn_symbol(const char* name) {
-  void* symbol = dlsym(cudnn_library(), name);
-  if (symbol == nullptr) throw Error(message("cuDNN has no function ", name));
-  return symbol;
-}
-
-}  // namespace
-}  // namespace heed
+#include "kernels/strided.h"
 
 // The frontend's own dynamic loading insists on a shared CUDA runtime, so its calls are redirected here.
 #define HEED_FROM_CUDNN(name) reinterpret_cast<decltype(&::name)>(heed::cudnn_symbol(#name))
@@ -317,12 +294,6 @@ bool cudnn_backward(const AttentionBackward& backward) {
   return true;
 }
 
-std::string cudnn_version() {
-  if (cudnn_library() == nullptr) return "libcudnn.so.9 was not found";
-  const size_t version = cudnnGetVersion();
-  return message(version / 10000, '.', version / 100 % 100, '.', version % 100);
-}
-
 }  // namespace heed
 
 #else
@@ -334,7 +305,6 @@ std::string cudnn_refusal(const AttentionCall& /*call*/, bool /*ask*/) {
 }
 bool cudnn_forward(const AttentionForward& /*forward*/) { return false; }
 bool cudnn_backward(const AttentionBackward& /*backward*/) { return false; }
-std::string cudnn_version() { return "not in this build"; }
 
 }  // namespace heed
 

@@ -8,8 +8,6 @@
 namespace heed {
 namespace {
 
-__global__ void empty_kernel() {}
-
 // It comes before every tier, unless one is asked for.
 bool takes_narrow(const AttentionCall& call) { return requested_kernel().empty() && is_narrow(call); }
 
@@ -17,7 +15,7 @@ bool tries_hopper(const AttentionCall& call) {
   constexpr int64_t kShortest = 128;  // its tiles are that long
   const std::string_view first = requested_kernel();
   const bool is_long = std::min(call.q.size(2), call.k.size(2)) >= kShortest;
-  return (first == "hopper" || (first.empty() && is_long)) && loaded_arch() == 90 && hopper_takes(call);
+  return (first == "hopper" || (first.empty() && is_long)) && hopper_takes(call);
 }
 
 std::string why_not_cudnn(const AttentionCall& call, bool ask) {
@@ -34,7 +32,7 @@ std::string why_not_portable(const AttentionCall& call) {
   const DType dtype = call.q.dtype();
   if (requested_kernel() == "plain") return "HEED_ATTENTION is plain";
   if (dtype == DType::f32) return "tensor cores do not take fp32";
-  if (const int arch = std::min(gpu.arch, loaded_arch()); arch < (dtype == DType::f16 ? 75 : 80)) {
+  if (const int arch = usable_arch(); arch < (dtype == DType::f16 ? 75 : 80)) {
     return message("sm_", arch, " has no tensor cores for ", dtype);
   }
   if (gpu.shared_memory < (std::max(call.q.size(3), call.v.size(3)) > 128 ? 99 : 64) * 1024) {
@@ -139,12 +137,6 @@ __global__ void factors_kernel(Strided out, WeightDropout mask, int queries, int
 }
 
 }  // namespace
-
-int loaded_arch() {
-  cudaFuncAttributes attributes = {};
-  check_cuda(cudaFuncGetAttributes(&attributes, empty_kernel), "loading heed's kernels");
-  return attributes.ptxVersion;
-}
 
 Tensor find_row_terms(const Problem& p, const Gradients& g) {
   const Tensor terms = Tensor::empty({p.batch * p.heads * p.pattern.queries, 2}, DType::f32, Device::cuda);

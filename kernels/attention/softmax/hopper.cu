@@ -7,28 +7,8 @@ namespace heed {
 namespace hopper {
 namespace {
 
-#ifdef HEED_HAS_HOPPER
-constexpr bool kIsBuilt = true;
-#else
-constexpr bool kIsBuilt = false;
-#endif
-
 constexpr int kFar = 2048;  // queries from which ALiBi hides enough to repay a pass over q and k
 constexpr int64_t kSectionBytes = 16 << 20;  // what stays in L2 beside the tensors that stream through it
-
-// The driver's library is not linked, so that heed also starts where there is none.
-auto* find_encoder() {
-  void* function = nullptr;
-#if CUDART_VERSION >= 12050
-  check_cuda(cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000, cudaEnableDefault),
-             "attention");
-#else
-  check_cuda(cudaGetDriverEntryPoint("cuTensorMapEncodeTiled", &function, cudaEnableDefault), "attention");
-#endif
-  if (function == nullptr)
-    throw Error("the CUDA driver has no cuTensorMapEncodeTiled; set HEED_ATTENTION=portable");
-  return reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(function);
-}
 
 bool is_tileable(const Tensor& x) {
   return Strided(x).has_aligned_rows() && (x.size(-2) == 1 || x.stride(-2) > 0) &&
@@ -131,28 +111,6 @@ AttentionCall tileable(AttentionCall call) {
   return call;
 }
 
-TileMap::TileMap(const Tensor& x, int tile_rows, int tile_columns) : TileMap() {
-  if (!x) return;
-  static const auto encode = find_encoder();
-  const Strided from(x);
-  cuuint64_t sizes[4] = {static_cast<cuuint64_t>(x.size(-1))}, strides[3];
-  for (int i = 1; i < 4; ++i) {
-    sizes[i] = from.stride[3 - i] == 0 ? 1 : x.size(-1 - i);
-    strides[i - 1] = std::max<int64_t>(2 * from.stride[3 - i], 16);
-  }
-  item_step = from.stride[0] != 0;
-  head_step = from.stride[1] != 0;
-  const cuuint32_t box[4] = {static_cast<cuuint32_t>(std::min(tile_columns, 64)),
-                             static_cast<cuuint32_t>(tile_rows), 1, 1};
-  const cuuint32_t steps[4] = {1, 1, 1, 1};
-  const CUresult status = encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 4, x.raw(), sizes, strides, box, steps,
-                                 CU_TENSOR_MAP_INTERLEAVE_NONE,
-                                 box[0] == 64 ? CU_TENSOR_MAP_SWIZZLE_128B : CU_TENSOR_MAP_SWIZZLE_64B,
-                                 CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
-  if (status != CUDA_SUCCESS)
-    throw Error(message("CUDA failed with error ", status, " in describing ", x, " to the copy engine"));
-}
-
 int section_size(int64_t head_bytes, int tiles) {
   const int64_t two_waves = ceil_div(2 * gpu_info().multiprocessors, tiles);
   return static_cast<int>(std::clamp<int64_t>(kSectionBytes / head_bytes, 1, two_waves));
@@ -206,8 +164,7 @@ bool hopper_relays(const AttentionCall& call) {
 }
 
 bool hopper_takes(const AttentionCall& call) {
-  const GpuInfo gpu = gpu_info();
-  if (!hopper::kIsBuilt || gpu.arch != 90 || gpu.shared_memory < hopper::kSharedBytes) return false;
+  if (!runs_hopper()) return false;
   if (call.q.dtype() == DType::f32 || call.mask || call.scale <= 0) return false;
   if (call.dropout && !hopper_relays(call)) return false;
   // Whole tiles are loaded, and what lies past a key length may be padding that was never written.

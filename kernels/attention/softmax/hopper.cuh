@@ -4,13 +4,13 @@
 // 64 rows.
 #pragma once
 
-#include "kernels/attention/softmax/hopper_ptx.cuh"
 #include "kernels/attention/softmax/portable.cuh"
+#include "kernels/gpu/hopper.cuh"
 
 namespace heed::hopper {
 
 inline constexpr int kKeys = 128;  // in a tile
-inline constexpr int kSharedBytes = 227 * 1024;
+inline constexpr int kSharedBytes = kHopperSharedBytes;
 
 enum class BiasKind { none, distances, dense };
 

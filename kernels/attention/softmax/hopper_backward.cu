@@ -198,12 +198,12 @@ struct Backward {
           scorer.move_to(h, at.queries.begin);
           ring.wait(turn);
           if (kStaggers && warp >= 4) asm volatile("bar.sync 1, %0;" ::"n"(32 * kWarps) : "memory");
-          start_product(weights, keys, own_row, q[stage]);
-          start_product(gradients, values, own_row, d_out[stage]);
+          start_matmul(weights, keys, own_row, q[stage]);
+          start_matmul(gradients, values, own_row, d_out[stage]);
           if (kStaggers && warp < 4) asm volatile("bar.arrive 1, %0;" ::"n"(32 * kWarps) : "memory");
           if (kStaggers) send_part();
 
-          wait_for_products<1>(weights);
+          wait_for_matmuls<1>(weights);
           scorer.finish(weights, d_scores[stage]);
           terms[stage].read(offsets, terms[stage].offsets);
           weights.for_each([&](float& value, int, int j) {
@@ -211,7 +211,7 @@ struct Backward {
                 kBias == BiasKind::distances ? __fadd_rd(offsets[j], weights.shift) : offsets[j];
             value = power_of_two(fmaf(value, weights.unit, offset));
           });
-          wait_for_products<0>(weights, gradients);
+          wait_for_matmuls<0>(weights, gradients);
           terms[stage].read(deltas, terms[stage].deltas);
           gradients.for_each(
               [&](float& value, int i, int j) { value = weights(i, j) * (value - deltas[j]); });
@@ -228,10 +228,10 @@ struct Backward {
           WarpTile<T, 16, kDqColumns> part;
           written[stage].wait(turn / kStages);
           if (kStaggers) publish_shared();
-          start_product<true>(part, d_scores[stage], dq_row, keys, dq_column);
+          start_matmul<true>(part, d_scores[stage], dq_row, keys, dq_column);
           wait_for_stores();  // The last tile's part has left dq[warp].
           __syncwarp();
-          wait_for_products<0>(part, dk, dv);
+          wait_for_matmuls<0>(part, dk, dv);
           ring.release(turn);
           unrolled<kDqColumns / 8>([&](int j) {
             const auto& [a, b, c, d] = part.block[0][j];
@@ -298,18 +298,6 @@ __global__ void dq_kernel(const __grid_constant__ Problem p, Strided dq, Scratch
   write_rows(dq, b, h, {query, p.pattern.queries}, p.dim, sums, p.scale);
 }
 
-template <class Kernel, class... Arguments>
-void start_clusters(Kernel kernel, const Grid& grid, unsigned size, const Arguments&... arguments) {
-  constexpr const char* kName = "attention's gradients";
-  check_cuda(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, grid.shared_bytes),
-             kName);
-  cudaLaunchAttribute cluster = {.id = cudaLaunchAttributeClusterDimension,
-                                 .val = {.clusterDim = {size, 1, 1}}};
-  const cudaLaunchConfig_t config = {grid.blocks,      grid.threads, static_cast<size_t>(grid.shared_bytes),
-                                     current_stream(), &cluster,     size > 1};
-  check_cuda(cudaLaunchKernelEx(&config, kernel, arguments...), kName);
-}
-
 template <class T, int kWidth, BiasKind kBias>
 void start_backward(const AttentionBackward& backward, const Problem& p, const Gradients& g) {
   using Block = Backward<T, kWidth, kBias>;
@@ -330,8 +318,8 @@ void start_backward(const AttentionBackward& backward, const Problem& p, const G
                              {backward.d_bias, kQueries, kKeys},
                              scratch};
   start("attention's row terms", prepare_kernel<T, kWidth>, grid_of(rows * kWidth / kPack), p, g, scratch);
-  start_clusters(backward_kernel<Block>, tasks.grid(kBlockThreads, sizeof(Block)), pairs ? 2 : 1, p, g,
-                 tasks.plan, x);
+  start_clusters("attention's gradients", backward_kernel<Block>, tasks.grid(kBlockThreads, sizeof(Block)),
+                 pairs ? 2 : 1, p, g, tasks.plan, x);
   start("attention's dq", dq_kernel<T, kWidth>, {static_cast<unsigned>(rows / kGroupRows), kGroupThreads}, p,
         g.dq, scratch);
 }

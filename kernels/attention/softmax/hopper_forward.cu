@@ -125,7 +125,7 @@ struct Forward {
         start_sum(softmax.sums, weights, v[(turn - 1) % kValueStages]);
       };
       const auto await_values = [&] {
-        wait_for_products<0>(softmax.sums);
+        wait_for_matmuls<0>(softmax.sums);
         v_ring.release(turn - 1);
       };
       const auto visit = [&](int tile, auto has_previous) {
@@ -134,13 +134,13 @@ struct Forward {
         scorer.move_to(task.h, at.keys.begin);
         k_ring.wait(turn);
         wait_for_turn(group);
-        start_product(scores, q[q_turn % kQueryStages], group * kGroupRows, k[turn % kStages]);
+        start_matmul(scores, q[q_turn % kQueryStages], group * kGroupRows, k[turn % kStages]);
         if (has_previous) start_values();
         pass_turn(group);
         [[maybe_unused]] uint32_t kept[kKeys / 16];
         if constexpr (kDrops)
           scores.for_each_draw(dropout.of(p), [&](int, int c, uint32_t bits) { kept[c] = bits; });
-        wait_for_products<has_previous ? 1 : 0>(scores);
+        wait_for_matmuls<has_previous ? 1 : 0>(scores);
         scorer.finish(scores, bias[turn % kBiasStages]);
         k_ring.release(turn);
         constexpr bool kTries = kKeepsOffsets && decltype(has_previous)::value;

@@ -47,16 +47,6 @@ struct RelayTensors {
   Scratch scratch;
 };
 
-HEED_DEVICE void add_four(float4* to, const float4& four) {
-#if __CUDA_ARCH__ >= 900 && CUDART_VERSION >= 12010
-  asm volatile("red.global.add.v4.f32 [%0], {%1,%2,%3,%4};" ::"l"(to), "f"(four.x), "f"(four.y), "f"(four.z),
-               "f"(four.w)
-               : "memory");
-#else
-  atomicAdd(&to->x, four.x), atomicAdd(&to->y, four.y), atomicAdd(&to->z, four.z), atomicAdd(&to->w, four.w);
-#endif
-}
-
 template <class T, bool kDrops>
 struct Relay {
   static constexpr int kStages = 3;
@@ -179,19 +169,19 @@ struct Relay {
             float offsets[kStep / 4], deltas[kStep / 4];
             // Before the products, as shared memory serves them first.
             Terms::read(offsets, terms[stage].offsets, column);
-            start_product(weights, keys, q[stage], column);
-            start_product(gradients, values, d_out[stage], column);
+            start_matmul(weights, keys, q[stage], column);
+            start_matmul(gradients, values, d_out[stage], column);
             [[maybe_unused]] uint32_t kept[kStep / 16];
             if constexpr (kDrops)
               weights.for_each_draw(dropout.of(p), [&](int, int c, uint32_t bits) { kept[c] = bits; });
 
-            wait_for_products<1>(weights);
+            wait_for_matmuls<1>(weights);
             if (!all.holds(weights.columns())) weights.hide(seen);
             weights.for_each([&](float& value, int, int j) {
               value = power_of_two(fmaf(value, p.scale * kLog2E, offsets[j]));
             });
             Terms::read(deltas, terms[stage].deltas, column);
-            wait_for_products<0>(gradients);
+            wait_for_matmuls<0>(gradients);
             gradients.for_each([&](float& value, int i, int j) {
               if constexpr (kDrops) {
                 const float share_of_delta = weights(i, j) * deltas[j];
@@ -207,7 +197,7 @@ struct Relay {
             start_sum(dk, packed, q[stage], column);
             share();
             if (column > 0) score_ring.full[turn % 2].arrive_as_warp();
-            wait_for_products<0>(dk, dv);
+            wait_for_matmuls<0>(dk, dv);
           }
           ring.release(turn++);
         });
@@ -287,8 +277,8 @@ struct Relay {
           }
           if (row == 0) score_ring.wait(turn), publish_shared();
           pin(part);
-          start_product<true, true>(part, d_scores[turn % 2], row, k[key_turn % 2]);
-          wait_for_products<0>(part);
+          start_matmul<true, true>(part, d_scores[turn % 2], row, k[key_turn % 2]);
+          wait_for_matmuls<0>(part);
           if (row > 0) score_ring.release(turn);
           const auto four = [&](int j) {
             const auto& [a, b, c, d] = part.block[0][j];
@@ -301,7 +291,7 @@ struct Relay {
           } else if (is_first) {
             unrolled<kWidth / 8>([&](int j) { __stcg(sum + 32 * j, four(j)); });
           } else {
-            unrolled<kWidth / 8>([&](int j) { add_four(sum + 32 * j, four(j)); });
+            unrolled<kWidth / 8>([&](int j) { atomic_add(sum + 32 * j, four(j)); });
           }
         }
         if (!is_last) part_stored.arrive_as_warp();

@@ -4,7 +4,7 @@
 
 #include <algorithm>
 
-#include "kernels/attention/strided.h"
+#include "kernels/strided.h"
 
 namespace heed {
 

@@ -6,7 +6,7 @@
 
 #include "kernels/attention/softmax/tiers.h"
 #include "kernels/attention/softmax/walk.cuh"
-#include "kernels/attention/tensor_core.cuh"
+#include "kernels/gpu/mma.cuh"
 #include "kernels/map.h"
 
 namespace heed {

@@ -1,7 +1,7 @@
 #pragma once
 
-#include "kernels/attention/strided.h"
 #include "kernels/dropout.h"
+#include "kernels/strided.h"
 
 namespace heed {
 

@@ -2,13 +2,10 @@
 #include <cmath>
 #include <random>
 
-#include "kernels/attention/softmax/attention.h"
-#include "kernels/matmul.h"
 #include "train/commands/sandbox.h"
 #include "train/report/draw.h"
 #include "train/report/history.h"
 #include "train/report/page.h"
-#include "train/report/work.h"
 
 namespace heed::test {
 namespace {
@@ -137,20 +134,6 @@ TEST_P(Report, FollowsTheRunAndChangesNothingInIt) {
   EXPECT_EQ(count(blocked.err, "report.html is not up to date"), 1);
   EXPECT_TRUE(box.are_identical("run", "blocked"));
   EXPECT_EQ(json::parse(blocked.out)["peak_memory_bytes"], json::parse(outcome.out)["peak_memory_bytes"]);
-}
-
-TEST(Work, CountsArithmeticAndTraffic) {
-  const auto tensor = [](const Shape& shape) { return Tensor::empty(shape, DType::f32, Device::cpu); };
-  const Matmul product = {
-      .out = tensor({2, 5}), .a = tensor({2, 3}), .b = tensor({1, 5}).expand({3, 5}), .accumulate = true};
-  const Work work = work_of(typeid(product), &product);
-  EXPECT_EQ(work.name, "Matmul 2×3×5");
-  EXPECT_EQ(work.flops, 60);
-  EXPECT_EQ(work.bytes, 4 * (10 + 10 + 6 + 5));
-  const Tensor heads = tensor({1, 2, 4, 8});
-  const AttentionForward attention = {
-      .out = heads, .call = {.q = heads, .k = heads, .v = heads, .causal = true, .window_left = 1}};
-  EXPECT_EQ(work_of(typeid(attention), &attention).flops, 2 * (1 + 2 + 2 + 2) * 4 * 8);
 }
 
 class Profile : public OnEachDevice {};

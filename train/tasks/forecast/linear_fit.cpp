@@ -46,7 +46,7 @@ void for_each_chunk(const ForecastWindows& windows, int64_t rows, int64_t work,
 }
 
 // total += aᵀ · b
-void add_product(std::vector<double>& total, const Var& a, const Var& b) {
+void add_matmul(std::vector<double>& total, const Var& a, const Var& b) {
   const Tensor product = matmul(transpose(a, 0, 1), b).value;
   const float* part = product.data<float>();
   for (double& element : total) element += *part++;
@@ -65,8 +65,8 @@ struct Equations {
       : gram(rows * rows), moments(train.series().shape().horizon * rows) {
     double values = 0, known = 0;
     for_each_chunk(train, rows, 40'000'000'000, [&](const Chunk& chunk) {
-      add_product(gram, chunk.past, chunk.past);
-      add_product(
+      add_matmul(gram, chunk.past, chunk.past);
+      add_matmul(
           moments,
           last_fit ? chunk.future + linear(chunk.past, last_fit, {}) * (chunk.known * -1 + 1) : chunk.future,
           chunk.past);

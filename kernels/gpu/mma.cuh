@@ -1,10 +1,8 @@
-// Warp-wide matrix products on 16-bit floats, from sm_75 on, and the tiles in shared memory that feed them.
+// Warp-wide matmuls on tensor cores (mma), from sm_75 on, and the tiles in shared memory that feed them.
 #pragma once
 
-#include "kernels/attention/strided.h"
-#include "kernels/cuda.cuh"
-
-#define HEED_DEVICE __device__ __forceinline__
+#include "kernels/gpu/cuda.cuh"
+#include "kernels/strided.h"
 
 namespace heed {
 
@@ -49,6 +47,16 @@ HEED_DEVICE float2 unpack_pair(uint32_t pair) {
   }
 }
 
+// Adds four floats to global memory, atomically. It is one instruction on sm_90, from CUDA 12.1 on.
+HEED_DEVICE void atomic_add(float4* to, const float4& x) {
+#if __CUDA_ARCH__ >= 900 && CUDART_VERSION >= 12010
+  asm volatile("red.global.add.v4.f32 [%0], {%1,%2,%3,%4};" ::"l"(to), "f"(x.x), "f"(x.y), "f"(x.z), "f"(x.w)
+               : "memory");
+#else
+  atomicAdd(&to->x, x.x), atomicAdd(&to->y, x.y), atomicAdd(&to->z, x.z), atomicAdd(&to->w, x.w);
+#endif
+}
+
 // Starts to copy `count` elements, and zeros for the rest of kBytes. `from` is not read if there are none.
 template <int kBytes, class T>
 HEED_DEVICE void copy_async(T* to, const T* from, int count) {
@@ -90,6 +98,40 @@ struct Fragment {
   uint32_t quarter[4];
 };
 
+// Lanes 8 i to 8 i + 7 give the addresses, in shared memory, of the rows of quarter i.
+template <bool kTransposed = false>
+HEED_DEVICE Fragment ldmatrix(uint32_t address) {
+  Fragment f;
+  auto& [a, b, c, d] = f.quarter;
+  if constexpr (kTransposed) {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0,%1,%2,%3}, [%4];"
+                 : "=r"(a), "=r"(b), "=r"(c), "=r"(d)
+                 : "r"(address)
+                 : "memory");
+  } else {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0,%1,%2,%3}, [%4];"
+                 : "=r"(a), "=r"(b), "=r"(c), "=r"(d)
+                 : "r"(address)
+                 : "memory");
+  }
+  return f;
+}
+
+// Its inverse, from sm_90 on.
+template <bool kTransposed = false>
+HEED_DEVICE void stmatrix(uint32_t address, const Fragment& f) {
+  const auto& [a, b, c, d] = f.quarter;
+  if constexpr (kTransposed) {
+    asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1,%2,%3,%4};" ::"r"(address), "r"(a),
+                 "r"(b), "r"(c), "r"(d)
+                 : "memory");
+  } else {
+    asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1,%2,%3,%4};" ::"r"(address), "r"(a),
+                 "r"(b), "r"(c), "r"(d)
+                 : "memory");
+  }
+}
+
 // Which quarter comes second: the one below the first, or the one to its right.
 enum class Order { down, across };
 
@@ -117,21 +159,7 @@ struct alignas(16) SharedTile {
 
   template <Order kOrder, bool kTransposed = false>
   HEED_DEVICE Fragment load(int row, int column) const {
-    Fragment f;
-    auto& [a, b, c, d] = f.quarter;
-    const uint32_t address = lane_address<kOrder>(row, column);
-    if constexpr (kTransposed) {
-      asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0,%1,%2,%3}, [%4];"
-                   : "=r"(a), "=r"(b), "=r"(c), "=r"(d)
-                   : "r"(address)
-                   : "memory");
-    } else {
-      asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0,%1,%2,%3}, [%4];"
-                   : "=r"(a), "=r"(b), "=r"(c), "=r"(d)
-                   : "r"(address)
-                   : "memory");
-    }
-    return f;
+    return ldmatrix<kTransposed>(lane_address<kOrder>(row, column));
   }
 
   // The inverse of load<Order::down>.
@@ -142,15 +170,12 @@ struct alignas(16) SharedTile {
   // The inverse of load<Order::across, true>.
   HEED_DEVICE void store_transposed(int row, int column, const Fragment& f) {
     if constexpr (kArch >= 90) {
-      asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1,%2,%3,%4};" ::"r"(
-                       lane_address<Order::across>(row, column)),
-                   "r"(f.quarter[0]), "r"(f.quarter[1]), "r"(f.quarter[2]), "r"(f.quarter[3])
-                   : "memory");
+      stmatrix<true>(lane_address<Order::across>(row, column), f);
     } else {
       unrolled<4>([&](int i) {
-        uint32_t turned;
-        asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %1;" : "=r"(turned) : "r"(f.quarter[i]));
-        lane_pair(row + i / 2 * 8, column + i % 2 * 8) = turned;
+        uint32_t transposed;
+        asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %1;" : "=r"(transposed) : "r"(f.quarter[i]));
+        lane_pair(row + i / 2 * 8, column + i % 2 * 8) = transposed;
       });
     }
   }
@@ -193,6 +218,16 @@ HEED_DEVICE void mma(float (&sum)[4], const Fragment& a, uint32_t b0, uint32_t b
 #undef HEED_SUM
 }
 
+// sum (16 × 8) += a (16 × 8) · b (8 × 8), on the bits of tf32 numbers, from sm_80 on.
+HEED_DEVICE void mma_tf32(float (&sum)[4], uint4 a, uint2 b) {
+  if constexpr (kArch >= 80) {
+    asm("mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, "
+        "{%0,%1,%2,%3};"
+        : "+f"(sum[0]), "+f"(sum[1]), "+f"(sum[2]), "+f"(sum[3])
+        : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b.x), "r"(b.y));
+  }
+}
+
 // kRows × kColumns floats over a warp. A lane has every eighth row from lane() / 4 on, and in each of them
 // two neighbours of every eight columns. It calls those its rows i and its columns j.
 template <class T, int kRows, int kColumns>
@@ -221,9 +256,9 @@ struct WarpTile {
     return f;
   }
 
-  // Adds a product over kDepth. left(r, step) and right(c, step) give its factors, 16 × 16 at a time.
+  // Adds a matmul over kDepth. left(r, step) and right(c, step) give its factors, 16 × 16 at a time.
   template <int kDepth, class Left, class Right>
-  HEED_DEVICE void add_product(const Left& left, const Right& right) {
+  HEED_DEVICE void add_matmul(const Left& left, const Right& right) {
     unrolled<kDepth / 16>([&](int step) {
       Fragment a[kRows / 16];
       unrolled<kRows / 16>([&](int r) { a[r] = left(r, step); });
@@ -241,7 +276,7 @@ struct WarpTile {
   template <int kX, int kY, int kDepth>
   HEED_DEVICE void add_dots(const SharedTile<T, kX, kDepth>& x, int x_row, const SharedTile<T, kY, kDepth>& y,
                             int y_row) {
-    add_product<kDepth>(
+    add_matmul<kDepth>(
         [&](int r, int step) { return x.template load<Order::down>(x_row + 16 * r, 16 * step); },
         [&](int c, int step) { return y.template load<Order::across>(y_row + 16 * c, 16 * step); });
   }
@@ -249,7 +284,7 @@ struct WarpTile {
   // Adds weights · y, for the part of y whose corner is (y_row, y_column).
   template <int kDepth, class Weights, class Tile>
   HEED_DEVICE void add_weighted(const Weights& weights, const Tile& y, int y_row, int y_column) {
-    add_product<kDepth>(weights, [&](int c, int step) {
+    add_matmul<kDepth>(weights, [&](int c, int step) {
       return y.template load<Order::down, true>(y_row + 16 * step, y_column + 16 * c);
     });
   }

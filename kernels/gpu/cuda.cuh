@@ -7,7 +7,10 @@
 #include "core/cuda_check.h"
 #include "core/stream.h"
 #include "core/tensor.h"
+#include "kernels/gpu/device.h"
 #include "kernels/math.h"
+
+#define HEED_DEVICE __device__ __forceinline__
 
 namespace heed {
 
@@ -27,11 +30,16 @@ void start(const char* name, void (*kernel)(Parameters...), const Grid& grid, co
   check_cuda(cudaGetLastError(), name);
 }
 
+inline unsigned block_count(int64_t count) {
+  require(count <= INT32_MAX, "the call has ", count, " tiles, more than a GPU can launch; split the batch");
+  return static_cast<unsigned>(count);
+}
+
 inline constexpr int kThreads = 256;
 
 // One thread an item, found with thread_index().
 inline Grid grid_of(int64_t items) { return {static_cast<unsigned>(ceil_div(items, kThreads)), kThreads}; }
-__device__ __forceinline__ int64_t thread_index() { return int64_t{blockIdx.x} * blockDim.x + threadIdx.x; }
+HEED_DEVICE int64_t thread_index() { return int64_t{blockIdx.x} * blockDim.x + threadIdx.x; }
 
 // A pack is eight consecutive elements, held as floats. `count` says how many of them exist; the rest read
 // as 0. A whole pack at an aligned address moves in 16-byte accesses, and any other element by element.
@@ -43,13 +51,13 @@ struct alignas(16) Stored {
   T element[kPack];
 };
 
-__device__ __forceinline__ bool is_whole_pack(const void* address, int64_t count) {
+HEED_DEVICE bool is_whole_pack(const void* address, int64_t count) {
   return count >= kPack && reinterpret_cast<uintptr_t>(address) % 16 == 0;
 }
 
 // A pack as it lies in memory. Fetching several before converting any keeps more loads in flight.
 template <class T>
-__device__ __forceinline__ Stored<T> fetch(const T* from, int64_t count) {
+HEED_DEVICE Stored<T> fetch(const T* from, int64_t count) {
   Stored<T> stored;
   if (sizeof(T) > 1 && is_whole_pack(from, count)) {
 #pragma unroll
@@ -64,18 +72,18 @@ __device__ __forceinline__ Stored<T> fetch(const T* from, int64_t count) {
 }
 
 template <class T>
-__device__ __forceinline__ void unpack(Pack& out, const Stored<T>& stored) {
+HEED_DEVICE void unpack(Pack& out, const Stored<T>& stored) {
 #pragma unroll
   for (int i = 0; i < kPack; ++i) out[i] = static_cast<float>(stored.element[i]);
 }
 
 template <class T>
-__device__ __forceinline__ void load(Pack& out, const T* from, int64_t count) {
+HEED_DEVICE void load(Pack& out, const T* from, int64_t count) {
   unpack(out, fetch(from, count));
 }
 
 template <class T>
-__device__ __forceinline__ void store(T* to, const Pack& values, int64_t count) {
+HEED_DEVICE void store(T* to, const Pack& values, int64_t count) {
   Stored<T> stored;
 #pragma unroll
   for (int i = 0; i < kPack; i += 2) {
@@ -110,17 +118,15 @@ struct Larger {
   __device__ float operator()(float a, float b) const { return fmaxf(a, b); }
 };
 
-__device__ __forceinline__ float exchange(float value, int lanes) {
-  return __shfl_xor_sync(~0U, value, lanes);
-}
-__device__ __forceinline__ float2 exchange(float2 value, int lanes) {
+HEED_DEVICE float exchange(float value, int lanes) { return __shfl_xor_sync(~0U, value, lanes); }
+HEED_DEVICE float2 exchange(float2 value, int lanes) {
   return {exchange(value.x, lanes), exchange(value.y, lanes)};
 }
 
 // Combines the values of the threads that share threadIdx.y, in a fixed order, and gives each the result.
 // blockDim.x is a power of two below 32 or a multiple of 32, and every thread of the block must call it.
 template <class Value, class Combine>
-__device__ __forceinline__ Value reduce_row(Value value, Combine combine) {
+HEED_DEVICE Value reduce_row(Value value, Combine combine) {
 #pragma unroll
   for (int lanes = 16; lanes > 0; lanes /= 2) {
     if (lanes < blockDim.x) value = combine(value, exchange(value, lanes));
@@ -140,7 +146,7 @@ __device__ __forceinline__ Value reduce_row(Value value, Combine combine) {
 
 // Adds up the packs of the threads that share threadIdx.x, in a fixed order, for the one with threadIdx.y 0.
 template <int kMostThreads>
-__device__ __forceinline__ void reduce_column(Pack& values) {
+HEED_DEVICE void reduce_column(Pack& values) {
   __shared__ float of_thread[kPack][kMostThreads];
   const int self = threadIdx.y * blockDim.x + threadIdx.x;
   for (int rows = blockDim.y; rows > 1;) {
@@ -166,6 +172,6 @@ inline dim3 row_block(int64_t items, int most, unsigned threads = kThreads) {
 inline Grid grid_of_rows(int64_t rows, dim3 block) {
   return {static_cast<unsigned>(ceil_div(rows, block.y)), block};
 }
-__device__ __forceinline__ int64_t row_index() { return int64_t{blockIdx.x} * blockDim.y + threadIdx.y; }
+HEED_DEVICE int64_t row_index() { return int64_t{blockIdx.x} * blockDim.y + threadIdx.y; }
 
 }  // namespace heed

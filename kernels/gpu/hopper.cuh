@@ -1,9 +1,10 @@
-// sm_90a's instructions: barriers in shared memory, the copy engine (TMA) and warpgroup products (wgmma).
+// sm_90a's instructions: barriers in shared memory (mbarrier), clusters of two blocks, the Tensor Memory
+// Accelerator (TMA), which copies whole tiles, and matmuls by a warpgroup of four warps (wgmma).
 #pragma once
 
 #include <cuda.h>
 
-#include "kernels/attention/tensor_core.cuh"
+#include "kernels/gpu/mma.cuh"
 
 namespace heed::hopper {
 
@@ -15,7 +16,7 @@ inline constexpr bool kIsTarget = false;
 #endif
 
 inline constexpr int kGroupThreads = 128;  // a warpgroup
-inline constexpr int kGroupRows = 64;      // of a product's result; each warp has 16
+inline constexpr int kGroupRows = 64;      // of a wgmma's result; each warp has 16
 
 // Tells the compiler that the warp agrees on a value.
 HEED_DEVICE int uniform(int value) { return __shfl_sync(~0U, value, 0); }
@@ -29,9 +30,31 @@ HEED_DEVICE void raise_registers() {
   asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kCount));
 }
 
-// Lets the copy engine and the tensor cores see the writes to shared memory that this thread has made or
+// Lets TMA and the tensor cores see the writes to shared memory that this thread has made or
 // waited for.
 HEED_DEVICE void publish_shared() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
+// A named barrier, from 1 to 15, for kCount of the block's threads. Those that only arrive do not wait.
+template <int kCount>
+HEED_DEVICE void named_sync(int barrier) {
+  asm volatile("bar.sync %0, %1;" ::"r"(barrier), "n"(kCount) : "memory");
+}
+template <int kCount>
+HEED_DEVICE void named_arrive(int barrier) {
+  asm volatile("bar.arrive %0, %1;" ::"r"(barrier), "n"(kCount) : "memory");
+}
+
+// As start(), in clusters of `size` blocks.
+template <class Kernel, class... Arguments>
+void start_clusters(const char* name, Kernel kernel, const Grid& grid, unsigned size,
+                    const Arguments&... arguments) {
+  allow_shared_memory(reinterpret_cast<const void*>(kernel), grid.shared_bytes, name);
+  cudaLaunchAttribute cluster = {.id = cudaLaunchAttributeClusterDimension,
+                                 .val = {.clusterDim = {size, 1, 1}}};
+  const cudaLaunchConfig_t config = {grid.blocks,      grid.threads, static_cast<size_t>(grid.shared_bytes),
+                                     current_stream(), &cluster,     size > 1};
+  check_cuda(cudaLaunchKernelEx(&config, kernel, arguments...), name);
+}
 
 // In a cluster of two blocks: this one's rank, the same place in the other's shared memory, and their
 // barrier.
@@ -80,8 +103,9 @@ struct Barrier {
   }
 };
 
-// Buffers that one thread fills and some warps read, in turn. Each side counts the turns. racecheck does not
-// see a warp's arrival as covering its lanes' own reads, so with kEachLane they all arrive.
+// The stages of a pipeline, which a producer fills and consumer warps read, in turn. Each side counts the
+// turns. racecheck does not see a warp's arrival as covering its lanes' own reads, so with kEachLane they all
+// arrive.
 template <int kStages, bool kEachLane = false>
 struct Ring {
   Barrier full[kStages], empty[kStages];
@@ -100,7 +124,7 @@ struct Ring {
   }
 };
 
-// A [B, H, rows, columns] tensor of 16-bit floats, for the copy engine. What lies outside it reads as 0.
+// A [B, H, rows, columns] tensor of 16-bit floats, for TMA. What lies outside it reads as 0.
 struct TileMap {
   CUtensorMap map;
   int item_step, head_step;  // 0 along an axis that broadcasts
@@ -127,27 +151,12 @@ struct alignas(1024) Tile {
   // As SharedTile's, with Order::across if transposed and Order::down if not.
   template <Order kOrder, bool kTransposed = false>
   HEED_DEVICE Fragment load(int row, int column) const {
-    Fragment f;
-    auto& [a, b, c, d] = f.quarter;
-    if constexpr (kTransposed) {
-      asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0,%1,%2,%3}, [%4];"
-                   : "=r"(a), "=r"(b), "=r"(c), "=r"(d)
-                   : "r"(across_address(row, column))
-                   : "memory");
-    } else {
-      asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0,%1,%2,%3}, [%4];"
-                   : "=r"(a), "=r"(b), "=r"(c), "=r"(d)
-                   : "r"(address(row + lane() % 16, column + lane() / 16 * 8))
-                   : "memory");
-    }
-    return f;
+    if constexpr (kTransposed) return ldmatrix<true>(across_address(row, column));
+    return ldmatrix(address(row + lane() % 16, column + lane() / 16 * 8));
   }
 
   HEED_DEVICE void store_transposed(int row, int column, const Fragment& f) {
-    asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1,%2,%3,%4};" ::"r"(
-                     across_address(row, column)),
-                 "r"(f.quarter[0]), "r"(f.quarter[1]), "r"(f.quarter[2]), "r"(f.quarter[3])
-                 : "memory");
+    stmatrix<true>(across_address(row, column), f);
   }
 
   HEED_DEVICE uint32_t across_address(int row, int column) const {
@@ -209,7 +218,7 @@ HEED_DEVICE void add_floats(void* to, const void* from, int bytes) {
 // Until this thread's stores and additions have read their shared memory.
 HEED_DEVICE void wait_for_stores() { asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory"); }
 
-// Keeps the compiler from moving work on these registers across the start or the end of a product.
+// Keeps the compiler from moving work on these registers across the start or the end of a wgmma.
 template <class T, int kColumns>
 HEED_DEVICE void pin(WarpTile<T, 16, kColumns>& tile) {
   tile.for_each([](float& value, int, int) { asm volatile("" : "+f"(value)::"memory"); });
@@ -220,9 +229,13 @@ HEED_DEVICE void pin(Fragment (&a)[kSteps]) {
   unrolled<4 * kSteps>([&](int i) { asm volatile("" : "+r"(a[i / 4].quarter[i % 4])::"memory"); });
 }
 
-// Until only the last kPending products are unfinished.
+// A matmul is the wgmma instructions between these two.
+HEED_DEVICE void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+HEED_DEVICE void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+
+// Until only the last kPending matmuls are unfinished.
 template <int kPending, class... Results>
-HEED_DEVICE void wait_for_products(Results&... results) {
+HEED_DEVICE void wait_for_matmuls(Results&... results) {
   asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kPending) : "memory");
   (pin(results), ...);
 }
@@ -263,33 +276,33 @@ HEED_DEVICE void wgmma(WarpTile<T, 16, kColumns>& d, const Fragment& a, uint64_t
 
 // Starts out = a[row : row + 64] · bᵀ, or, if kDown, a[row : row + 64] · b[:, first :]. kAdds adds it to out.
 template <bool kDown = false, bool kAdds = false, class Out, int kRows, int kTerms, class Right>
-HEED_DEVICE void start_product(Out& out, const Tile<kRows, kTerms>& a, int row, const Right& b,
-                               int first = 0) {
+HEED_DEVICE void start_matmul(Out& out, const Tile<kRows, kTerms>& a, int row, const Right& b,
+                              int first = 0) {
   const auto right = [&](int term) { return kDown ? b.descriptor(term, first) : b.descriptor(0, term); };
-  asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
+  wgmma_fence();
   wgmma<kDown, kAdds>(out, a.descriptor(row, 0), right(0));
 #pragma unroll
   for (int i = 16; i < kTerms; i += 16) wgmma<kDown, true>(out, a.descriptor(row, i), right(i));
-  asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
+  wgmma_commit();
 }
 
 // Starts out = a · b[first :]ᵀ, with a in registers.
 template <class Out, int kSteps, class Right>
-HEED_DEVICE void start_product(Out& out, const Fragment (&a)[kSteps], const Right& b, int first) {
-  asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
+HEED_DEVICE void start_matmul(Out& out, const Fragment (&a)[kSteps], const Right& b, int first) {
+  wgmma_fence();
   wgmma<false, false>(out, a[0], b.descriptor(first, 0));
 #pragma unroll
   for (int i = 1; i < kSteps; ++i) wgmma<false, true>(out, a[i], b.descriptor(first, 16 * i));
-  asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
+  wgmma_commit();
 }
 
 // Starts sums += a · b[first :], where a is an earlier result, rounded.
 template <class Sums, int kSteps, class Right>
 HEED_DEVICE void start_sum(Sums& sums, Fragment (&a)[kSteps], const Right& b, int first = 0) {
   pin(a), pin(sums);
-  asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
+  wgmma_fence();
   unrolled<kSteps>([&](int i) { wgmma(sums, a[i], b.descriptor(first + 16 * i, 0)); });
-  asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
+  wgmma_commit();
 }
 
 }  // namespace heed::hopper
