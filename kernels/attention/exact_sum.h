@@ -4,7 +4,7 @@
 #include <bit>
 #include <cmath>
 
-#include "core/portable.h"
+#include "core/tensor.h"
 
 namespace heed {
 
@@ -39,6 +39,16 @@ struct ExactSum {
     std::atomic_ref(word).fetch_add(value, std::memory_order_relaxed);
 #endif
   }
+};
+
+// out[i] = the total of the i-th ExactSum.
+struct ExactTotals {
+  Tensor out;   // contiguous fp32
+  Tensor sums;  // int64 [out.count(), ExactSum::kWords]
+
+  Device check() const { return out.device(); }
+  void cpu() const;
+  void cuda() const;
 };
 
 }  // namespace heed

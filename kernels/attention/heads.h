@@ -1,14 +1,43 @@
-// The checks of arguments, and the costs, that every kind of attention shares.
+// What every family of attention shares: spans of tokens, the checks of arguments, and the costs.
 #pragma once
 
 #include <algorithm>
 
 #include "kernels/launch.h"
+#include "kernels/strided.h"
 
 namespace heed {
 
 inline constexpr int kLargestHead = 256;
 inline constexpr int kLongestSequence = 1 << 29;
+
+// Consecutive tokens.
+struct Span {
+  int begin, end;
+
+  HEED_HOST_DEVICE bool is_empty() const { return end <= begin; }
+  HEED_HOST_DEVICE int size() const { return end - begin; }
+  HEED_HOST_DEVICE bool holds(int index) const { return begin <= index && index < end; }
+  HEED_HOST_DEVICE bool holds(Span other) const { return begin <= other.begin && other.end <= end; }
+  HEED_HOST_DEVICE Span operator&(Span other) const {
+    return {std::max(begin, other.begin), std::min(end, other.end)};
+  }
+};
+
+// The document of a token: those among `length` that have its id_of(). Ids do not decrease, so it is found by
+// halves.
+template <class IdOf>
+HEED_HOST_DEVICE Span run_around(int token, int length, const IdOf& id_of) {
+  const int64_t id = id_of(token);
+  const auto first_where = [&](Span span, bool equal) {
+    while (!span.is_empty()) {
+      const int middle = span.begin + span.size() / 2;
+      span = (id_of(middle) == id) == equal ? Span{span.begin, middle} : Span{middle + 1, span.end};
+    }
+    return span.begin;
+  };
+  return {first_where({0, token}, true), first_where({token + 1, length}, false)};
+}
 
 inline bool holds_integers(const Tensor& x) { return x.dtype() == DType::i32 || x.dtype() == DType::i64; }
 

@@ -4,7 +4,7 @@
 #include <span>
 #include <vector>
 
-#include "kernels/attention/tile_product.h"
+#include "kernels/attention/cpu_tile.h"
 #include "kernels/cpu.h"
 
 namespace heed {
@@ -19,13 +19,13 @@ void flip(Strided& x, int axis, int64_t length) {
   x.stride[axis] = -x.stride[axis];
 }
 
-// Rows of floats, padded with zeros for TileProduct.
+// Rows of floats, padded with zeros for TileMatmul.
 struct Tile {
   int width;
   std::vector<float> values;
 
   Tile(int rows, int columns)
-      : width(static_cast<int>(round_up(columns, TileProduct::kColumnMultiple))), values(rows * width) {}
+      : width(static_cast<int>(round_up(columns, TileMatmul::kColumnMultiple))), values(rows * width) {}
   float* operator[](int64_t row) { return values.data() + row * width; }
 };
 

@@ -5,10 +5,10 @@
 
 #include <utility>
 
+#include "kernels/attention/cpu_tile.h"
 #include "kernels/attention/heads.h"
 #include "kernels/attention/neighborhood/plan.h"
 #include "kernels/attention/neighborhood/problem.h"
-#include "kernels/attention/tile_product.h"
 
 namespace heed {
 namespace {
@@ -16,25 +16,8 @@ namespace {
 constexpr int kLanes = kTileRows;
 constexpr int kColumns = 64;
 
-template <int kCount>
-struct alignas(64) Lanes {
-  float of[kCount][kLanes];
-
-  float* operator[](int i) { return of[i]; }
-  const float* operator[](int i) const { return of[i]; }
-  void zero(int count) { std::fill_n(&of[0][0], count * kLanes, 0.0F); }
-};
-using Scores = Lanes<kColumns>;
-using Features = Lanes<kLargestHead>;
-
-template <class Body>
-void for_lanes(const Body& body) {
-#pragma omp simd
-  for (int i = 0; i < kLanes; ++i) body(i);
-}
-
-// A weight too small to matter is 0: products with it could be subnormal, and those are very slow.
-float weight_of(float exponent) { return exponent < -60 ? 0 : fast_exp(exponent); }
+using Scores = LaneTile<kColumns, kLanes>;
+using Features = LaneTile<kLargestHead, kLanes>;
 
 // Calls use(d, x[d]) for each feature of a token.
 template <class Use>
@@ -126,7 +109,7 @@ struct Tile : Patch {
       columns.at[j] = column;
       columns.token[j] = p.geometry.token(*this, column);
       columns.entry[j] = p.geometry.entry_part(column, !by_keys);
-      for_lanes([&](int i) {
+      for_lanes<kLanes>([&](int i) {
         const auto on = [&](int a) { return (begin[a][i] <= column[a]) & (column[a] < end[a][i]); };
         columns.seen[j][i] = on(0) & on(1) & on(2);
       });
@@ -154,11 +137,11 @@ struct Tile : Patch {
     const float* table = p.table == nullptr ? nullptr : p.table + (by_keys ? column_head : h) * p.entries();
     for (int j = 0; j < columns.count; ++j) {
       if (table != nullptr) {
-        for_lanes([&](int i) {
+        for_lanes<kLanes>([&](int i) {
           scores[j][i] += table[static_cast<int32_t>(columns.entry[j] + entry[i]) & -columns.seen[j][i]];
         });
       }
-      for_lanes([&](int i) { scores[j][i] = columns.seen[j][i] != 0 ? scores[j][i] : -kInfinity; });
+      for_lanes<kLanes>([&](int i) { scores[j][i] = columns.seen[j][i] != 0 ? scores[j][i] : -kInfinity; });
     }
   }
 
@@ -232,33 +215,20 @@ void forward_tile(const Tile& tile, const GridTokens& out, float* lse) {
   sum.zero(out.width);
   uint32_t seed[kLanes] = {};
   for (int i = 0; i < tile.rows; ++i) seed[i] = p.dropout.seed(p.query_index(tile.b, tile.h, tile.token[i]));
-  float total[kLanes] = {}, shrink[kLanes];
-  float largest[kLanes];  // finite, so that a row that has seen no key gives no NaN
-  std::fill_n(largest, kLanes, std::numeric_limits<float>::lowest());
-  const auto shrink_sum = [&] {
-    for (int d = 0; d < out.width; ++d) for_lanes([&](int i) { sum[d][i] *= shrink[i]; });
-  };
+  LaneSoftmax<kLanes> softmax;
   tile.for_columns([&](const Columns& keys, int head) {
     Scores scores;
     Packed(p.k, tile.b, head, keys).dot(scores, q);
     tile.finish_scores(scores, keys, head);
-    std::copy_n(largest, kLanes, shrink);
-    for (int j = 0; j < keys.count; ++j)
-      for_lanes([&](int i) { largest[i] = scores[j][i] > largest[i] ? scores[j][i] : largest[i]; });
-    for_lanes([&](int i) { total[i] *= shrink[i] = weight_of(shrink[i] - largest[i]); });
-    shrink_sum();
-    for (int j = 0; j < keys.count; ++j) {
-      for_lanes([&](int i) { total[i] += scores[j][i] = weight_of(scores[j][i] - largest[i]); });
-      if (p.dropout.is_active())
-        for_lanes([&](int i) { scores[j][i] *= p.dropout.factor(seed[i], keys.entry[j] + tile.entry[i]); });
-    }
+    softmax.step(scores, keys.count, sum, out.width);
+    for (int j = 0; p.dropout.is_active() && j < keys.count; ++j)
+      for_lanes<kLanes>(
+          [&](int i) { scores[j][i] *= p.dropout.factor(seed[i], keys.entry[j] + tile.entry[i]); });
     Packed(p.v, tile.b, head, keys).add_weighted(sum, scores);
   });
-  for_lanes([&](int i) { shrink[i] = total[i] == 0 ? 0 : 1 / total[i]; });
-  shrink_sum();
+  softmax.finish(sum, out.width);
   tile.store(out, sum);
-  for (int i = 0; i < tile.rows; ++i)
-    lse[p.query_index(tile.b, tile.h, tile.token[i])] = largest[i] + std::log(total[i]);
+  for (int i = 0; i < tile.rows; ++i) lse[p.query_index(tile.b, tile.h, tile.token[i])] = softmax.lse(i);
 }
 
 void find_terms(const Tile& tile, const GridGradients& g) {
@@ -303,14 +273,14 @@ void backward_tile(const Tile& tile, const GridGradients& g, TableShare& share) 
     for (int j = 0; j < columns.count; ++j) {
       if (by_keys) {
         const QueryTerms terms = g.terms[p.query_index(tile.b, head, columns.token[j])];
-        for_lanes([&](int i) { set_terms(i, terms); });
+        for_lanes<kLanes>([&](int i) { set_terms(i, terms); });
       }
       if (p.dropout.is_active())
-        for_lanes([&](int i) { factor[i] = p.dropout.factor(seed[i], columns.entry[j] + tile.entry[i]); });
-      for_lanes([&](int i) {
-        const float weight = weight_of(weights[j][i] - lse[i]);
-        d_scores[j][i] = weight * (d_scores[j][i] * factor[i] - delta[i]);
-        weights[j][i] = weight * factor[i];
+        for_lanes<kLanes>(
+            [&](int i) { factor[i] = p.dropout.factor(seed[i], columns.entry[j] + tile.entry[i]); });
+      for_lanes<kLanes>([&](int i) {
+        weights[j][i] = weight_of(weights[j][i], lse[i]);
+        softmax_backward(weights[j][i], d_scores[j][i], factor[i], delta[i]);
       });
     }
     other_first.add_weighted(d_first, d_scores);

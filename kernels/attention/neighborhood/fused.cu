@@ -37,12 +37,12 @@ __global__ void __launch_bounds__(32 * resident_warps<Products>(Walk::forward), 
       unrolled<2>([&](int i) { seed[i] = of_row(own, i); });
     }
 
-    RunningSoftmax<typename Products::Element, kTileRows, Products::kSlice> softmax;
+    OnlineSoftmax<typename Products::Element, kTileRows, Products::kSlice> softmax;
     walk.template for_each_step<2, 1>(
         p.k, p.v, nullptr, [] {},
         [&](auto options) {
           auto weights = walk.scores(options);
-          softmax.weigh(weights, [] {});
+          softmax.step(weights, [] {});
           if (options.drops(p)) {
             const auto entries = walk.entries();
             weights.for_each([&](float& value, int i, int j) {
@@ -176,10 +176,7 @@ void start_backward(const GridProblem& p, const GridGradients& g) {
   start("neighborhood attention", backward_kernel<Products, kWalk>, layout.grid, p, layout, g);
 }
 
-// A score's gradient is its weight × (d_out · v - d_out · out). With very few keys the two nearly cancel,
-// and what a 16-bit `out` lost in rounding can outweigh the rest.
 bool needs_exact_output(const NeighborhoodCall& call) {
-  constexpr int64_t kFewKeys = 8;
   const Geometry geometry =
       GridProblem({.q = call.q, .k = call.k, .neighborhood = call.neighborhood}).geometry;
   const Point keys =

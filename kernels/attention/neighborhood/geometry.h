@@ -6,7 +6,7 @@
 #include <array>
 #include <bit>
 
-#include "kernels/attention/softmax/pattern.h"
+#include "kernels/attention/heads.h"
 
 namespace heed {
 

@@ -1,7 +1,6 @@
 // The checks of the arguments, and their translation into a GridProblem.
 #include "kernels/attention/heads.h"
 #include "kernels/attention/neighborhood/problem.h"
-#include "kernels/attention/softmax/bias.h"
 #include "kernels/map.h"
 #include "kernels/sum.h"
 

@@ -3,7 +3,7 @@
 #pragma once
 
 #include "kernels/attention/neighborhood/halo.cuh"
-#include "kernels/attention/softmax/portable.cuh"
+#include "kernels/attention/online_softmax.cuh"
 
 namespace heed {
 
@@ -52,7 +52,7 @@ class GridWalk : public Halo {
  public:
   using Tile = typename Products::Scores;
   struct Scores : Tile {
-    float unit, shift = 0;  // as RunningSoftmax takes them
+    float unit, shift = 0;  // as OnlineSoftmax takes them
   };
 
   Products products;

@@ -2,8 +2,7 @@
 // B is the batch, H and Hkv the query and key heads, M and N the queries and keys, D and Dv the head sizes.
 #pragma once
 
-#include <string>
-
+#include "kernels/attention/tier.h"
 #include "kernels/dropout.h"
 #include "kernels/launch.h"
 
@@ -64,11 +63,6 @@ struct AttentionDropoutFactors {
   Device check() const;
   void cpu() const;
   void cuda() const;
-};
-
-struct AttentionKernel {
-  std::string name;    // cpu, narrow, hopper, cudnn, portable or plain
-  std::string reason;  // why no faster one takes the call
 };
 
 // The kernel that the call would get. It reads no element, so the tensors may come from a dry run.

@@ -4,9 +4,9 @@
 #include <cstdlib>
 
 #include "kernels/attention/exact_sum.h"
+#include "kernels/attention/score.h"
 #include "kernels/attention/softmax/attention.h"
 #include "kernels/attention/softmax/pattern.h"
-#include "kernels/math.h"
 
 namespace heed {
 
@@ -141,16 +141,6 @@ class BiasGradientSums {
   Tensor d_bias_, d_table_;
   Tensor matrix_, line_, table_;
   BiasGradient target_ = {};
-};
-
-// out[i] = the total of the i-th ExactSum.
-struct ExactTotals {
-  Tensor out;   // contiguous fp32
-  Tensor sums;  // int64 [out.count(), ExactSum::kWords]
-
-  Device check() const { return out.device(); }
-  void cpu() const;
-  void cuda() const;
 };
 
 }  // namespace heed

@@ -2,8 +2,9 @@
 // step across lanes, and k and v are read where they are, one element at a time.
 #include "kernels/cpu.h"
 
+#include "kernels/attention/cpu_tile.h"
+#include "kernels/attention/heads.h"
 #include "kernels/attention/softmax/problem.h"
-#include "kernels/attention/tile_product.h"
 #include "kernels/map.h"
 
 namespace heed {
@@ -11,24 +12,11 @@ namespace {
 
 constexpr int kLanes = 32;  // queries in a tile
 constexpr int kKeys = 64;   // keys in a tile
-constexpr int kWidest = 256;
 
-// A value for each query, in each of kRows rows.
-template <int kRows>
-struct alignas(64) Lanes {
-  float row[kRows][kLanes];
+using Scores = LaneTile<kKeys, kLanes>;
+using Features = LaneTile<kLargestHead, kLanes>;
 
-  float* operator[](int i) { return row[i]; }
-  const float* operator[](int i) const { return row[i]; }
-  void zero(int rows) { std::fill_n(&row[0][0], rows * kLanes, 0.0F); }
-};
-using Scores = Lanes<kKeys>;
-using Features = Lanes<kWidest>;
-
-int padded(int dim) { return static_cast<int>(round_up(dim, TileProduct::kColumnMultiple)); }
-
-// A weight too small to matter is 0: products with it could be subnormal, and those are very slow.
-float weight_of(float exponent) { return exponent < -60 ? 0 : fast_exp(exponent); }
+int padded(int dim) { return static_cast<int>(round_up(dim, TileMatmul::kColumnMultiple)); }
 
 // Up to kLanes queries of one head, and the steps that forward and backward share.
 struct QueryTile {
@@ -139,34 +127,11 @@ void forward_tile(const QueryTile& tile, const Strided& out, float* lse) {
   const Problem& p = tile.p;
   Features sum;
   sum.zero(p.value_dim);
-  float total[kLanes] = {};
-  float largest[kLanes];  // finite, so that a row that has seen no key gives no NaN
-  std::fill_n(largest, kLanes, std::numeric_limits<float>::lowest());
+  LaneSoftmax<kLanes> softmax;
   tile.for_key_tiles({0, p.pattern.keys}, [&](Span keys) {
     Scores scores;
     tile.score(scores, keys);
-    float shrink[kLanes];
-    std::copy_n(largest, kLanes, shrink);
-    for (int j = 0; j < keys.size(); ++j) {
-#pragma omp simd
-      for (int i = 0; i < kLanes; ++i) largest[i] = scores[j][i] > largest[i] ? scores[j][i] : largest[i];
-    }
-#pragma omp simd
-    for (int i = 0; i < kLanes; ++i) {
-      shrink[i] = weight_of(shrink[i] - largest[i]);
-      total[i] *= shrink[i];
-    }
-    for (int d = 0; d < p.value_dim; ++d) {
-#pragma omp simd
-      for (int i = 0; i < kLanes; ++i) sum[d][i] *= shrink[i];
-    }
-    for (int j = 0; j < keys.size(); ++j) {
-#pragma omp simd
-      for (int i = 0; i < kLanes; ++i) {
-        scores[j][i] = weight_of(scores[j][i] - largest[i]);
-        total[i] += scores[j][i];
-      }
-    }
+    softmax.step(scores, keys.size(), sum, p.value_dim);
     if (p.dropout) {
       Scores factors;
       tile.draw_dropout(factors, keys);
@@ -177,8 +142,8 @@ void forward_tile(const QueryTile& tile, const Strided& out, float* lse) {
     tile.gather(sum, p.v, keys, scores, p.value_dim);
   });
   for (int i = 0; i < tile.queries.size(); ++i) {
-    tile.store(out, i, sum, p.value_dim, total[i] == 0 ? 0 : 1 / total[i]);
-    lse[p.row_index(tile.b, tile.h, tile.queries.begin + i)] = largest[i] + std::log(total[i]);
+    tile.store(out, i, sum, p.value_dim, normalizer_of(softmax.total[i]));
+    lse[p.row_index(tile.b, tile.h, tile.queries.begin + i)] = softmax.lse(i);
   }
 }
 
@@ -225,8 +190,8 @@ void backward_tile(const QueryTile& tile, const Gradients& g, KeySums& dk, KeySu
   Features dq;
   tile.load(d_out, g.d_out, p.value_dim, 1);
   dq.zero(p.dim);
-  alignas(64) float q_rows[kLanes * kWidest];
-  alignas(64) float d_out_rows[kLanes * kWidest];
+  alignas(64) float q_rows[kLanes * kLargestHead];
+  alignas(64) float d_out_rows[kLanes * kLargestHead];
   if (dk) dk.pack(q_rows, tile, p.q);
   if (dv) dv.pack(d_out_rows, tile, g.d_out);
 
@@ -260,12 +225,10 @@ void backward_tile(const QueryTile& tile, const Gradients& g, KeySums& dk, KeySu
     for (int j = 0; j < keys.size(); ++j) {
       if (!drops && j == 0) std::fill_n(factors[0], kLanes, 1.0F);
       const float* factor = factors[drops ? j : 0];
-#pragma omp simd
-      for (int i = 0; i < kLanes; ++i) {
-        const float weight = weight_of(weights[j][i] - lse[i]);
-        d_scores[j][i] = weight * (d_scores[j][i] * factor[i] - delta[i]);
-        weights[j][i] = weight * factor[i];
-      }
+      for_lanes<kLanes>([&](int i) {
+        weights[j][i] = weight_of(weights[j][i], lse[i]);
+        softmax_backward(weights[j][i], d_scores[j][i], factor[i], delta[i]);
+      });
     }
     if (dv) dv.add(keys, weights, d_out_rows, count);
     if (dk) dk.add(keys, d_scores, q_rows, count);

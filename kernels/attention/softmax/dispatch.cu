@@ -43,9 +43,6 @@ std::string why_not_portable(const AttentionCall& call) {
   return call.q.count() == 0 || call.k.count() == 0 ? "there is nothing to multiply" : "";
 }
 
-// A score's gradient is its weight × (d_out · v - d_out · out). With very few keys the two nearly cancel,
-// and what a 16-bit `out` lost in rounding can outweigh the rest.
-constexpr int kFewKeys = 8;
 bool needs_exact_output(const AttentionCall& call) {
   const bool sees_one_key = call.window_left == 0 && (call.causal || call.window_right == 0);
   return call.q.dtype() != DType::f32 && (call.k.size(2) <= kFewKeys || sees_one_key);

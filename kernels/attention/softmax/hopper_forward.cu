@@ -97,7 +97,7 @@ struct Forward {
   // comes out too large.
   template <class Tile>
   HEED_DEVICE static bool weigh_with_old_offsets(Fragment (&weights)[kKeys / 16],
-                                                 RunningSoftmax<T, 16, kWidth>& softmax, Tile& scores) {
+                                                 OnlineSoftmax<T, 16, kWidth>& softmax, Tile& scores) {
     constexpr float kMost = std::is_same_v<T, Float16> ? 0x1p15F : 0x1p24F;
     float added[2] = {};
     unrolled<kKeys / 4>([&](int pair) {
@@ -118,7 +118,7 @@ struct Forward {
     if (group == kGroups - 1) pass_turn(group);
     queue.take_each([&](const Task& task) {
       Scorer<kBias, false> scorer(plan, task, 16 * warp);
-      RunningSoftmax<T, 16, kWidth> softmax;
+      OnlineSoftmax<T, 16, kWidth> softmax;
       Fragment weights[kKeys / 16];
       const auto start_values = [&] {
         v_ring.wait(turn - 1);
@@ -146,7 +146,7 @@ struct Forward {
         constexpr bool kTries = kKeepsOffsets && decltype(has_previous)::value;
         if (kTries) await_values();
         if (!kTries || !weigh_with_old_offsets(weights, softmax, scores)) {
-          softmax.weigh(scores, [&] {
+          softmax.step(scores, [&] {
             if (has_previous && !kTries) await_values();
           });
           unrolled<kKeys / 16>([&](int c) { weights[c] = scores.fragment(0, c); });

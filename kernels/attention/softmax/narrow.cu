@@ -13,13 +13,6 @@ namespace {
 constexpr int kSlots = 4;
 constexpr int kBlock = 128;  // small, as there are few threads to spread over the GPU
 
-// Unlike fast_exp(), it spends nothing on results below 2^-126.
-__device__ __forceinline__ float weight_of(float exponent) {
-  float weight;
-  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(weight) : "f"(exponent * 1.44269504F));
-  return weight;
-}
-
 template <int kDim>
 struct alignas(16) Row {
   float at[kDim];
@@ -173,7 +166,7 @@ __global__ void __launch_bounds__(kBlock)
     if (is_seen) largest[s] = fmaxf(largest[s], q[s].dot(key.first));
   });
   own.template walk<true>(own.h, [&](int s, const Token<kDim>& key, bool is_seen, bool is_kept) {
-    const float weight = weight_of(is_seen ? q[s].dot(key.first) - largest[s] : -kInfinity);
+    const float weight = weight_of(is_seen ? q[s].dot(key.first) - largest[s] : -kInfinity, 0);
     total[s] += weight;
     sums[s].add(is_kept ? weight : 0, key.second);
   });
@@ -205,7 +198,7 @@ __device__ void differentiate(const Problem& p, const Gradients& g) {
     own.fill_tokens([&](int index) { return load(!kByKeys, other_head, index); });
     own.template walk<true>(h, [&](int s, const Token<kDim>& other, bool is_seen, bool is_kept) {
       const RowTerms terms = kByKeys ? other.terms : rows[s].terms;
-      const float weight = weight_of(is_seen ? rows[s].first.dot(other.first) - terms.lse : -kInfinity);
+      const float weight = weight_of(is_seen ? rows[s].first.dot(other.first) - terms.lse : -kInfinity, 0);
       d_first[s].add(weight * ((is_kept ? rows[s].second.dot(other.second) : 0) - terms.delta), other.first);
       if (kByKeys) dv[s].add(is_kept ? weight : 0, other.second);
     });

@@ -2,23 +2,9 @@
 // span moves back from one query to the next, so a tile's first and last rows speak for all of it.
 #pragma once
 
-#include <algorithm>
-
-#include "kernels/strided.h"
+#include "kernels/attention/heads.h"
 
 namespace heed {
-
-struct Span {
-  int begin, end;
-
-  HEED_HOST_DEVICE bool is_empty() const { return end <= begin; }
-  HEED_HOST_DEVICE int size() const { return end - begin; }
-  HEED_HOST_DEVICE bool holds(int index) const { return begin <= index && index < end; }
-  HEED_HOST_DEVICE bool holds(Span other) const { return begin <= other.begin && other.end <= end; }
-  HEED_HOST_DEVICE Span operator&(Span other) const {
-    return {std::max(begin, other.begin), std::min(end, other.end)};
-  }
-};
 
 // What the rows of a tile see, given the spans of its first and its last.
 struct Reach {
@@ -62,18 +48,8 @@ struct Pattern {
  private:
   HEED_HOST_DEVICE Span document_of(int64_t b, int token, int length) const {
     if (!documents) return {0, length};
-    const int64_t id = documents.load_integer(documents.offset(0, 0, b, token));
-    return {first_where(b, {0, token}, id, true), first_where(b, {token + 1, length}, id, false)};
-  }
-
-  // The first token of `span` whose id is, or is not, `id`; or the span's end.
-  HEED_HOST_DEVICE int first_where(int64_t b, Span span, int64_t id, bool equal) const {
-    while (!span.is_empty()) {
-      const int middle = span.begin + span.size() / 2;
-      const bool found = (documents.load_integer(documents.offset(0, 0, b, middle)) == id) == equal;
-      span = found ? Span{span.begin, middle} : Span{middle + 1, span.end};
-    }
-    return span.begin;
+    return run_around(token, length,
+                      [&](int i) { return documents.load_integer(documents.offset(0, 0, b, i)); });
   }
 };
 

@@ -2,21 +2,12 @@
 // product to masked, biased scores, which are the same whether a warp's rows are queries or keys.
 #pragma once
 
-#include <cfloat>
-
+#include "kernels/attention/online_softmax.cuh"
 #include "kernels/attention/softmax/tiers.h"
 #include "kernels/attention/softmax/walk.cuh"
-#include "kernels/gpu/mma.cuh"
 #include "kernels/map.h"
 
 namespace heed {
-
-inline constexpr float kLog2E = 1.44269504F;
-
-HEED_DEVICE float power_of_two(float x) {
-  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
-  return x;
-}
 
 template <int width, int warp_rows, int warps, int columns, int resident>
 struct TileShape {
@@ -239,64 +230,5 @@ HEED_DEVICE void drop(Fragment& weights, uint32_t kept) {
     weights.quarter[i] &= mask;
   });
 }
-
-// The softmax of a warp's rows so far. Weights are 2^(score · log2(e) - offset).
-template <class T, int kRows, int kWidth>
-struct RunningSoftmax {
-  using Sums = WarpTile<T, kRows, kWidth>;
-  // Offsets follow the largest score only once it is this far above, which spares most tiles the rescaling.
-  static constexpr float kSlack = 6;
-
-  Sums sums;
-  float offset[Sums::kOwnRows];
-  float total[Sums::kOwnRows] = {};  // of this lane's columns
-
-  // Finite, so that a row that sees no key gives no NaN.
-  HEED_DEVICE RunningSoftmax() {
-    unrolled<Sums::kOwnRows>([&](int i) { offset[i] = -FLT_MAX; });
-  }
-
-  // Turns the scores into weights. Offsets are rounded up, so that no huge bias can make one overflow.
-  // await_sums() comes before any change to the sums.
-  template <class Tile, class Await>
-  HEED_DEVICE void weigh(Tile& scores, const Await& await_sums) {
-    float largest[Sums::kOwnRows];
-    bool has_grown = false;
-    unrolled<Sums::kOwnRows>([&](int i) {
-      float most = scores(i, 0);
-      unrolled<Tile::kOwnColumns>([&](int j) { most = fmaxf(most, scores(i, j)); });
-      largest[i] = __fmaf_ru(most, scores.unit, scores.shift);
-      has_grown |= largest[i] > offset[i] + kSlack;
-    });
-    await_sums();
-    if (__any_sync(~0U, has_grown)) {
-      unrolled<Sums::kOwnRows>([&](int i) {
-        const float raised = fmaxf(offset[i], across_row(largest[i], Larger()));
-        const float shrink = power_of_two(offset[i] - raised);
-        offset[i] = raised;
-        total[i] *= shrink;
-        unrolled<Sums::kOwnColumns>([&](int j) { sums(i, j) *= shrink; });
-      });
-    }
-    scores.for_each([&](float& value, int i, int) {
-      value = power_of_two(fmaf(value, scores.unit, __fsub_rd(scores.shift, offset[i])));
-      total[i] += value;
-    });
-  }
-
-  // Divides row i by its total, times `factor`, and returns its log-sum-exp.
-  HEED_DEVICE float finish(int i, float factor) {
-    const float whole = across_row(total[i], Plus());
-    const float inverse = whole == 0 ? 0 : __fdividef(factor, whole);
-    unrolled<Sums::kOwnColumns>([&](int j) { sums(i, j) *= inverse; });
-    return (offset[i] + __log2f(whole)) * (1 / kLog2E);
-  }
-
-  template <class Combine>
-  HEED_DEVICE static float across_row(float value, Combine combine) {
-    value = combine(value, exchange(value, 1));
-    return combine(value, exchange(value, 2));
-  }
-};
 
 }  // namespace heed

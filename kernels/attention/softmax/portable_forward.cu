@@ -33,7 +33,7 @@ HEED_DEVICE void attend(Shared<T, S>& shared, const Problem& p, const Strided& o
     shared.bias.template fill<S::kBlock>(p, place(key), is_staged);
   };
 
-  RunningSoftmax<T, S::kWarpRows, S::kWidth> softmax;
+  OnlineSoftmax<T, S::kWarpRows, S::kWidth> softmax;
   const int start = seen.is_empty() ? seen.end : seen.begin & ~15;  // where dropout's tiles start
   fetch_keys(start);
   for (int key = start; key < seen.end; key += S::kColumns) {
@@ -47,7 +47,7 @@ HEED_DEVICE void attend(Shared<T, S>& shared, const Problem& p, const Strided& o
       scores.add_dots(shared.q, row, shared.k, 0);
       scores.add_biases(shared.bias, is_staged);
       if (!reach.all.holds(scores.columns())) scores.hide(shared.spans.of);
-      softmax.weigh(scores, [] {});
+      softmax.step(scores, [] {});
       unrolled<S::kWarpRows / 16>(
           [&](int r) { unrolled<S::kColumns / 16>([&](int c) { weights[r][c] = scores.fragment(r, c); }); });
       if (p.dropout)

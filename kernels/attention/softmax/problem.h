@@ -40,18 +40,11 @@ struct Gradients {
   BiasGradient d_bias;
 };
 
-// What backward needs of a query: weight = exp(score - lse), and d_score = weight · (d_weight - delta).
-struct alignas(8) RowTerms {
-  float lse = kInfinity;  // so that the weights of a row that sees no key, or does not exist, are 0
-  float delta = 0;
-};
-
 // `dot` is the row's sum of d_out · out.
 HEED_HOST_DEVICE RowTerms row_terms(const Problem& p, const Gradients& g, int64_t b, int h, int query,
                                     float dot) {
-  const float lse = g.lse[p.row_index(b, h, query)];
-  if (lse == -kInfinity) return {};
-  return {lse, g.d_lse ? dot - g.d_lse.load(g.d_lse.offset(0, b, h, query)) : dot};
+  const float* d_lse = g.d_lse ? g.d_lse.at<float>(g.d_lse.offset(0, b, h, query)) : nullptr;
+  return row_terms(g.lse[p.row_index(b, h, query)], dot, d_lse);
 }
 
 // The batch items and heads that one task visits in turn, so that their sum into a bias has one order.

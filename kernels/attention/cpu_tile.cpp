@@ -1,4 +1,4 @@
-#include "kernels/attention/tile_product.h"
+#include "kernels/attention/cpu_tile.h"
 
 #include <cstring>
 
@@ -7,7 +7,7 @@ namespace {
 
 // A block of the result stays in registers: kRows rows of kVectors vectors of kLanes floats.
 template <int kLanes, int kRows, int kVectors>
-[[gnu::always_inline]] inline void multiply_block(const TileProduct& p, int row, int column) {
+[[gnu::always_inline]] inline void multiply_block(const TileMatmul& p, int row, int column) {
   using Vector [[gnu::vector_size(kLanes * sizeof(float))]] = float;
   Vector sums[kRows][kVectors] = {};
   const float* a = p.a + row * p.a_row_stride;
@@ -37,7 +37,7 @@ template <int kLanes, int kRows, int kVectors>
 }
 
 template <int kLanes, int kRows, int kVectors>
-[[gnu::always_inline]] inline void multiply_columns(const TileProduct& p, int column) {
+[[gnu::always_inline]] inline void multiply_columns(const TileMatmul& p, int column) {
   int row = 0;
   for (; row + kRows <= p.rows; row += kRows) multiply_block<kLanes, kRows, kVectors>(p, row, column);
   for (; row + 4 <= p.rows; row += 4) multiply_block<kLanes, 4, kVectors>(p, row, column);
@@ -46,7 +46,7 @@ template <int kLanes, int kRows, int kVectors>
 
 // Takes a copy, which the compiler knows that no store changes.
 template <int kLanes, int kRows>
-[[gnu::always_inline]] inline void multiply_with(const TileProduct p) {
+[[gnu::always_inline]] inline void multiply_with(const TileMatmul p) {
   int column = 0;
   for (; column + 2 * kLanes <= p.columns; column += 2 * kLanes)
     multiply_columns<kLanes, kRows, 2>(p, column);
@@ -55,18 +55,18 @@ template <int kLanes, int kRows>
 
 // The block's shape depends on the registers, so these cannot be clones of one function.
 #ifdef __x86_64__
-[[gnu::target("avx512f")]] void multiply_avx512(const TileProduct& p) { multiply_with<16, 8>(p); }
-[[gnu::target("avx2,fma")]] void multiply_avx2(const TileProduct& p) { multiply_with<8, 6>(p); }
+[[gnu::target("avx512f")]] void multiply_avx512(const TileMatmul& p) { multiply_with<16, 8>(p); }
+[[gnu::target("avx2,fma")]] void multiply_avx2(const TileMatmul& p) { multiply_with<8, 6>(p); }
 #endif
 
 }  // namespace
 
-void multiply(const TileProduct& product) {
+void multiply(const TileMatmul& matmul) {
 #ifdef __x86_64__
-  if (__builtin_cpu_supports("avx512f")) return multiply_avx512(product);
-  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) return multiply_avx2(product);
+  if (__builtin_cpu_supports("avx512f")) return multiply_avx512(matmul);
+  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) return multiply_avx2(matmul);
 #endif
-  multiply_with<4, 6>(product);
+  multiply_with<4, 6>(matmul);
 }
 
 }  // namespace heed
