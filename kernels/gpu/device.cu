@@ -35,7 +35,7 @@ auto* find_encoder() {
 
 }  // namespace
 
-int usable_arch() { return usable_arch(); }
+int usable_arch() { return std::min(gpu_info().arch, loaded_arch()); }
 
 bool runs_hopper() {
   const GpuInfo gpu = gpu_info();
