@@ -1,18 +1,38 @@
-// Small things done to text in several folders.
+// Small things done to text in several folders, and UTF-8 a character at a time.
 #pragma once
 
 #include <algorithm>
 #include <charconv>
 #include <cstdint>
+#include <functional>
+#include <locale>
 #include <optional>
 #include <string>
 #include <string_view>
 
 namespace heed {
 
+using TakeText = std::function<void(std::string_view)>;
+
 // Only ASCII letters change, whatever the locale.
 inline std::string lowercase(std::string text) {
   for (char& c : text) c = c >= 'A' && c <= 'Z' ? static_cast<char>(c - 'A' + 'a') : c;
+  return text;
+}
+
+inline bool is_digit(char c) { return c >= '0' && c <= '9'; }
+
+// Removes `prefix`, if the text starts with it.
+inline bool consume(std::string_view& text, std::string_view prefix) {
+  if (!text.starts_with(prefix)) return false;
+  text.remove_prefix(prefix.size());
+  return true;
+}
+
+inline std::string_view trimmed(std::string_view text) {
+  const auto is_space = [](char c) { return static_cast<unsigned char>(c) <= ' '; };
+  while (!text.empty() && is_space(text.front())) text.remove_prefix(1);
+  while (!text.empty() && is_space(text.back())) text.remove_suffix(1);
   return text;
 }
 
@@ -42,30 +62,32 @@ struct Decoded {
   bool valid;
 };
 
+// The standard library's conversion between UTF-8 and code points, which no locale changes.
+inline const auto& utf8_codec() {
+  static const auto& codec =
+      std::use_facet<std::codecvt<char32_t, char8_t, std::mbstate_t>>(std::locale::classic());
+  return codec;
+}
+
 // The first character of a text that is not empty. An invalid byte gives U+FFFD and is skipped alone.
 inline Decoded decode_utf8(std::string_view text) {
-  constexpr Decoded kInvalid = {kReplacementCharacter, 1, false};
-  constexpr char32_t kSmallest[] = {0, 0, 0x80, 0x800, 0x10000};
-  const auto lead = static_cast<uint8_t>(text[0]);
-  if (lead < 0x80) return {lead, 1, true};
-  const int bytes = lead >= 0xF0 ? 4 : lead >= 0xE0 ? 3 : 2;
-  if (lead < 0xC0 || lead >= 0xF8 || std::ssize(text) < bytes) return kInvalid;
-  char32_t character = lead & (0x7FU >> bytes);
-  for (int i = 1; i < bytes; ++i) {
-    const auto byte = static_cast<uint8_t>(text[i]);
-    if ((byte & 0xC0U) != 0x80) return kInvalid;
-    character = character << 6 | (byte & 0x3FU);
-  }
-  const bool is_surrogate = character >= 0xD800 && character < 0xE000;
-  if (character < kSmallest[bytes] || character > 0x10FFFF || is_surrogate) return kInvalid;
-  return {character, bytes, true};
+  const auto *begin = reinterpret_cast<const char8_t*>(text.data()), *end = begin;
+  if (*begin < 0x80) return {*begin, 1, true};
+  std::mbstate_t state = {};
+  char32_t character = 0, *written = nullptr;
+  utf8_codec().in(state, begin, begin + text.size(), end, &character, &character + 1, written);
+  const bool is_surrogate = character >= 0xD800 && character < 0xE000;  // which GCC 12 lets through
+  if (end == begin || is_surrogate) return {kReplacementCharacter, 1, false};
+  return {character, static_cast<int>(end - begin), true};
 }
 
 inline void append_utf8(std::string& text, char32_t character) {
-  constexpr uint8_t kLead[] = {0, 0xC0, 0xE0, 0xF0};
-  const int trailing = character < 0x80 ? 0 : character < 0x800 ? 1 : character < 0x10000 ? 2 : 3;
-  text += static_cast<char>(kLead[trailing] | character >> (6 * trailing));
-  for (int i = trailing - 1; i >= 0; --i) text += static_cast<char>(0x80U | (character >> (6 * i) & 0x3FU));
+  if (character < 0x80) return text.push_back(static_cast<char>(character));
+  std::mbstate_t state = {};
+  const char32_t* read = nullptr;
+  char8_t bytes[4], *end = bytes;
+  utf8_codec().out(state, &character, &character + 1, read, bytes, std::end(bytes), end);
+  text.append(reinterpret_cast<const char*>(bytes), end - bytes);
 }
 
 }  // namespace heed

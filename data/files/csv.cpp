@@ -3,12 +3,14 @@
 #include <zlib.h>
 
 #include <algorithm>
+#include <iomanip>
 #include <system_error>
 #include <utility>
 
 #include "core/error.h"
+#include "core/log.h"
 #include "core/text.h"
-#include "data/table/cells.h"
+#include "data/files/output_file.h"
 
 namespace heed {
 namespace {
@@ -16,6 +18,13 @@ namespace {
 constexpr size_t kBlock = 1 << 17;
 constexpr size_t kLongestRow = 1 << 22;
 constexpr size_t kNowhere = std::string_view::npos;
+
+// Without a byte order mark, UTF-16 shows by the zero in its first character.
+Encoding encoding_of(std::string_view start) {
+  if (start.size() < 2) return Encoding::bytes;
+  if (start.starts_with("\xfe\xff") || start[0] == '\0') return Encoding::utf16_big;
+  return start.starts_with("\xff\xfe") || start[1] == '\0' ? Encoding::utf16_little : Encoding::bytes;
+}
 
 }  // namespace
 
@@ -29,23 +38,6 @@ Records::Records(std::string path, char delimiter)
   if (text_.starts_with("\xef\xbb\xbf")) position_ = 3;
 }
 
-std::string Records::from_utf16(std::string_view block) {
-  const size_t high = encoding_ == Encoding::utf16_big ? 0 : 1;
-  std::string text;
-  for (size_t i = 0; i + 1 < block.size(); i += 2) {
-    const char32_t unit =
-        static_cast<uint8_t>(block[i + high]) << 8 | static_cast<uint8_t>(block[i + 1 - high]);
-    const char32_t lead = std::exchange(high_surrogate_, unit >> 10 == 0x36 ? unit : 0);
-    if (unit >> 10 == 0x37) {
-      append_utf8(text,
-                  lead != 0 ? 0x10000 + ((lead & 0x3ff) << 10 | (unit & 0x3ff)) : kReplacementCharacter);
-    } else if (high_surrogate_ == 0) {
-      append_utf8(text, unit);
-    }
-  }
-  return text;
-}
-
 bool Records::read_block() {
   std::string block(kBlock, '\0');
   block.resize(std::max(0, gzread(file_.get(), block.data(), kBlock)));
@@ -54,22 +46,10 @@ bool Records::read_block() {
   require(status == Z_OK, "cannot read ", reason, "; fetch or pack the file again");
   if (block.empty()) return false;
 
-  if (bytes_ == 0 && block.size() > 1) {
-    if (block.starts_with("\xff\xfe") || block[1] == '\0') encoding_ = Encoding::utf16_little;
-    if (block.starts_with("\xfe\xff") || block[0] == '\0') encoding_ = Encoding::utf16_big;
-  }
+  if (bytes_ == 0) decoder_ = Decoder(encoding_of(block));
   bytes_ += std::ssize(block);
-  checksum_ = crc32_z(checksum_, reinterpret_cast<const Bytef*>(block.data()), block.size());
-  if (is_utf16()) block = from_utf16(block);
-  if (after_return_ || block.find('\r') != kNowhere) {
-    size_t kept = 0;
-    for (const char c : block) {
-      if (c != '\n' || !after_return_) block[kept++] = c == '\r' ? '\n' : c;
-      after_return_ = c == '\r';
-    }
-    block.resize(kept);
-  }
-  text_.erase(0, std::exchange(position_, 0)).append(block);
+  checksum_ = heed::checksum(block, checksum_);
+  text_.erase(0, std::exchange(position_, 0)).append(decoder_.decode(std::move(block)));
   return true;
 }
 
@@ -138,6 +118,22 @@ bool Records::next() {
     if (!std::ranges::all_of(cells_, &std::string_view::empty)) return true;
   }
   return false;
+}
+
+char detect_delimiter(std::string_view candidates, const std::function<size_t(char)>& score) {
+  std::pair<size_t, char> best = {0, ','};
+  for (const char candidate : candidates) {
+    if (const size_t points = score(candidate); points > best.first) best = {points, candidate};
+  }
+  return best.second;
+}
+
+std::string csv_cell(std::string_view text) {
+  std::string cell = printable(text);
+  const size_t first = cell.find_first_not_of(" \t\n");
+  if (first != std::string::npos && cell.find_first_of("=+-@") == first) cell.insert(0, 1, '\'');
+  if (cell.find_first_of(",;\t\n\"") == std::string::npos) return cell;
+  return message(std::quoted(cell, '"', '"'));
 }
 
 }  // namespace heed

@@ -1,12 +1,14 @@
+// CSV files, for tables and labels alike.
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <string>
 #include <string_view>
 #include <vector>
 
-#include "core/log.h"
+#include "data/files/decoder.h"
 
 struct gzFile_s;
 
@@ -30,22 +32,17 @@ class Records {
   int64_t blank_rows() const { return blank_rows_; }
   int64_t bytes() const { return bytes_; }
   uint32_t checksum() const { return checksum_; }
-  bool is_utf16() const { return encoding_ != Encoding::bytes; }
+  bool is_utf16() const { return decoder_.is_utf16(); }
 
  private:
-  enum class Encoding : uint8_t { bytes, utf16_little, utf16_big };
-
   bool read_block();
-  std::string from_utf16(std::string_view block);
   bool next_line(std::string_view& line);
   void split_quoted(std::string_view line);
 
   std::string path_;
   char delimiter_;
   std::unique_ptr<gzFile_s, int (*)(gzFile_s*)> file_;
-  Encoding encoding_ = Encoding::bytes;
-  char32_t high_surrogate_ = 0;
-  bool after_return_ = false;
+  Decoder decoder_;
   std::string text_, unquoted_;
   size_t position_ = 0;  // in text_
   std::vector<std::string_view> cells_;
@@ -54,16 +51,11 @@ class Records {
   uint32_t checksum_ = 0;
 };
 
+// The first of the candidates with the highest score, or a comma if none scores above 0.
+char detect_delimiter(std::string_view candidates, const std::function<size_t(char)>& score);
+
 // A user's text as one cell of a CSV file. It is safe on a terminal, and an apostrophe goes before whatever a
 // spreadsheet would run as a formula. Numbers do not go through here.
-inline std::string csv_cell(std::string_view text) {
-  std::string cell = printable(text);
-  const size_t first = cell.find_first_not_of(" \t\n");
-  if (first != std::string::npos && cell.find_first_of("=+-@") == first) cell.insert(0, 1, '\'');
-  if (cell.find_first_of(",;\t\n\"") == std::string::npos) return cell;
-  std::string quoted = "\"";
-  for (const char c : cell) quoted.append(c == '"' ? 2 : 1, c);
-  return quoted + '"';
-}
+std::string csv_cell(std::string_view text);
 
 }  // namespace heed

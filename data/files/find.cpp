@@ -44,9 +44,8 @@ std::pair<fs::path, std::vector<fs::path>> split_at_pattern(const fs::path& path
 
 // Part by part, so that a folder's files stay together.
 bool comes_before(const std::string& a, const std::string& b) {
-  const auto [i, j] = std::ranges::mismatch(a, b);
   const auto rank = [](char letter) { return letter == '/' ? 0 : static_cast<uint8_t>(letter); };
-  return j != b.end() && (i == a.end() || rank(*i) < rank(*j));
+  return std::ranges::lexicographical_compare(a, b, {}, rank, rank);
 }
 
 // Collects the files under a folder whose remaining path matches a pattern. The empty one matches all.

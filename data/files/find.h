@@ -1,3 +1,4 @@
+// From the paths that a user gives to the files of each split.
 #pragma once
 
 #include <algorithm>

@@ -1,7 +1,5 @@
 #include "data/files/json.h"
 
-#include <nlohmann/json.hpp>
-
 #include "core/error.h"
 
 namespace heed {

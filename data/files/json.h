@@ -1,5 +1,5 @@
-// Parses JSON within limits: a tree takes up to 80 times the memory of its text, and copying a deep one
-// overflows the stack.
+// Writes JSON, and parses it within limits: a tree takes up to 80 times the memory of its text, and copying a
+// deep one overflows the stack.
 #pragma once
 
 #include <nlohmann/json.hpp>
@@ -17,7 +17,7 @@ nlohmann::json read_json_object(std::string_view text, const std::string& name);
 // Of a run's own files, which may list any number of data files. Discarded if it is not valid or too deep.
 nlohmann::ordered_json stored_json(std::string_view text);
 
-inline constexpr int kOneLine = -1;
+inline constexpr int kOneLine = -1;  // as an indent
 
 // JSON as heed writes it everywhere: ASCII, so safe on a terminal, with all digits and a final line feed.
 template <class Json>

@@ -14,6 +14,7 @@
 
 #include "core/device.h"
 #include "core/error.h"
+#include "data/files/output_file.h"
 
 namespace heed {
 namespace {
@@ -143,11 +144,8 @@ std::string MappedFile::part(int64_t offset, int64_t bytes) const {
 }
 
 uint32_t MappedFile::checksum(int64_t whole_up_to) const {
-  uLong sum = 0;
-  const auto add_block = [&](int64_t offset) {
-    const std::string block = part(offset, kBlock);
-    sum = crc32_z(sum, reinterpret_cast<const Bytef*>(block.data()), block.size());
-  };
+  uint32_t sum = 0;
+  const auto add_block = [&](int64_t offset) { sum = heed::checksum(part(offset, kBlock), sum); };
   if (size_ <= std::max(whole_up_to, kSampledBlocks * kBlock)) {
     for (int64_t offset = 0; offset < size_; offset += kBlock) add_block(offset);
   } else {

@@ -16,10 +16,10 @@ namespace {
 
 namespace fs = std::filesystem;
 
-[[noreturn]] void fail_to_write(const fs::path& path, int code) {
+[[noreturn]] void fail_to_write(const fs::path& path, int code, const char* advice = nullptr) {
   const bool no_room = code == ENOSPC || code == EDQUOT || code == EFBIG;
-  throw Error(message("cannot write ", path.string(), ": ", std::generic_category().message(code),
-                      no_room ? ". Make room, then run the same command again" : ""));
+  if (advice == nullptr) advice = no_room ? ". Make room, then run the same command again" : "";
+  throw Error(message("cannot write ", path.string(), ": ", std::generic_category().message(code), advice));
 }
 
 }  // namespace
@@ -29,28 +29,33 @@ uint32_t checksum(std::string_view bytes, uint32_t so_far) {
   return crc32_z(so_far, reinterpret_cast<const Bytef*>(bytes.data()), bytes.size());
 }
 
-OutputFile::OutputFile(fs::path path, Mode mode)
-    : path_(std::move(path)),
-      descriptor_(open(path_.c_str(),
-                       O_WRONLY | O_CREAT | O_CLOEXEC | (mode == Mode::append ? O_APPEND : O_TRUNC), 0666)) {
-  if (descriptor_ < 0) fail_to_write(path_, errno);
+OutputFile::OutputFile(fs::path path, Mode mode, const char* advice)
+    : path_(std::move(path)), advice_(advice) {
+  const int flag = mode == Mode::replace ? O_TRUNC : mode == Mode::append ? O_APPEND : 0;
+  descriptor_ = open(path_.c_str(), O_WRONLY | O_CREAT | O_CLOEXEC | flag, 0666);
+  check(descriptor_ >= 0);
 }
 
 OutputFile::~OutputFile() { close(descriptor_); }
+
+void OutputFile::check(bool has_worked) const {
+  if (!has_worked) fail_to_write(path_, errno, advice_);
+}
 
 void OutputFile::write(std::string_view bytes) {
   bytes_written_ += std::ssize(bytes);
   checksum_written_ = checksum(bytes, checksum_written_);
   while (!bytes.empty()) {
     const ssize_t written = ::write(descriptor_, bytes.data(), bytes.size());
-    if (written < 0 && errno != EINTR) fail_to_write(path_, errno);
+    check(written >= 0 || errno == EINTR);
     if (written > 0) bytes.remove_prefix(written);
   }
 }
 
-void OutputFile::sync() const {
-  if (fsync(descriptor_) != 0) fail_to_write(path_, errno);
-}
+void OutputFile::seek(int64_t offset) const { check(lseek(descriptor_, offset, SEEK_SET) == offset); }
+void OutputFile::truncate() const { check(ftruncate(descriptor_, lseek(descriptor_, 0, SEEK_CUR)) == 0); }
+void OutputFile::sync() const { check(fsync(descriptor_) == 0); }
+void OutputFile::wait_for_lock() const { flock(descriptor_, LOCK_EX); }
 
 bool OutputFile::try_lock() const {
   if (flock(descriptor_, LOCK_EX | LOCK_NB) == 0) return true;
@@ -70,16 +75,21 @@ void sync_folder(const fs::path& folder) {
 
 fs::path draft_of(const fs::path& path) { return path.string() + ".new"; }
 
-void replace_file(const fs::path& path, std::string_view text, bool syncs) try {
-  OutputFile file(draft_of(path));
+AtomicFile::~AtomicFile() {
+  if (!is_committed_) unlink(path().c_str());
+}
+
+void AtomicFile::commit(bool syncs) {
+  if (syncs) sync();
+  fs::rename(path(), target_);
+  is_committed_ = true;
+  if (syncs) sync_folder(target_.parent_path());
+}
+
+void replace_file(const fs::path& path, std::string_view text, bool syncs) {
+  AtomicFile file(path);
   file.write(text);
-  if (syncs) file.sync();
-  fs::rename(draft_of(path), path);
-  if (syncs) sync_folder(path.parent_path());
-} catch (...) {
-  std::error_code ignored;
-  fs::remove(draft_of(path), ignored);
-  throw;
+  file.commit(syncs);
 }
 
 }  // namespace heed

@@ -12,23 +12,31 @@ uint32_t checksum(std::string_view bytes, uint32_t so_far = 0);
 
 class OutputFile {
  public:
-  enum class Mode : uint8_t { replace, append };
+  enum class Mode : uint8_t { replace, append, update };  // `update` starts at 0, but empties nothing
 
-  explicit OutputFile(std::filesystem::path path, Mode mode = Mode::replace);
+  // `advice` ends the message of a failure, in place of the usual one for a full disk.
+  explicit OutputFile(std::filesystem::path path, Mode mode = Mode::replace, const char* advice = nullptr);
   ~OutputFile();
   OutputFile(const OutputFile&) = delete;
   OutputFile& operator=(const OutputFile&) = delete;
 
   void write(std::string_view bytes);  // unbuffered
+  void seek(int64_t offset) const;
+  void truncate() const;  // where the next write would start
   void sync() const;
   // Takes a lock that lasts until the file is closed or the process dies. False if another process has it.
   bool try_lock() const;
+  void wait_for_lock() const;
 
+  const std::filesystem::path& path() const { return path_; }
   int64_t bytes_written() const { return bytes_written_; }
   uint32_t checksum_written() const { return checksum_written_; }
 
  private:
+  void check(bool has_worked) const;
+
   std::filesystem::path path_;
+  const char* advice_;
   int descriptor_;
   int64_t bytes_written_ = 0;
   uint32_t checksum_written_ = 0;
@@ -40,8 +48,22 @@ void sync_folder(const std::filesystem::path& folder);
 // Where the next version of a file or folder is written before it is renamed.
 std::filesystem::path draft_of(const std::filesystem::path& path);
 
-// Whatever happens, `path` holds all of its old content or all of `text`: after a power cut, only if it
-// `syncs`. A failure leaves no draft.
+// Writes draft_of(target), and removes that unless it is committed. Whatever happens, `target` holds all of
+// its old content or all of the new: after a power cut, only if the commit `syncs`.
+class AtomicFile : public OutputFile {
+ public:
+  explicit AtomicFile(std::filesystem::path target, Mode mode = Mode::replace, const char* advice = nullptr)
+      : OutputFile(draft_of(target), mode, advice), target_(std::move(target)) {}
+  ~AtomicFile();
+
+  void commit(bool syncs);
+
+ private:
+  std::filesystem::path target_;
+  bool is_committed_ = false;
+};
+
+// An AtomicFile, written in one go.
 void replace_file(const std::filesystem::path& path, std::string_view text, bool syncs = true);
 
 }  // namespace heed

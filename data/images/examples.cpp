@@ -1,3 +1,4 @@
+// Loads an item as an example, with its augmentation.
 #include <algorithm>
 #include <cmath>
 #include <cstring>
@@ -5,7 +6,6 @@
 #include "core/log.h"
 #include "core/parallel.h"
 #include "core/random.h"
-#include "data/dataset.h"
 #include "data/images/image_dataset.h"
 
 namespace heed {
@@ -51,9 +51,9 @@ void Examples::draw(const Draw& which, const Example& out) const {
   constexpr int64_t kMostTries = 64;
   const RandomBits bits = philox(which.seed, which.step, random_site("augmentation"), which.index);
   const View view = format_.is_sequence() ? View() : random_view(augmentation_, format_.size, bits);
-  const int64_t place = which.step * which.batch + which.index;
   for (int64_t tries = 0; tries < kMostTries; ++tries) {
-    const int64_t index = shuffled((place + tries) % size(), size(), which.seed, place / size());
+    const int64_t index =
+        shuffled((which.place() + tries) % size(), size(), which.seed, which.place() / size());
     if (try_fill(index, bits.uniform(3), view, out)) return;
   }
   refuse(kMostTries, " training examples in a row cannot be read; restore the data and run again");

@@ -1,7 +1,5 @@
 #include "data/images/image_dataset.h"
 
-#include <zlib.h>
-
 #include <algorithm>
 #include <cmath>
 #include <unordered_set>
@@ -12,7 +10,7 @@
 #include "core/parallel.h"
 #include "core/random.h"
 #include "core/text.h"
-#include "data/files/find.h"
+#include "data/files/output_file.h"
 
 namespace heed {
 namespace {
@@ -25,7 +23,7 @@ constexpr int64_t kDefaultSide = 64, kDefaultFrames = 9;
 constexpr int64_t kMostExampleBytes = int64_t{1} << 30;
 
 uint32_t checksum_with(uint32_t so_far, int64_t number) {
-  return crc32(so_far, reinterpret_cast<const Bytef*>(&number), sizeof(number));
+  return checksum({reinterpret_cast<const char*>(&number), sizeof(number)}, so_far);
 }
 
 // A held-out file is not trained on, and a file that two paths lead to is read once.

@@ -57,7 +57,7 @@ struct Augmentation {
   bool flip = false;
 };
 
-// An images's items as examples of three fields:
+// A data set's items as examples of three fields:
 //   uint8 [size..., channels], or a standardised sequence in fp32; a short clip repeats its last frame
 //   fp32 [frames]: 1 for each frame that is real
 //   fp32 [classes], if there are any: 1 for each of the item's

@@ -8,7 +8,6 @@
 #include <filesystem>
 #include <unordered_map>
 #include <unordered_set>
-#include <utility>
 
 #include "core/log.h"
 #include "core/text.h"
@@ -23,6 +22,7 @@ namespace fs = std::filesystem;
 using Cells = std::vector<std::string>;
 
 constexpr int64_t kMostColumns = 1 << 20;
+constexpr std::string_view kDelimiters = ",;\t";
 
 // One spelling of a name, which a spreadsheet may save in Latin-1, and macOS with its accents apart.
 std::string normalized(std::string_view name, decltype(utf8proc_NFC)* form = utf8proc_NFC) {
@@ -34,23 +34,20 @@ std::string normalized(std::string_view name, decltype(utf8proc_NFC)* form = utf
   return result ? reinterpret_cast<const char*>(result.get()) : text;
 }
 
-// The one that comes first in the most lines.
-char delimiter_of(const MappedFile& file) {
-  constexpr std::string_view kDelimiters = ",;\t";
-  std::array<int, kDelimiters.size()> votes = {};
-  bool is_first = true;
-  for (const char letter : file.part(0, 1 << 16)) {
-    const size_t which = kDelimiters.find(letter);
-    if (which != std::string_view::npos && std::exchange(is_first, false)) ++votes[which];
-    is_first = is_first || letter == '\n' || letter == '\r';
-  }
-  return kDelimiters[std::ranges::max_element(votes) - votes.begin()];
+// Counts the lines in which no other delimiter comes before this one. A later cell may hold `cat;dog`.
+size_t lines_led_by(std::string_view text, char delimiter) {
+  size_t lines = 0;
+  for (size_t at = 0; (at = text.find_first_of(kDelimiters, at)) < text.size();
+       at = text.find_first_of("\r\n", at))
+    lines += text[at] == delimiter ? 1 : 0;
+  return lines;
 }
 
 // Without comments, and with no empty cell at the end of a line.
 std::vector<Cells> read_lines(const MappedFile& file) {
   std::vector<Cells> lines;
-  for (Records records(file.path(), delimiter_of(file)); records.next();) {
+  const char delimiter = detect_delimiter(kDelimiters, std::bind_front(lines_led_by, file.part(0, 1 << 16)));
+  for (Records records(file.path(), delimiter); records.next();) {
     Cells line(records.cells().begin(), records.cells().end());
     while (!line.empty() && line.back().empty()) line.pop_back();
     if (!line.empty() && !line[0].starts_with("# ") && line[0] != "sep=") lines.push_back(std::move(line));
@@ -84,12 +81,10 @@ std::vector<Labels> labels_in(const std::string& path, const Cells& header, std:
                                   : message("a line has ", line.size(), " of them");
   }
   const bool picks = header.size() > 1 && !has_flags;
-  const auto picked =
-      static_cast<size_t>(std::ranges::find_if(header,
-                                               [](const std::string& name) {
-                                                 return is_among(folded(name), {"label", "labels", "class"});
-                                               }) -
-                          header.begin());
+  const auto names_labels = [](const auto& name) {
+    return is_among(folded(name), {"label", "labels", "class"});
+  };
+  const size_t picked = std::ranges::find_if(header, names_labels) - header.begin();
   require(!picks || picked < header.size(), path, " has the columns ", header, ", and ", why_not,
           "; call the one with the labels 'label', or fill each with only 0 and 1");
 

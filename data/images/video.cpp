@@ -1,71 +1,27 @@
-#include "data/images/video.h"
-
-#include <fcntl.h>
-#include <spawn.h>
-#include <sys/wait.h>
-#include <unistd.h>
-
-#include <array>
+// Video files, through the programs ffmpeg and ffprobe.
 #include <cmath>
-#include <csignal>
 #include <cstdlib>
-#include <system_error>
+
+#include "data/files/child_process.h"
+#include "data/images/source.h"
 
 namespace heed {
 namespace {
 
 using Words = std::vector<std::string>;
 
-// The child gets a group of its own, so that Ctrl-C, after which the steps in flight go on, spares it.
-int spawn(pid_t& child, Words words, int output) {
-  std::vector<char*> arguments;
-  for (std::string& word : words) arguments.push_back(word.data());
-  arguments.push_back(nullptr);
-  posix_spawn_file_actions_t files;
-  posix_spawn_file_actions_init(&files);
-  posix_spawn_file_actions_adddup2(&files, output, STDOUT_FILENO);
-  posix_spawn_file_actions_addopen(&files, STDIN_FILENO, "/dev/null", O_RDONLY, 0);
-  posix_spawn_file_actions_addopen(&files, STDERR_FILENO, "/dev/null", O_WRONLY, 0);
-  posix_spawnattr_t settings;
-  posix_spawnattr_init(&settings);
-  sigset_t none;
-  sigemptyset(&none);
-  posix_spawnattr_setsigmask(&settings, &none);
-  posix_spawnattr_setflags(&settings, POSIX_SPAWN_SETSIGMASK | POSIX_SPAWN_SETPGROUP);
-  const int error = posix_spawnp(&child, arguments[0], &files, &settings, arguments.data(), environ);
-  posix_spawnattr_destroy(&settings);
-  posix_spawn_file_actions_destroy(&files);
-  return error;
-}
-
-// Runs a program on a file, with no shell, and returns its output. The lists keep a playlist that poses as a
+// Runs a program on a file, and returns its output. The lists keep a playlist that poses as a
 // video from opening anything else, and "file:" keeps a name from being taken for an option or an address.
 std::string run_on(const std::string& path, Words words, const Words& after) {
   words.insert(words.end(), {"-v", "quiet", "-protocol_whitelist", "file", "-format_whitelist",
                              "mov,matroska,avi,mpeg,mpegts,mpegvideo,flv,ogg,asf,gif", "-i", "file:" + path});
   words.insert(words.end(), after.begin(), after.end());
-  std::array<int, 2> ends = {};
-  pid_t child = 0;
-  if (pipe2(ends.data(), O_CLOEXEC) != 0) throw Error("cannot open a pipe to " + words[0]);
-  const int error = spawn(child, words, ends[1]);
-  close(ends[1]);
-  std::string output;
-  std::array<char, 1 << 16> block = {};
-  for (ssize_t got = 0; (got = read(ends[0], block.data(), block.size())) != 0;) {
-    if (got > 0) output.append(block.data(), got);
-    if (got < 0 && errno != EINTR) break;
-  }
-  close(ends[0]);
-  require(error != ENOENT, path, " is a video, which needs ", words[0],
+  ProgramOutput output = output_of(words);
+  require(output.is_installed, path, " is a video, which needs ", words[0],
           " on the PATH; install ffmpeg, or give each clip as a folder of frames");
-  if (error != 0)
-    throw Error(message("cannot start ", words[0], ": ", std::generic_category().message(error)));
-  int status = 0;
-  while (waitpid(child, &status, 0) < 0 && errno == EINTR) {
-  }
-  if (status != 0)
+  if (!output.has_succeeded)
     throw Damaged(message(path, " cannot be read: ", words[0], " finds it damaged, or no video"));
-  return output;
+  return std::move(output.text);
 }
 
 // `start` is in seconds.

@@ -9,22 +9,6 @@
 
 namespace heed {
 
-inline bool is_digit(char c) { return c >= '0' && c <= '9'; }
-
-// Removes `prefix`, if the text starts with it.
-inline bool consume(std::string_view& text, std::string_view prefix) {
-  if (!text.starts_with(prefix)) return false;
-  text.remove_prefix(prefix.size());
-  return true;
-}
-
-inline std::string_view trimmed(std::string_view text) {
-  const auto is_space = [](char c) { return static_cast<unsigned char>(c) <= ' '; };
-  while (!text.empty() && is_space(text.front())) text.remove_prefix(1);
-  while (!text.empty() && is_space(text.back())) text.remove_suffix(1);
-  return text;
-}
-
 // As UTF-8, with plain spaces. Bytes that are not UTF-8 are taken for Latin-1.
 std::string cell_text(std::string_view cell);
 // That in lower case, for comparing.

@@ -1,5 +1,4 @@
-#include "data/table/header.h"
-
+// Finds a table's delimiter, its header and its first row of data.
 #include <map>
 #include <set>
 #include <span>
@@ -8,7 +7,7 @@
 #include "core/error.h"
 #include "data/files/csv.h"
 #include "data/table/cells.h"
-#include "data/table/times.h"
+#include "data/table/layout.h"
 
 namespace heed {
 namespace {
@@ -49,24 +48,19 @@ std::vector<Row> first_rows(const std::string& path, char delimiter) {
   return rows;
 }
 
-// The delimiter under which most of the text is numbers and dates.
-char detect_delimiter(const std::string& path) {
-  char best = ',';
-  size_t most = 0;
-  for (const char delimiter : {'\t', ';', '|', ',', Records::kNoDelimiter}) {
-    const std::vector<Row> rows = first_rows(path, delimiter);
-    if (delimiter == Records::kNoDelimiter) {  // 1,5 is one number only under a header of one name.
-      const auto first = std::ranges::find_if(rows, has_value);
-      if (first == rows.begin() || first[-1].cells[0].find(',') != std::string::npos) continue;
-    }
-    size_t bytes = 0;
-    for (const Row& row : rows) {
-      if (row.cells.size() == 1 && delimiter != Records::kNoDelimiter) continue;
-      for (const std::string& cell : row.cells) bytes += is_value(cell) ? cell.size() : 0;
-    }
-    if (bytes > most) std::tie(best, most) = std::pair(delimiter, bytes);
+// How much of the text is numbers and dates under this delimiter.
+size_t bytes_of_values(const std::string& path, char delimiter) {
+  const std::vector<Row> rows = first_rows(path, delimiter);
+  if (delimiter == Records::kNoDelimiter) {  // 1,5 is one number only under a header of one name.
+    const auto first = std::ranges::find_if(rows, has_value);
+    if (first == rows.begin() || first[-1].cells[0].find(',') != std::string::npos) return 0;
   }
-  return best;
+  size_t bytes = 0;
+  for (const Row& row : rows) {
+    if (row.cells.size() == 1 && delimiter != Records::kNoDelimiter) continue;
+    for (const std::string& cell : row.cells) bytes += is_value(cell) ? cell.size() : 0;
+  }
+  return bytes;
 }
 
 // What each column mostly holds, in the rows of the usual length. Empty columns at the end are dropped.
@@ -174,7 +168,8 @@ bool names_a_time(std::string_view name) {
 }
 
 TableHead read_head(const std::string& path) {
-  TableHead head = {.delimiter = detect_delimiter(path)};
+  const std::string candidates = {'\t', ';', '|', ',', Records::kNoDelimiter};
+  TableHead head = {.delimiter = detect_delimiter(candidates, std::bind_front(bytes_of_values, path))};
   const std::vector<Row> rows = first_rows(path, head.delimiter);
   require(!rows.empty(), path, " is empty");
   for (const Row& row : rows) {

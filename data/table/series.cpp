@@ -5,7 +5,6 @@
 #include <numbers>
 #include <numeric>
 
-#include "data/dataset.h"
 #include "data/table/cells.h"
 
 namespace heed {
@@ -131,11 +130,6 @@ ForecastWindows::ForecastWindows(std::shared_ptr<const SeriesSet> series, int64_
     const int64_t origin = row + 1 - shape.horizon;
     if (origin >= std::max(begin, shape.context) && last_known >= origin) origins_.push_back(origin);
   }
-}
-
-void ForecastWindows::draw(const Draw& which, const Example& out) const {
-  const int64_t place = which.step * which.batch + which.index;
-  read(shuffled(place % size(), size(), which.seed, place / size()), out);
 }
 
 }  // namespace heed

@@ -74,7 +74,6 @@ class ForecastWindows : public Dataset {
   std::vector<Field> fields() const override { return series_->shape().fields(); }
   int64_t size() const override { return std::ssize(origins_); }
   void read(int64_t index, const Example& out) const override { series_->read(origin(index), out); }
-  void draw(const Draw& which, const Example& out) const override;
 
  private:
   std::shared_ptr<const SeriesSet> series_;

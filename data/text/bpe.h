@@ -4,13 +4,31 @@
 #include <array>
 #include <cstdint>
 #include <map>
+#include <memory>
 #include <optional>
 #include <unordered_map>
 #include <vector>
 
-#include "data/text/splitter.h"
+#include "core/text.h"
+
+struct pcre2_real_code_8;
 
 namespace heed {
+
+// A regular expression from a tokenizer.json. Those are written for Oniguruma, and what PCRE2 would read
+// in another way is refused.
+class Splitter {
+ public:
+  // `keeps_gaps`: whether the text between two matches is a piece too.
+  explicit Splitter(const std::string& expression, bool keeps_gaps = true);
+
+  // Hands on the pieces of a valid UTF-8 text in order. None is empty.
+  void split(std::string_view text, const TakeText& take) const;
+
+ private:
+  std::shared_ptr<pcre2_real_code_8> code_;
+  bool keeps_gaps_;
+};
 
 // The steps are in the order in which a text goes through them.
 struct Bpe {
@@ -63,8 +81,5 @@ class BpeEncoder {
   std::unordered_map<std::string, std::vector<int32_t>> known_;
   bool has_left_out_bytes_ = false;
 };
-
-// `text` with U+FFFD for each byte that is not UTF-8.
-std::string valid_utf8(std::string_view text);
 
 }  // namespace heed

@@ -1,6 +1,5 @@
 // Reads a tokenizer.json.
 #include <algorithm>
-#include <nlohmann/json.hpp>
 
 #include "core/error.h"
 #include "core/text.h"

@@ -6,10 +6,7 @@
 #include "core/device.h"
 #include "core/log.h"
 #include "core/text.h"
-#include "data/text/characters.h"
-#include "data/text/json_lines.h"
 #include "data/text/shard.h"
-#include "data/text/tokenize.h"
 
 namespace heed {
 namespace {
@@ -49,7 +46,7 @@ MappedFile as_utf8(const MappedFile& file) {
 
 // Leaves a file as the reader for `kind` takes it: BPE wants UTF-8, and only it knows JSON Lines.
 void prepare_text(MappedFile& file, Kind kind, const CorpusOptions& options) {
-  const bool has_records = options.field && is_json_lines(file, *options.field);
+  const bool has_records = is_json_lines(file, options.field);
   if ((has_records || kind == Kind::bpe) && is_utf16(file.part(0, 4096))) file = as_utf8(file);
   if (!has_records || kind == Kind::bpe) return;
   require(
@@ -68,14 +65,12 @@ Corpus read_bpe_tokens(const Sources& sources, const CorpusOptions& options) {
   for (const Split split : kSplits) {
     corpus.tokens[split] = tokenize(sources.files[split], corpus.vocabulary, options.field);
     for (const MappedFile& file : sources.files[split]) {
-      if (file.part(0, 4096).find('\r') != std::string::npos &&
-          !(options.field && is_json_lines(file, *options.field)))
+      if (file.part(0, 4096).find('\r') != std::string::npos && !is_json_lines(file, options.field))
         returns.add(file.path());
     }
   }
   if (returns)
     warn(returns.places() + ": CRLF and CR line ends are kept, and give other tokens than line feeds");
-  cut_tail(corpus.tokens, options, cuts_of(corpus.tokens.train.size(), options));
   return corpus;
 }
 
@@ -96,7 +91,6 @@ Corpus read_bytes(const Sources& sources, const CorpusOptions& options) {
     warn(utf16.places() +
          ": UTF-16 is read byte by byte, zeros and all; save it as UTF-8, or set data.tokenizer to chars");
   }
-  cut_tail(corpus.tokens, options, cuts_of(corpus.tokens.train.size(), options));
   return corpus;
 }
 
@@ -116,7 +110,6 @@ Corpus read_shards(const Sources& sources, const CorpusOptions& options) {
     }
     corpus.tokens[split].check(kTokensCheckedEarly);
   }
-  cut_tail(corpus.tokens, options, cuts_of(corpus.tokens.train.size(), options));
   return corpus;
 }
 
@@ -226,6 +219,8 @@ Corpus read_corpus(const CorpusOptions& options) {
   }
   const auto read_text = kind == Kind::bpe ? read_bpe_tokens : kind == Kind::chars ? read_chars : read_bytes;
   Corpus corpus = (sources.shards ? read_shards : read_text)(sources, options);
+  // Characters are cut before their vocabulary is taken from the training part.
+  if (kind != Kind::chars) cut_tail(corpus.tokens, options, cuts_of(corpus.tokens.train.size(), options));
   corpus.stamps = std::move(sources.stamps);
   return corpus;
 }

@@ -35,4 +35,9 @@ struct Corpus {
 // Reads text, JSON Lines or token shards, joined in order with nothing between the files.
 Corpus read_corpus(const CorpusOptions& options);
 
+// The tokens of text and JSON Lines files in UTF-8, by the vocabulary's BPE: made on all cores the first
+// time, and from then on taken from the cache. Without a `field`, every file is text.
+Tokens tokenize(std::span<const MappedFile> files, const Vocabulary& vocabulary,
+                const std::optional<std::string>& field);
+
 }  // namespace heed

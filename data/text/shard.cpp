@@ -1,11 +1,23 @@
 #include "data/text/shard.h"
 
+#include <unistd.h>
+
 #include <array>
+#include <cstdlib>
+#include <cstring>
+#include <optional>
 
 #include "core/error.h"
+#include "core/log.h"
+#include "core/parallel.h"
+#include "data/files/output_file.h"
 
 namespace heed {
 namespace {
+
+namespace fs = std::filesystem;
+
+constexpr int64_t kShardHeaderBytes = 1024;
 
 struct Format {
   uint32_t magic, version;
@@ -26,16 +38,55 @@ const Format* format_of(const MappedFile& contents) {
   return nullptr;
 }
 
+fs::path cache_folder() {
+  for (const auto& [variable, below] :
+       {std::pair{"HEED_CACHE", ""}, {"XDG_CACHE_HOME", "heed"}, {"HOME", ".cache/heed"}}) {
+    const char* value = std::getenv(variable);
+    if (value != nullptr && *value != '\0') return fs::path(value) / below;
+  }
+  return ".cache/heed";
+}
+
+TokenRun ids_in(const MappedFile& shard, int64_t width) {
+  return {shard, kShardHeaderBytes, (shard.size() - kShardHeaderBytes) / width, width};
+}
+
+// llm.c's header, with a hash of the ids in its unused end.
+std::string header_for(const TokenRun& ids) {
+  const Format& format = kFormats.at(ids.width == 2 ? 0 : 1);
+  const std::array<uint32_t, kShardHeaderBytes / 4> words = {format.magic, format.version,
+                                                             static_cast<uint32_t>(ids.count)};
+  std::string header(reinterpret_cast<const char*>(words.data()), kShardHeaderBytes);
+  const uint64_t digest = digest_of(ids.contents, ids.offset);
+  std::memcpy(header.data() + header.size() - sizeof(digest), &digest, sizeof(digest));
+  return header;
+}
+
+std::optional<TokenRun> whole_shard(const fs::path& path, int64_t width) {
+  if (access(path.c_str(), R_OK) != 0) return std::nullopt;
+  const TokenRun ids = ids_in(MappedFile::open(path), width);
+  const bool is_whole =
+      ids.contents.size() >= ids.offset && ids.contents.part(0, ids.offset) == header_for(ids);
+  return is_whole ? std::optional(ids) : std::nullopt;
+}
+
+// Without locks, two writers put the same bytes in the same draft, and only the first can commit it.
+void write_shard(AtomicFile& file, const fs::path& path, int64_t width, const MakeIds& make) {
+  file.seek(kShardHeaderBytes);
+  make([&](std::string_view ids) { file.write(ids); });
+  file.truncate();
+  file.seek(0);
+  file.write(header_for(ids_in(MappedFile::open(file.path()), width)));
+  try {
+    file.commit(/*syncs=*/false);
+  } catch (const fs::filesystem_error&) {
+    if (!whole_shard(path, width)) throw;
+  }
+}
+
 }  // namespace
 
 bool is_shard(const MappedFile& contents) { return format_of(contents) != nullptr; }
-
-std::string shard_header(int64_t width, int64_t count) {
-  const Format& format = kFormats.at(width == 2 ? 0 : 1);
-  const std::array<uint32_t, kShardHeaderBytes / 4> words = {format.magic, format.version,
-                                                             static_cast<uint32_t>(count)};
-  return {reinterpret_cast<const char*>(words.data()), kShardHeaderBytes};
-}
 
 Shard read_shard(const MappedFile& contents) {
   constexpr const char* kAdvice = "; fetch or write the shard again";
@@ -53,6 +104,38 @@ Shard read_shard(const MappedFile& contents) {
           ": its header says ", count, " tokens, or ", expected, " bytes in all, but it has ",
           contents.size(), kAdvice);
   return {{contents, kShardHeaderBytes, count, format->width}, format->vocabulary};
+}
+
+uint64_t digest_of(const MappedFile& contents, int64_t offset) {
+  constexpr int64_t kBlock = 1 << 20;
+  std::vector<size_t> digests((contents.size() - offset) / kBlock + 1);
+  parallel_for(std::ssize(digests), 1, [&](int64_t i, int64_t) {
+    digests[i] = std::hash<std::string>()(contents.part(offset + i * kBlock, kBlock));
+  });
+  return std::hash<std::string_view>()(
+      {reinterpret_cast<const char*>(digests.data()), digests.size() * sizeof(size_t)});
+}
+
+TokenRun cached_shard(const std::string& recipe, int64_t width, const MakeIds& make) {
+  const fs::path folder = cache_folder();
+  const fs::path path = folder / message("tokens-", std::hex, std::hash<std::string>()(recipe), ".bin");
+  if (const std::optional<TokenRun> found = whole_shard(path, width)) return *found;
+
+  std::error_code ignored;
+  fs::create_directories(folder, ignored);
+  std::optional<AtomicFile> file;
+  try {
+    file.emplace(path, OutputFile::Mode::update, "; HEED_CACHE names another folder for tokenized text");
+  } catch (const Error&) {
+    warn(message("cannot write in ", folder.string(),
+                 ", so the tokens stay in memory; HEED_CACHE names another folder"));
+    std::string bytes(kShardHeaderBytes, '\0');
+    make([&](std::string_view ids) { bytes += ids; });
+    return ids_in({"the tokenized text", std::move(bytes)}, width);
+  }
+  file->wait_for_lock();
+  if (!whole_shard(path, width)) write_shard(*file, path, width, make);
+  return ids_in(MappedFile::open(path), width);
 }
 
 }  // namespace heed

@@ -1,14 +1,14 @@
-#include "data/text/tokenize.h"
-
+// Tokenizes files with a BPE, in parallel.
 #include <algorithm>
 #include <utility>
 
 #include "core/error.h"
 #include "core/log.h"
 #include "core/parallel.h"
+#include "data/files/decoder.h"
 #include "data/text/bpe.h"
-#include "data/text/json_lines.h"
-#include "data/text/shard_cache.h"
+#include "data/text/corpus.h"
+#include "data/text/shard.h"
 
 namespace heed {
 namespace {
@@ -128,7 +128,7 @@ Tokens tokenize(std::span<const MappedFile> files, const Vocabulary& vocabulary,
   std::string recipe = message(kRecipeVersion, ' ', width, ' ', bpe.file);
   std::vector<Piece> whole_files;
   for (const MappedFile& file : files) {
-    const bool has_records = field && is_json_lines(file, *field);
+    const bool has_records = is_json_lines(file, field);
     whole_files.push_back({&file, 0, file.size(), has_records ? &*field : nullptr});
     recipe += message('\n', file.size(), ' ', digest_of(file),
                       has_records ? message(' ', record_end, ' ', *field) : "");

@@ -1,3 +1,4 @@
+// A corpus as one sequence of token ids, and the windows that a language model learns from.
 #pragma once
 
 #include <cstdint>

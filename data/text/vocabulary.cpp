@@ -6,6 +6,7 @@
 #include "core/error.h"
 #include "core/log.h"
 #include "core/text.h"
+#include "data/files/decoder.h"
 #include "data/text/bpe.h"
 
 namespace heed {

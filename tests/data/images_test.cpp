@@ -341,9 +341,9 @@ TEST_F(ImageDatasets, ArraysGiveTheSameImagesHoweverTheyWereSaved) {
 }
 
 TEST_F(ImageDatasets, IdxFindsItsLabelsAndSequencesAreStandardised) {
-  const Bytes images = {0, 0, 8, 3, 0, 0, 0, 2, 0, 0, 0, 1, 0, 0, 0, 2, 'a', 'b', 'c', 'd'};
+  const Bytes file = {0, 0, 8, 3, 0, 0, 0, 2, 0, 0, 0, 1, 0, 0, 0, 2, 'a', 'b', 'c', 'd'};
   gzFile packed = gzopen(at("t-images-idx3-ubyte.gz").c_str(), "wb");
-  gzwrite(packed, images.data(), images.size());
+  gzwrite(packed, file.data(), file.size());
   gzclose(packed);
   EXPECT_TRUE(is_refused([&] { images("t-images-idx3-ubyte.gz"); }, {"data.labels"}));
   write("t-labels-idx1-ubyte.gz", std::string("\0\0\x08\x01\0\0\0\x02\x07\x03", 10));

@@ -44,12 +44,12 @@ class DeviceLoaders : public OnEachDevice {};
 TEST_P(DeviceLoaders, GiveTheSamePassesWithAnyNumberOfWorkers) {
   for (const int64_t workers : {0, 1, 8}) {
     const Labels data;
-    DeviceLoader feed(data, {.examples = 3, .pass_size = 2, .training = true, .first_round = 5}, workers,
-                      device());
-    const Batch first = feed.next();
+    DeviceLoader loader(data, {.examples = 3, .pass_size = 2, .training = true, .first_round = 5}, workers,
+                        device());
+    const Batch first = loader.next();
     EXPECT_EQ(first[1].to_vector<int32_t>(), (std::vector<int32_t>{5000, 5000, 5001, 5001}));
     for (const Numbers& expected : {Numbers{5002, -1}, {6000, 6001}, {6002, -1}, {7000, 7001}, {7002, -1}}) {
-      const Batch& batch = feed.next();
+      const Batch& batch = loader.next();
       EXPECT_EQ(batch[0].to_vector<int64_t>(), expected);
       EXPECT_EQ(batch[0].raw(), first[0].raw());
       EXPECT_EQ(batch[0].device(), device());
@@ -84,12 +84,12 @@ TEST_P(DeviceLoaders, AnErrorArrivesWithItsOwnPass) {
   for (const int64_t workers : {0, 1, 8}) {
     Labels data;
     data.faulty = 3001;
-    DeviceLoader feed(data, {.examples = 2, .pass_size = 2, .training = true}, workers, device());
+    DeviceLoader loader(data, {.examples = 2, .pass_size = 2, .training = true}, workers, device());
     for (int64_t step = 0; step < 20; ++step) {
       if (step == 3) {
-        EXPECT_TRUE(is_refused([&] { feed.next(); }, {"example 3001"}));
+        EXPECT_TRUE(is_refused([&] { loader.next(); }, {"example 3001"}));
       } else {
-        EXPECT_EQ(feed.next()[0].to_vector<int64_t>(), (Numbers{step * 1000, step * 1000 + 1}));
+        EXPECT_EQ(loader.next()[0].to_vector<int64_t>(), (Numbers{step * 1000, step * 1000 + 1}));
       }
     }
   }
@@ -99,8 +99,8 @@ TEST_P(DeviceLoaders, ReadLittleAheadAndStopAtAnyTime) {
   for (int64_t passes = 0; passes < 20; ++passes) {
     const Labels data;
     {
-      DeviceLoader feed(data, {.examples = 100'000, .pass_size = 16, .training = true}, 8, device());
-      for (int64_t i = 0; i < passes; ++i) feed.next();
+      DeviceLoader loader(data, {.examples = 100'000, .pass_size = 16, .training = true}, 8, device());
+      for (int64_t i = 0; i < passes; ++i) loader.next();
       std::this_thread::sleep_for(std::chrono::milliseconds(passes % 2));
     }
     EXPECT_LE(data.calls, (passes + 5) * 16);

@@ -1,7 +1,6 @@
 #include "train/ranks/supervisor.h"
 
 #include <fcntl.h>
-#include <sys/prctl.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -14,6 +13,7 @@
 #include "core/error.h"
 #include "core/log.h"
 #include "core/process.h"
+#include "data/files/child_process.h"
 #include "train/ranks/placement.h"
 #include "train/ranks/socket.h"
 
@@ -43,21 +43,6 @@ void catch_signals() {
   for (const int number : {SIGCHLD, SIGALRM}) sigaction(number, &action, nullptr);
 }
 
-pid_t start_rank(int rank, std::vector<std::string> words) {
-  words.insert(words.begin(), std::filesystem::read_symlink("/proc/self/exe"));
-  std::vector<char*> arguments(words.size() + 1);
-  std::ranges::transform(words, arguments.begin(), [](std::string& word) { return word.data(); });
-  setenv("HEED_RANK", std::to_string(rank).c_str(), 1);
-
-  const pid_t parent = getpid();
-  const pid_t child = fork();
-  if (child < 0) throw Error(message("cannot start rank ", rank, ": ", std::strerror(errno)));
-  if (child > 0) return child;
-  prctl(PR_SET_PDEATHSIG, SIGKILL);
-  if (getppid() == parent) execv(arguments[0], arguments.data());
-  _exit(1);
-}
-
 }  // namespace
 
 int supervise(int ranks, const std::vector<std::string>& words) {
@@ -68,7 +53,12 @@ int supervise(int ranks, const std::vector<std::string>& words) {
   setenv("HEED_JOB", message(random(), '-', random(), '-', random()).c_str(), 1);
   catch_signals();
   std::map<pid_t, int> running;
-  for (int rank = 0; rank < ranks; ++rank) running[start_rank(rank, words)] = rank;
+  std::vector<std::string> command = words;
+  command.insert(command.begin(), std::filesystem::read_symlink("/proc/self/exe"));
+  for (int rank = 0; rank < ranks; ++rank) {
+    setenv("HEED_RANK", std::to_string(rank).c_str(), 1);
+    running[start_program(message("rank ", rank), command)] = rank;
+  }
 
   int highest = 0;
   for (int number = 0; !running.empty() && read(signal_pipe[0], &number, sizeof(number)) > 0;) {
@@ -81,7 +71,7 @@ int supervise(int ranks, const std::vector<std::string>& words) {
       if (WIFSIGNALED(outcome))
         note(message("error: rank ", process.second, " was ended by signal ", WTERMSIG(outcome), " (",
                      strsignal(WTERMSIG(outcome)), ")"));
-      const int status = WIFEXITED(outcome) ? WEXITSTATUS(outcome) : 1;
+      const int status = WIFEXITED(outcome) ? WEXITSTATUS(outcome) : kFailed;
       if (status != 0 && highest == 0) alarm(kSecondsToFollow);
       highest = std::max(highest, status);
       return true;

@@ -1,0 +1,29 @@
+// Starting other processes, never through a shell. A failure throws "cannot start NAME: ...".
+#pragma once
+
+#include <sys/types.h>
+
+#include <functional>
+#include <string>
+#include <vector>
+
+namespace heed {
+
+// Runs `body` in a fork, which exits with its result and is killed if the calling thread ends first.
+pid_t start_fork(const std::string& name, const std::function<int()>& body);
+// Likewise for the program at the path words[0].
+pid_t start_program(const std::string& name, std::vector<std::string> words);
+
+struct ProgramOutput {
+  bool is_installed = false, has_succeeded = false;
+  std::string text;
+};
+
+// Runs a program from the PATH to its end, without input or error messages. It copies no memory, so it suits
+// a loader's threads.
+ProgramOutput output_of(std::vector<std::string> words);
+
+// All that a pipe gives until it ends or, if it does not block, until it is empty. Closes it.
+std::string drain_pipe(int descriptor);
+
+}  // namespace heed

@@ -1,0 +1,37 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <string>
+#include <string_view>
+
+namespace heed {
+
+enum class Encoding : uint8_t { bytes, utf16_little, utf16_big };
+
+// Turns a file, block by block, into text whose lines end in line feeds. UTF-16 becomes UTF-8, with
+// `replacement`, of up to 3 bytes, for each invalid unit. Other bytes and byte order marks are left for the
+// reader to judge.
+class Decoder {
+ public:
+  explicit Decoder(Encoding encoding = Encoding::bytes, std::string_view replacement = "\ufffd");
+
+  std::string decode(std::string block);
+
+  bool is_utf16() const { return converter_ != nullptr; }
+  bool has_met_returns() const { return has_met_returns_; }
+  // The units of a character that the blocks so far have only begun.
+  size_t unfinished_units() const { return (unfinished_.size() + 1) / 2; }
+
+ private:
+  std::string from_utf16(std::string block);
+
+  std::shared_ptr<void> converter_;  // an iconv_t
+  std::string replacement_, unfinished_;
+  bool after_return_ = false, has_met_returns_ = false;
+};
+
+// `text` with U+FFFD for each byte that is not UTF-8.
+std::string valid_utf8(std::string_view text);
+
+}  // namespace heed
