@@ -45,13 +45,13 @@ __global__ void prepare_sort(uint32_t* keys, uint32_t* order, const uint32_t* id
 }
 
 template <class T>
-__device__ __forceinline__ void add_pack(Pack& sums, const T* from, int64_t count) {
+HEED_DEVICE void add_pack(Pack& sums, const T* from, int64_t count) {
   Pack values;
   load(values, from, count);
   for (int i = 0; i < kPack; ++i) sums[i] += values[i];
 }
 
-__device__ __forceinline__ bool continues(const uint32_t* keys, int64_t first) {
+HEED_DEVICE bool continues(const uint32_t* keys, int64_t first) {
   return first > 0 && keys[first - 1] == keys[first];
 }
 

@@ -52,8 +52,8 @@ Device Quantize::check() const {
   if (columns)
     require_dense("fp8: columns", columns, {width(), round_up(x.size(0), kFp8Multiple)}, DType::u8, device);
   if (column_sums) require_dense("fp8: column_sums", column_sums, {width()}, DType::f32, device);
-  for (const Tensor& number : {unit, peak, expected_peak})
-    require_dense("fp8: a unit or peak", number, {}, DType::f32, device);
+  for (const Tensor& number : {unit, amax, expected_amax})
+    require_dense("fp8: a unit or amax", number, {}, DType::f32, device);
   return device;
 }
 
@@ -62,21 +62,22 @@ void Quantize::cpu() const {
   if (column_sums) add_column_sums(column_sums, matrix);
   const float* values = matrix.data<float>();
   const int64_t count = matrix.count();
-  const float scale = fp8_scale(format, *expected_peak.data<float>());
+  const float scale = fp8_scale(format, *expected_amax.data<float>());
   *unit.data<float>() = 1 / scale;
-  float largest = *peak.data<float>();
+  float largest = *amax.data<float>();
   for (int64_t i = 0; i < count; ++i) largest = std::max(largest, std::abs(values[i]));
-  *peak.data<float>() = largest;
+  *amax.data<float>() = largest;
 
   auto* codes = rows.data<uint8_t>();
   vector_for(count, kGrain, [=, as = format](int64_t begin, int64_t end) {
     for (int64_t i = begin; i < end; ++i) codes[i] = to_fp8(as, scaled_for_fp8(values[i], scale));
   });
   if (!columns) return;
-  auto* turned = columns.data<uint8_t>();
+  auto* transposed = columns.data<uint8_t>();
   const int64_t height = rows.size(0), padded = columns.size(1), across = width();
   for (int64_t column = 0; column < across; ++column) {
-    for (int64_t row = 0; row < padded; ++row) *turned++ = row < height ? codes[row * across + column] : 0;
+    for (int64_t row = 0; row < padded; ++row)
+      *transposed++ = row < height ? codes[row * across + column] : 0;
   }
 }
 

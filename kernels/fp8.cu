@@ -77,7 +77,7 @@ __global__ void __launch_bounds__(kThreads, 2)
 
 void Quantize::cuda() const {
   for (const Tensor& matrix : {rows, columns, x, d_out})
-    require(reinterpret_cast<uintptr_t>(matrix.raw()) % 16 == 0, "fp8: ", matrix, " is not 16-byte aligned");
+    require(is_aligned(matrix), "fp8: ", matrix, " is not 16-byte aligned");
   const int64_t height = x.size(0), bands = ceil_div(height, kDown * kPack);
   const Tensor partial = column_sums ? Tensor::empty({bands, width()}, DType::f32, Device::cuda) : Tensor();
   const Grid grid = {static_cast<unsigned>(bands * ceil_div(width(), kAcross * kPack)), {kAcross, kDown}};

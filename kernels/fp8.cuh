@@ -10,19 +10,19 @@
 
 namespace heed {
 
-__device__ __forceinline__ void unpack(Pack& out, uint4 bf16s) {
+HEED_DEVICE void unpack(Pack& out, uint4 bf16s) {
   const uint32_t pairs[] = {bf16s.x, bf16s.y, bf16s.z, bf16s.w};
   for (int i = 0; i < kPack; ++i)
     out[i] = __uint_as_float(i % 2 == 0 ? pairs[i / 2] << 16 : pairs[i / 2] & 0xffff0000U);
 }
 
 // Without a branch, so that the loads of all of a thread's rows can be in flight together.
-__device__ __forceinline__ void load_aligned(Pack& out, const BFloat16* from) {
+HEED_DEVICE void load_aligned(Pack& out, const BFloat16* from) {
   unpack(out, __ldg(reinterpret_cast<const uint4*>(from)));
 }
 
 template <Fp8 kFormat>
-__device__ __forceinline__ uint32_t encode_pair(float low, float high) {
+HEED_DEVICE uint32_t encode_pair(float low, float high) {
 #if __CUDA_ARCH__ >= 890
   return __nv_cvt_float2_to_fp8x2({low, high}, __NV_SATFINITE, kFormat == Fp8::e4m3 ? __NV_E4M3 : __NV_E5M2);
 #else  // Newer cards may run the code for sm_80, where CUDA's conversion goes through doubles.
@@ -31,7 +31,7 @@ __device__ __forceinline__ uint32_t encode_pair(float low, float high) {
 }
 
 // Byte `index` of each of four words.
-__device__ __forceinline__ uint32_t gather_bytes(const uint32_t* words, int index) {
+HEED_DEVICE uint32_t gather_bytes(const uint32_t* words, int index) {
   const int pair = index | (index + 4) << 4;
   return __byte_perm(__byte_perm(words[0], words[1], pair), __byte_perm(words[2], words[3], pair), 0x5410);
 }
@@ -43,17 +43,17 @@ class Fp8Writer {
       : rows_(k.rows.data<uint8_t>()),
         columns_(k.columns.data<uint8_t>()),
         unit_(k.unit.data<float>()),
-        peak_(k.peak.data<float>()),
-        expected_peak_(k.expected_peak.data<float>()),
+        amax_(k.amax.data<float>()),
+        expected_amax_(k.expected_amax.data<float>()),
         height_(k.rows.size(0)),
         padded_height_(round_up(height_, kFp8Multiple)),
         width_(static_cast<int>(k.width())) {}
 
-  __device__ void begin() { scale_ = fp8_scale(kFormat, *expected_peak_); }
+  __device__ void begin() { scale_ = fp8_scale(kFormat, *expected_amax_); }
 
   // yield(values, r) gives the patch's row r, which must be zeros past the last. kInside rules out all edges.
   template <bool kInside = true, class Yield>
-  __device__ __forceinline__ void write(int64_t row, int column, const Yield& yield) {
+  HEED_DEVICE void write(int64_t row, int column, const Yield& yield) {
     uint32_t words[2][kPack];  // the left and the right half of each row
 #pragma unroll
     for (int r = 0; r < kPack; ++r) {
@@ -86,14 +86,14 @@ class Fp8Writer {
   __device__ void end(bool leads_warp) {
     for (int lanes = 16; lanes > 0; lanes /= 2) largest_ = fmaxf(largest_, exchange(largest_, lanes));
     if (!leads_warp) return;
-    if (largest_ > __ldcg(peak_)) atomicMax(reinterpret_cast<int*>(peak_), __float_as_int(largest_));
+    if (largest_ > __ldcg(amax_)) atomicMax(reinterpret_cast<int*>(amax_), __float_as_int(largest_));
     if (blockIdx.x == 0) *unit_ = 1 / scale_;
   }
 
  private:
   uint8_t *rows_, *columns_;
-  float *unit_, *peak_;
-  const float* expected_peak_;
+  float *unit_, *amax_;
+  const float* expected_amax_;
   int64_t height_, padded_height_;
   int width_;
   float scale_ = 1, largest_ = 0;

@@ -1,5 +1,6 @@
-// Matrix products of 8-bit floats. Each matrix is scaled as a whole by a power of two, which follows from the
-// magnitude that it is expected to reach, so one pass over memory can compute, measure and store it.
+// Matmuls of 8-bit floats. Each matrix is scaled as a whole by a power of two, which follows from its
+// expected amax, or largest magnitude (delayed scaling), so one pass over memory can compute, measure and
+// store it.
 #pragma once
 
 #include <optional>
@@ -31,27 +32,27 @@ HEED_HOST_DEVICE uint8_t to_fp8(Fp8 format, float value) {
   return std::isnan(value) ? 0x7f : code | (std::bit_cast<uint32_t>(value) >> 24 & 0x80U);
 }
 
-// Leaves room above the expected peak: at least 1.75 times it in E4M3, and 14 times in E5M2.
-HEED_HOST_DEVICE float fp8_scale(Fp8 format, float expected_peak) {
-  if (expected_peak == 0) return 1;
-  const float peak = fminf(fmaxf(expected_peak, 0x1p-48F), 0x1p48F);  // Two scales must multiply in fp32.
+// Leaves room above the expected amax: at least 1.75 times it in E4M3, and 14 times in E5M2.
+HEED_HOST_DEVICE float fp8_scale(Fp8 format, float expected_amax) {
+  if (expected_amax == 0) return 1;
+  const float amax = fminf(fmaxf(expected_amax, 0x1p-48F), 0x1p48F);  // Two scales must multiply in fp32.
   return (format == Fp8::e5m2 ? 2048.0F : 128.0F) /
-         std::bit_cast<float>(std::bit_cast<uint32_t>(peak) & 0x7f800000U);
+         std::bit_cast<float>(std::bit_cast<uint32_t>(amax) & 0x7f800000U);
 }
 
 // An infinity becomes NaN: saturated, it would hide that a run has diverged.
 HEED_HOST_DEVICE float scaled_for_fp8(float value, float scale) { return value * scale + value * 0; }
 
-// Stores a matrix in 8 bits, by rows and by columns: tensor cores want the summed axis of both factors
+// Stores a matrix in 8 bits, by rows and by columns: tensor cores want the summed axis of both operands
 // contiguous. The matrix is x; or with an activation, its result; or with `d_out` too, its input's gradient.
 struct Quantize {
   Tensor rows;             // uint8 [M, N], where N is a multiple of kFp8Multiple
   Tensor columns;          // optional uint8 [N, M rounded up to such a multiple], padded with zeros
   Tensor unit;             // fp32 []: what a stored 1 stands for
-  Tensor peak;             // fp32 []: raised to the largest magnitude
+  Tensor amax;             // fp32 []: raised to the largest magnitude
   Tensor column_sums;      // optional fp32 [N]: the sum of the rows, before rounding, is added to it
   Fp8 format = Fp8::e4m3;  // with an activation: E4M3 for its result, and E5M2 for the gradient
-  Tensor expected_peak;    // fp32 []
+  Tensor expected_amax;    // fp32 []
   Tensor x;                // bf16 on a GPU
   std::optional<ActivationKind> activation;
   Tensor d_out;

@@ -36,12 +36,14 @@ struct Sinusoids {
   int64_t first_position = 0;
   double base = 10000;
 
-  HEED_HOST_DEVICE float operator()(int64_t index) const {
-    const int64_t row = index / frequencies;
-    const int64_t position = first_position + row / 2;
-    // In fp32 the angle of a late position would keep few digits.
-    const double exponent = static_cast<double>(index % frequencies) / static_cast<double>(frequencies);
-    const double angle = static_cast<double>(position) * pow(base, -exponent);
+  // In double, as in fp32 the angle of a late position would keep few digits.
+  HEED_HOST_DEVICE double frequency(int64_t index) const {
+    return pow(base, -static_cast<double>(index % frequencies) / static_cast<double>(frequencies));
+  }
+
+  HEED_HOST_DEVICE float operator()(int64_t index, double slowing = 1) const {
+    const int64_t row = index / frequencies, position = first_position + row / 2;
+    const double angle = static_cast<double>(position) * frequency(index) * slowing;
     return static_cast<float>(row % 2 == 0 ? cos(angle) : sin(angle));
   }
 };
@@ -53,16 +55,11 @@ struct StretchedSinusoids {
   double factor, ramp_start, ramp_end;
 
   HEED_HOST_DEVICE float operator()(int64_t index) const {
-    const int64_t row = index / plain.frequencies;
-    const int64_t position = plain.first_position + row / 2;
-    const double frequency = pow(
-        plain.base, -static_cast<double>(index % plain.frequencies) / static_cast<double>(plain.frequencies));
-    const double wavelength = 6.283185307179586 / frequency;
+    const double wavelength = 6.283185307179586 / plain.frequency(index);
     double share = wavelength >= ramp_end ? 1 : 0;
     if (wavelength > ramp_start && wavelength < ramp_end)
       share = ramp_end * (wavelength - ramp_start) / (wavelength * (ramp_end - ramp_start));
-    const double angle = static_cast<double>(position) * frequency * (1 - share + share / factor);
-    return static_cast<float>(row % 2 == 0 ? cos(angle) : sin(angle));
+    return plain(index, 1 - share + share / factor);
   }
 };
 

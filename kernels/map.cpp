@@ -29,6 +29,12 @@ const float* read_span(const MapLayout& layout, int operand, int64_t offset, int
 }
 
 void map_span(const Map& map, const MapLayout& layout, const int64_t (&offsets)[4], int64_t count) {
+  if (layout.keeps_integers(map.op)) {
+    const auto at = [&](int operand, int64_t i) { return offsets[operand] + i * layout.strides[operand][0]; };
+    for (int64_t i = 0; i < count; ++i)
+      layout.store(at(0, i), layout.evaluate_integers(map.op, at(1, i), at(2, i)));
+    return;
+  }
   float buffers[4][kSpan];
   const float* a = read_span(layout, 1, offsets[1], count, buffers[1]);
   const float* b = read_span(layout, 2, offsets[2], count, buffers[2]);
@@ -93,25 +99,16 @@ void Map::cpu() const {
   const MapLayout layout(*this);
   const int64_t length = layout.sizes[0];
   const int64_t spans = ceil_div(length, kSpan);
-  vector_for(out.count() / length * spans, rows_per_task(std::min(length, kSpan)),
-             [&](int64_t begin, int64_t end) {
-               for (int64_t span = begin; span < end; ++span) {
-                 const int64_t start = span % spans * kSpan;
-                 const int64_t count = std::min(kSpan, length - start);
-                 int64_t offsets[MapLayout::kOperands];
-                 layout.locate(span / spans, offsets);
-                 for (int i = 0; i < MapLayout::kOperands; ++i) offsets[i] += start * layout.strides[i][0];
-                 if (!layout.keeps_integers(op)) {
-                   map_span(*this, layout, offsets, count);
-                   continue;
-                 }
-                 for (int64_t i = 0; i < count; ++i) {
-                   layout.store(offsets[0] + i * layout.strides[0][0],
-                                layout.evaluate_integers(op, offsets[1] + i * layout.strides[1][0],
-                                                         offsets[2] + i * layout.strides[2][0]));
-                 }
-               }
-             });
+  const auto map_spans = [&](int64_t begin, int64_t end) {
+    for (int64_t span = begin; span < end; ++span) {
+      const int64_t start = span % spans * kSpan;
+      int64_t offsets[MapLayout::kOperands];
+      layout.locate(span / spans, offsets);
+      for (int i = 0; i < MapLayout::kOperands; ++i) offsets[i] += start * layout.strides[i][0];
+      map_span(*this, layout, offsets, std::min(kSpan, length - start));
+    }
+  };
+  vector_for(out.count() / length * spans, rows_per_task(std::min(length, kSpan)), map_spans);
 }
 
 Tensor map(MapOp op, const Tensor& a, const Tensor& b, const Tensor& c) {

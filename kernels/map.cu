@@ -4,8 +4,7 @@
 namespace heed {
 namespace {
 
-__device__ __forceinline__ void load_operand(Pack& out, const MapLayout& layout, int operand, int64_t at,
-                                             int64_t count) {
+HEED_DEVICE void load_operand(Pack& out, const MapLayout& layout, int operand, int64_t at, int64_t count) {
   const void* from = layout.data[operand];
   const DType dtype = layout.dtypes[operand];
   if (from == nullptr || layout.strides[operand][0] == 0) {
@@ -23,8 +22,8 @@ __device__ __forceinline__ void load_operand(Pack& out, const MapLayout& layout,
 }
 
 // Finds the row and the place in it of the item-th of `items`, of which each row has `per_row`.
-__device__ __forceinline__ int64_t locate_item(const MapLayout& layout, int64_t item, int64_t items,
-                                               int64_t per_row, int64_t (&offsets)[MapLayout::kOperands]) {
+HEED_DEVICE int64_t locate_item(const MapLayout& layout, int64_t item, int64_t items, int64_t per_row,
+                                int64_t (&offsets)[MapLayout::kOperands]) {
   if (items <= UINT32_MAX) {
     const uint32_t row = static_cast<uint32_t>(item) / static_cast<uint32_t>(per_row);
     layout.locate(row, offsets);

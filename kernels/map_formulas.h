@@ -85,47 +85,32 @@ struct MapLayout {
 
   template <class Value>
   HEED_HOST_DEVICE Value load(int operand, int64_t at) const {
-    const void* from = data[operand];
-    if (from == nullptr) return 0;
-    switch (dtypes[operand]) {
-      case DType::f32:
-        return static_cast<Value>(static_cast<const float*>(from)[at]);
-      case DType::bf16:
-        return static_cast<Value>(static_cast<float>(static_cast<const BFloat16*>(from)[at]));
-      case DType::f16:
-        return static_cast<Value>(static_cast<float>(static_cast<const Float16*>(from)[at]));
-      case DType::i32:
-        return static_cast<Value>(static_cast<const int32_t*>(from)[at]);
-      case DType::i64:
-        return static_cast<Value>(static_cast<const int64_t*>(from)[at]);
-      case DType::u8:
-        return static_cast<Value>(static_cast<const uint8_t*>(from)[at]);
-    }
-    return 0;
+    if (data[operand] == nullptr) return 0;
+    return with_elements(operand, [&](const auto* from) { return converted<Value>(from[at]); });
   }
 
   template <class Value>
   HEED_HOST_DEVICE void store(int64_t at, Value value) const {
-    switch (dtypes[0]) {
-      case DType::f32:
-        static_cast<float*>(data[0])[at] = static_cast<float>(value);
-        break;
-      case DType::bf16:
-        static_cast<BFloat16*>(data[0])[at] = BFloat16(static_cast<float>(value));
-        break;
-      case DType::f16:
-        static_cast<Float16*>(data[0])[at] = Float16(static_cast<float>(value));
-        break;
-      case DType::i32:
-        static_cast<int32_t*>(data[0])[at] = static_cast<int32_t>(value);
-        break;
-      case DType::i64:
-        static_cast<int64_t*>(data[0])[at] = static_cast<int64_t>(value);
-        break;
-      case DType::u8:
-        static_cast<uint8_t*>(data[0])[at] = static_cast<uint8_t>(value);
-        break;
-    }
+    with_elements(0, [&]<class T>(T* to) { to[at] = converted<T>(value); });
+  }
+
+ private:
+  // 16-bit floats convert only to and from fp32.
+  template <class To, class From>
+  HEED_HOST_DEVICE static To converted(From value) {
+    using Between = std::conditional_t<sizeof(To) == 2 || sizeof(From) == 2, float, From>;
+    return static_cast<To>(static_cast<Between>(value));
+  }
+
+  template <class Use>
+  HEED_HOST_DEVICE auto with_elements(int operand, const Use& use) const {
+    const DType dtype = dtypes[operand];
+    if (dtype == DType::f32) return use(static_cast<float*>(data[operand]));
+    if (dtype == DType::bf16) return use(static_cast<BFloat16*>(data[operand]));
+    if (dtype == DType::f16) return use(static_cast<Float16*>(data[operand]));
+    if (dtype == DType::i32) return use(static_cast<int32_t*>(data[operand]));
+    if (dtype == DType::i64) return use(static_cast<int64_t*>(data[operand]));
+    return use(static_cast<uint8_t*>(data[operand]));
   }
 };
 

@@ -75,7 +75,7 @@ struct Problem {
   auto operator<=>(const Problem&) const = default;
 };
 
-// What differs between the products that share a plan. Those that a product does not have are null.
+// What differs between the matmuls that share a plan. Those that a matmul does not have are null.
 struct Addresses {
   const void *first, *second;
   void* out;
@@ -119,12 +119,12 @@ struct Plan {
     wish(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES, problem.second.alignment);
     wish(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES, problem.out.alignment);
     wish(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES, problem.out.alignment);
-    // A product that is split along K must add its parts in fp32, in a fixed order.
+    // A matmul that is split along K must add its parts in fp32, in a fixed order.
     wish(CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK, uint32_t{CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE});
     int found = 0;
     check_blas(cublasLtMatmulAlgoGetHeuristic(handle(), operation.get(), first.get(), second.get(), out.get(),
                                               out.get(), wishes.get(), 1, &choice, &found));
-    if (found == 0) throw Error("cuBLAS has no algorithm for a matrix product");
+    if (found == 0) throw Error("cuBLAS has no algorithm for a matmul");
   }
 
   template <class Value>
@@ -155,7 +155,7 @@ void multiply(const Problem& problem, const Addresses& addresses, bool accumulat
 
 // The epilogue reads a bias in whole vectors.
 Tensor aligned(const Tensor& bias) {
-  if (reinterpret_cast<uintptr_t>(bias.raw()) % 16 == 0) return bias;
+  if (is_aligned(bias)) return bias;
   const Tensor moved = empty_like(bias);
   moved.copy_from(bias);
   return moved;

@@ -1,4 +1,7 @@
+// Dense linear algebra, by OpenBLAS and cuBLAS.
 #pragma once
+
+#include <span>
 
 #include "kernels/launch.h"
 
@@ -18,8 +21,8 @@ struct Matmul {
   Cost cost() const;
 };
 
-// Queues a product of the GPU's on a kernel for two tiny sides, if it has such a shape.
-bool multiply_thin(const Matmul& product);
+// Queues a GPU's matmul on the kernel for two tiny sides, if it has such a shape.
+bool multiply_thin(const Matmul& matmul);
 
 // A stack of matrices as BLAS takes it.
 struct BlasOperand {
@@ -29,5 +32,9 @@ struct BlasOperand {
 
   explicit BlasOperand(const Tensor& x);
 };
+
+// Replaces each row b of `rows` by the x with `matrix` · x = b, on the CPU. The matrix is symmetric, with
+// `size` rows. Returns false if it is not positive definite.
+bool solve_in_place(std::vector<double> matrix, int64_t size, std::span<double> rows);
 
 }  // namespace heed

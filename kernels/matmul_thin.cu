@@ -1,4 +1,4 @@
-// Products in tf32 with one long side and two tiny ones, as a narrow model has them, would leave cuBLAS's
+// Matmuls in tf32 with one long side and two tiny ones, as a narrow model has them, would leave cuBLAS's
 // tiles almost empty. Here a warp takes a tile of 16 × 16 straight from memory, and shares nothing.
 #include "kernels/gpu/mma.cuh"
 #include "kernels/matmul.h"
@@ -39,7 +39,7 @@ struct Lines {
 
 // Two steps of depth for each lane of a quad, on two rows and one column. The sums are top's two, then
 // bottom's.
-__device__ __forceinline__ void multiply_add(float (&sums)[4], float2 top, float2 bottom, float2 column) {
+HEED_DEVICE void multiply_add(float (&sums)[4], float2 top, float2 bottom, float2 column) {
 #if __CUDA_ARCH__ >= 800
   const auto tf32 = [](float x) {
     uint32_t bits;
@@ -59,7 +59,7 @@ __device__ __forceinline__ void multiply_add(float (&sums)[4], float2 top, float
 // rows. Each part of the depth goes to a matrix of its own in `out`.
 template <int kInFlight, class A, class B>
 __global__ void __launch_bounds__(32 * kWarps, kInFlight == 1 && kArch >= 80 ? 12 : 5)
-    thin_product(float* out, A a, B b, const float* bias, int depth, int part_depth) {
+    thin_matmul(float* out, A a, B b, const float* bias, int depth, int part_depth) {
   const unsigned across = (b.count + kSide - 1) / kSide, down = (a.count + kSide - 1) / kSide;
   const unsigned tile = blockIdx.x * kWarps + threadIdx.y, part = tile / across / down;
   const int quad = threadIdx.x / 4, four = threadIdx.x % 4 * 4;
@@ -96,8 +96,6 @@ __global__ void __launch_bounds__(32 * kWarps, kInFlight == 1 && kArch >= 80 ? 1
   }
 }
 
-bool is_aligned(const Tensor& x) { return reinterpret_cast<uintptr_t>(x.raw()) % 16 == 0; }
-
 // Whether its rows are contiguous, and made of aligned groups of four.
 bool has_quads(const Tensor& x) {
   return x.stride(1) == 1 && x.size(1) % 4 == 0 && x.stride(0) % 4 == 0 && is_aligned(x);
@@ -113,9 +111,9 @@ void with_lines(const Tensor& x, const Body& body) {
 
 }  // namespace
 
-bool multiply_thin(const Matmul& product) {
+bool multiply_thin(const Matmul& matmul) {
   constexpr int64_t kLeastLength = 2048, kMostLength = 1 << 26, kLargestFace = 4096;
-  const auto& [out, a, b, bias, accumulate] = product;
+  const auto& [out, a, b, bias, accumulate] = matmul;
   if (!numerics().tf32 || a.dtype() != DType::f32 || a.rank() != 2) return false;
   const int64_t rows = a.size(0), depth = a.size(1), columns = b.size(1), length = std::max(rows, depth);
   const bool is_deep = depth > rows;
@@ -130,9 +128,9 @@ bool multiply_thin(const Matmul& product) {
   const int64_t tiles = parts * ceil_div(rows, kSide) * ceil_div(columns, kSide);
   with_lines(a, [&]<class A>(A left) {
     with_lines(b.transpose(0, 1), [&]<class B>(B right) {
-      start("thin matrix product", depth > kSide ? thin_product<4, A, B> : thin_product<1, A, B>,
+      start("thin matmul", depth > kSide ? thin_matmul<4, A, B> : thin_matmul<1, A, B>,
             {block_count(ceil_div(tiles, kWarps)), {32, kWarps}}, to.data<float>(), left, right,
-            product.bias.data<float>(), static_cast<int>(depth), static_cast<int>(part_depth));
+            matmul.bias.data<float>(), static_cast<int>(depth), static_cast<int>(part_depth));
     });
   });
   if (is_deep) launch(Sum{.out = out.view({1, -1}), .x = to, .accumulate = accumulate});

@@ -17,7 +17,7 @@ struct Layout {
 
 // A thread's packs of one row. With kWhole each is aligned and whole, or else absent, which spares these
 // kernels many instructions. Rows are taken last first, and what nothing reads soon is marked for
-// eviction, so that the cache still holds the end of the last product's result and the start of the next's
+// eviction, so that the cache still holds the end of the last matmul's result and the start of the next's
 // input.
 template <bool kWhole>
 struct Row {
@@ -60,19 +60,6 @@ struct Row {
     }
   }
 };
-
-template <class T>
-__device__ __forceinline__ Stored<T> rounded(const Pack& values) {
-  Stored<T> stored;
-  for (int i = 0; i < kPack; i += 2) {
-    if constexpr (std::is_same_v<T, BFloat16>) {
-      reinterpret_cast<__nv_bfloat162&>(stored.element[i]) = __floats2bfloat162_rn(values[i], values[i + 1]);
-    } else {
-      stored.element[i] = T(values[i]), stored.element[i + 1] = T(values[i + 1]);
-    }
-  }
-  return stored;
-}
 
 // Reads the mask's state once. With kWhole a pack is one draw.
 template <bool kWhole>
@@ -147,7 +134,7 @@ __global__ void __launch_bounds__(kBlock)
 }
 
 // Adds up the packs of the threads that share threadIdx.x, in a fixed order, into `count` sums at most.
-__device__ __forceinline__ void sum_down(float* sums, int count, Pack& values) {
+HEED_DEVICE void sum_down(float* sums, int count, Pack& values) {
   __shared__ Stored<float> of_thread[kBlock];
   const int self = threadIdx.y * blockDim.x + threadIdx.x, threads = blockDim.x * blockDim.y;
   for (int lanes = blockDim.x; lanes < 32; lanes *= 2) {
@@ -166,7 +153,7 @@ __device__ __forceinline__ void sum_down(float* sums, int count, Pack& values) {
 
 // Keeps the compiler from holding on to floats that it has made of these.
 template <class T>
-__device__ __forceinline__ void forget_conversions(Stored<T>& stored) {
+HEED_DEVICE void forget_conversions(Stored<T>& stored) {
   for (int i = 0; i < sizeof(stored) / 4; ++i)
     asm volatile("" : "+r"(reinterpret_cast<uint32_t*>(&stored)[i]));
 }
@@ -247,9 +234,7 @@ template <class Body>
 void with_variant(const Layout& layout, const DropoutMask& mask, std::initializer_list<Tensor> tensors,
                   const Body& body) {
   const bool is_whole = layout.width % kPack == 0 && (!mask.is_active() || mask.per_example % kPack == 0) &&
-                        std::ranges::all_of(tensors, [](const Tensor& x) {
-                          return reinterpret_cast<uintptr_t>(x.raw()) % 16 == 0;
-                        });
+                        std::ranges::all_of(tensors, is_aligned);
   with_float(tensors.begin()->dtype(), [&]<class T>(T) {
     if constexpr (sizeof(T) == 2) {
       const auto room = [&](int packs) { return packs * block_for(layout, packs).x; };

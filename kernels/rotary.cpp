@@ -25,7 +25,7 @@ void Rotate::cpu() const {
       const float* in = inputs + row * size;
       float* result = outputs + row * size;
       const float* cosines = table + row / heads % length * 2 * half;
-      const int64_t pairs = row % heads < turned_heads ? half : 0;
+      const int64_t pairs = row % heads < rotated_heads ? half : 0;
 #pragma omp simd
       for (int64_t i = 0; i < pairs; ++i) {
         const float sine = direction * cosines[half + i];

@@ -22,22 +22,22 @@ void Sum::cpu() const {
   const int64_t strips = ceil_div(inner, kColumns);
   const auto* from = x.data<float>();
   auto* to = out.data<float>();
-  vector_for(x.size(0) * strips, rows_per_task(terms * std::min(inner, kColumns)),
-             [&](int64_t begin, int64_t end) {
-               for (int64_t strip = begin; strip < end; ++strip) {
-                 const int64_t row = strip / strips;
-                 const int64_t column = strip % strips * kColumns;
-                 const int64_t count = std::min(kColumns, inner - column);
-                 const float* first = from + row * terms * inner + column;
-                 double sums[kColumns] = {};
-                 for (int64_t term = 0; term < terms; ++term) {
-                   for (int64_t i = 0; i < count; ++i) sums[i] += first[term * inner + i];
-                 }
-                 float* result = to + row * inner + column;
-                 for (int64_t i = 0; i < count; ++i)
-                   result[i] = static_cast<float>(sums[i]) + (accumulate ? result[i] : 0);
-               }
-             });
+  const int64_t grain = rows_per_task(terms * std::min(inner, kColumns));
+  vector_for(x.size(0) * strips, grain, [&](int64_t begin, int64_t end) {
+    for (int64_t strip = begin; strip < end; ++strip) {
+      const int64_t row = strip / strips;
+      const int64_t column = strip % strips * kColumns;
+      const int64_t count = std::min(kColumns, inner - column);
+      const float* first = from + row * terms * inner + column;
+      double sums[kColumns] = {};
+      for (int64_t term = 0; term < terms; ++term) {
+        for (int64_t i = 0; i < count; ++i) sums[i] += first[term * inner + i];
+      }
+      float* result = to + row * inner + column;
+      for (int64_t i = 0; i < count; ++i)
+        result[i] = static_cast<float>(sums[i]) + (accumulate ? result[i] : 0);
+    }
+  });
 }
 
 void add_column_sums(const Tensor& out, const Tensor& x) {

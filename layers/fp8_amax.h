@@ -3,7 +3,7 @@
 #include <optional>
 #include <string>
 
-#include "layers/ops/fp8.h"
+#include "layers/ops/fused.h"
 #include "layers/parameters.h"
 
 namespace heed {

@@ -213,45 +213,19 @@ heed_status run(const heed_context* context, const Arguments* arguments) {
 }  // namespace
 }  // namespace heed
 
-heed_status heed_attention_forward(const heed_context* context,
-                                   const heed_attention_forward_arguments* arguments) {
-  return heed::run(context, arguments);
-}
+#define HEED_ENTRY(name)                                                             \
+  heed_status name(const heed_context* context, const name##_arguments* arguments) { \
+    return heed::run(context, arguments);                                            \
+  }
 
-heed_status heed_attention_backward(const heed_context* context,
-                                    const heed_attention_backward_arguments* arguments) {
-  return heed::run(context, arguments);
-}
-
-heed_status heed_lightning_forward(const heed_context* context,
-                                   const heed_lightning_forward_arguments* arguments) {
-  return heed::run(context, arguments);
-}
-
-heed_status heed_lightning_backward(const heed_context* context,
-                                    const heed_lightning_backward_arguments* arguments) {
-  return heed::run(context, arguments);
-}
-
-heed_status heed_neighborhood_forward(const heed_context* context,
-                                      const heed_neighborhood_forward_arguments* arguments) {
-  return heed::run(context, arguments);
-}
-
-heed_status heed_neighborhood_backward(const heed_context* context,
-                                       const heed_neighborhood_backward_arguments* arguments) {
-  return heed::run(context, arguments);
-}
-
-heed_status heed_neighborhood_scores(const heed_context* context,
-                                     const heed_neighborhood_scores_arguments* arguments) {
-  return heed::run(context, arguments);
-}
-
-heed_status heed_neighborhood_sum(const heed_context* context,
-                                  const heed_neighborhood_sum_arguments* arguments) {
-  return heed::run(context, arguments);
-}
+HEED_ENTRY(heed_attention_forward)
+HEED_ENTRY(heed_attention_backward)
+HEED_ENTRY(heed_lightning_forward)
+HEED_ENTRY(heed_lightning_backward)
+HEED_ENTRY(heed_neighborhood_forward)
+HEED_ENTRY(heed_neighborhood_backward)
+HEED_ENTRY(heed_neighborhood_scores)
+HEED_ENTRY(heed_neighborhood_sum)
 
 const char* heed_last_error() { return heed::last_error.c_str(); }
 int heed_api_version() { return HEED_API_VERSION; }

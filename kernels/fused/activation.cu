@@ -1,11 +1,12 @@
+// The activation epilogues of gemm.cuh.
 // A warp takes 32 × 64 results at a time, and a thread a patch of 8 × 8, as Fp8Writer wants them.
 #include "kernels/fp8.cuh"
-#include "kernels/fused/activation.h"
-#include "kernels/fused/product.cuh"
+#include "kernels/fused/fused.h"
+#include "kernels/fused/gemm.cuh"
 #include "kernels/sum.h"
 
 namespace heed {
-namespace hopper::fused {
+namespace fused {
 
 inline constexpr int kWarpRows = 32;
 
@@ -59,7 +60,7 @@ struct Layer {
 // With swiglu, a tile holds 128 gates and then their values.
 template <ActivationKind kKind, class Writer>
 struct Forward {
-  static constexpr int kInputs = inputs_per_output(kKind), kTileWidth = kProductColumns / kInputs;
+  static constexpr int kInputs = inputs_per_output(kKind), kTileWidth = kTileColumns / kInputs;
 
   Writer writer;
   Layer layer;
@@ -173,9 +174,8 @@ struct Backward {
 // Warps have no edges to mind, and only the activations of large models are compiled.
 bool takes(const Tensor& a, const Tensor& b, const Tensor& x, ActivationKind kind,
            std::initializer_list<Tensor> others) {
-  const auto is_aligned = [](const Tensor& t) { return reinterpret_cast<uintptr_t>(t.raw()) % 16 == 0; };
   return (kind == ActivationKind::gelu || kind == ActivationKind::swiglu) && x.dtype() == DType::bf16 &&
-         Factors::suit(a, b) && x.size(0) % kGroupRows == 0 &&
+         Operands::suit(a, b) && x.size(0) % kGroupRows == 0 &&
          x.size(1) % (kPanel * inputs_per_output(kind)) == 0 && is_aligned(x) &&
          std::ranges::all_of(others, is_aligned);
 }
@@ -190,57 +190,56 @@ template <Terms kTerms, class Writer>
 void start_forward(const Tensor& a, const Tensor& b, const Tensor& bias, ActivationKind kind,
                    const Layer& layer, const Writer& writer) {
   using enum ActivationKind;
-  const Factors factors(a, b, kind == swiglu);
-  if (kind == gelu)
-    start_fused_product<kTerms>(factors, Forward<gelu, Writer>{writer, layer, bias.data<BFloat16>()});
+  const Operands operands(a, b, kind == swiglu);
+  if (kind == gelu) start_gemm<kTerms>(operands, Forward<gelu, Writer>{writer, layer, bias.data<BFloat16>()});
   if (kind == swiglu)
-    start_fused_product<kTerms>(factors, Forward<swiglu, Writer>{writer, layer, bias.data<BFloat16>()});
+    start_gemm<kTerms>(operands, Forward<swiglu, Writer>{writer, layer, bias.data<BFloat16>()});
 }
 
 template <Terms kTerms, class Writer>
 void start_backward(const Tensor& a, const Tensor& b, const Tensor& d_bias, ActivationKind kind,
                     const Layer& layer, const Writer& writer) {
   using enum ActivationKind;
-  const Factors factors(a, b);
+  const Operands operands(a, b);
   const Tensor partial =
       d_bias ? Tensor::empty({layer.rows / kGroupRows, d_bias.count()}, DType::f32, Device::cuda) : Tensor();
   if (kind == gelu)
-    start_fused_product<kTerms>(factors, Backward<gelu, Writer>{writer, layer, partial.data<float>()});
+    start_gemm<kTerms>(operands, Backward<gelu, Writer>{writer, layer, partial.data<float>()});
   if (kind == swiglu)
-    start_fused_product<kTerms>(factors, Backward<swiglu, Writer>{writer, layer, partial.data<float>()});
+    start_gemm<kTerms>(operands, Backward<swiglu, Writer>{writer, layer, partial.data<float>()});
   if (d_bias) add_column_sums(d_bias, partial);
 }
 
-}  // namespace hopper::fused
+}  // namespace fused
 
-using namespace hopper::fused;
+using namespace fused;
 
 void MatmulActivate::cuda() const {
-  const Tensor weight = product.b.transpose(-2, -1);
-  if (!weight.is_contiguous() || !takes(product.a, weight, next.x, next.kind, {product.bias, next.out}))
-    return launch_apart(*this);
-  start_forward<Terms::along>(product.a, weight, product.bias, next.kind, layer_of(next.x, next.kind),
+  const Tensor weight = matmul.b.transpose(-2, -1);
+  if (!weight.is_contiguous() || !takes(matmul.a, weight, next.x, next.kind, {matmul.bias, next.out}))
+    return launch_apart();
+  start_forward<Terms::along>(matmul.a, weight, matmul.bias, next.kind, layer_of(next.x, next.kind),
                               Bf16Writer(next.out));
 }
 
 void MatmulActivateBackward::cuda() const {
-  const Tensor weight = product.b.transpose(-2, -1);
-  if (!product.b.is_contiguous() || product.bias || !takes(product.a, weight, next.x, next.kind, {next.dx}))
-    return launch_apart(*this);
-  start_backward<Terms::down>(product.a, weight, next.d_bias, next.kind, layer_of(next.x, next.kind),
+  const Tensor weight = matmul.b.transpose(-2, -1);
+  if (!matmul.b.is_contiguous() || matmul.bias || !takes(matmul.a, weight, next.x, next.kind, {next.dx}))
+    return launch_apart();
+  start_backward<Terms::down>(matmul.a, weight, next.d_bias, next.kind, layer_of(next.x, next.kind),
                               Bf16Writer(next.dx));
 }
 
 void Fp8MatmulQuantize::cuda() const {
-  const Tensor &a = product.a.bytes, &b = product.b.bytes;
-  if (!next.activation || product.a.format != next.format || (next.d_out ? product.bias : next.column_sums) ||
-      !takes(a, b, next.x, *next.activation, {product.bias, next.rows, next.columns}))
-    return launch_apart(*this);
+  const Tensor &a = matmul.a.bytes, &b = matmul.b.bytes;
+  if (!next.activation || matmul.a.format != next.format || (next.d_out ? matmul.bias : next.column_sums) ||
+      !takes(a, b, next.x, *next.activation, {matmul.bias, next.rows, next.columns}))
+    return launch_apart();
   const ActivationKind kind = *next.activation;
-  const Layer layer = layer_of(next.x, kind, product.a.unit, product.b.unit);
+  const Layer layer = layer_of(next.x, kind, matmul.a.unit, matmul.b.unit);
   if (next.d_out)
     return start_backward<Terms::e5m2>(a, b, next.column_sums, kind, layer, Fp8Writer<Fp8::e5m2>(next));
-  start_forward<Terms::e4m3>(a, b, product.bias, kind, layer, Fp8Writer<Fp8::e4m3>(next));
+  start_forward<Terms::e4m3>(a, b, matmul.bias, kind, layer, Fp8Writer<Fp8::e4m3>(next));
 }
 
 }  // namespace heed

@@ -1,11 +1,11 @@
-// Exponentials are taken relative to the target's logit, which one dot product gives beforehand. If those of
-// the other classes add up to s, the loss is log(1 + s), the target's entry is -s and the factor is 1 / (1 +
-// s).
-#include "kernels/fused/loss.h"
-#include "kernels/fused/product.cuh"
+// The cross-entropy epilogue of gemm.cuh. Exponentials are taken relative to the target's logit, which one
+// dot product gives beforehand. If those of the other classes add up to s, the loss is log(1 + s), the
+// target's entry is -s and the factor is 1 / (1 + s).
+#include "kernels/fused/fused.h"
+#include "kernels/fused/gemm.cuh"
 
 namespace heed {
-namespace hopper::fused {
+namespace fused {
 namespace {
 
 constexpr float kLog2E = 1.44269504F;
@@ -22,7 +22,7 @@ struct Logits {
 
   HEED_DEVICE bool is_class(int target) const { return target >= 0 && target < classes; }
 
-  // By a warp, and rounded as the product's results are.
+  // By a warp, and rounded as the matmul's results are.
   HEED_DEVICE float logit(int64_t row, int64_t column) const {
     float sum = 0;
     for (int i = lane() * kPack; i < inputs; i += 32 * kPack) {
@@ -48,7 +48,7 @@ struct Logits {
         const int own = 16 * warp + 4 * i + lane() / 8;
         const int64_t row = at.row + own;
         float sum = 0;
-        unrolled<kProductColumns / kPanel>([&](int panel) {
+        unrolled<kTileColumns / kPanel>([&](int panel) {
           const int within = panel * kPanel + lane() % 8 * kPack, column = at.column + within;
           Pack values;
           read_results(values, results.address(own, within));
@@ -62,7 +62,7 @@ struct Logits {
           if (row < rows && column < width) write_pack(out + row * width + column, values);
         });
         for (int lanes = 4; lanes > 0; lanes /= 2) sum += exchange(sum, lanes);
-        if (row < rows && lane() % 8 == 0) partial_sums[row * parts + at.column / kProductColumns] = sum;
+        if (row < rows && lane() % 8 == 0) partial_sums[row * parts + at.column / kTileColumns] = sum;
       });
     });
   }
@@ -112,38 +112,38 @@ __global__ void finish_losses(const Logits p) {
 }
 
 }  // namespace
-}  // namespace hopper::fused
+}  // namespace fused
 
-using namespace hopper::fused;
+using namespace fused;
 
 bool MatmulCrossEntropy::suits_gpu() const {
   return x.dtype() == DType::bf16 && weight.is_contiguous() && weight.size(0) % kPack == 0 &&
-         Factors::suit(x, weight);
+         Operands::suit(x, weight);
 }
 
 void MatmulCrossEntropy::cuda() const {
   if (!suits_gpu() || !Strided(d_logits).has_aligned_rows()) return launch_apart();
-  const Factors product(x, weight);
+  const Operands operands(x, weight);
   const int64_t rows = x.size(0);
   const Tensor offsets = Tensor::empty({rows}, DType::f32, Device::cuda);
-  const Tensor partial = Tensor::empty({rows, product.across}, DType::f32, Device::cuda);
-  const Logits logits = {losses.data<float>(),
-                         factors.data<float>(),
-                         d_logits.data<BFloat16>(),
-                         x.data<BFloat16>(),
-                         weight.data<BFloat16>(),
-                         targets.data<int32_t>(),
-                         offsets.data<float>(),
-                         partial.data<float>(),
-                         static_cast<int>(rows),
-                         static_cast<int>(x.size(1)),
-                         static_cast<int>(weight.size(0)),
-                         static_cast<int>(classes),
-                         product.across};
+  const Tensor partial = Tensor::empty({rows, operands.across}, DType::f32, Device::cuda);
+  const Logits epilogue = {losses.data<float>(),
+                           factors.data<float>(),
+                           d_logits.data<BFloat16>(),
+                           x.data<BFloat16>(),
+                           weight.data<BFloat16>(),
+                           targets.data<int32_t>(),
+                           offsets.data<float>(),
+                           partial.data<float>(),
+                           static_cast<int>(rows),
+                           static_cast<int>(x.size(1)),
+                           static_cast<int>(weight.size(0)),
+                           static_cast<int>(classes),
+                           operands.across};
   const Grid warps = grid_of_rows(rows, row_block(32, 32));
-  start("cross-entropy", find_offsets, warps, logits);
-  start_fused_product<Terms::along>(product, logits);
-  start("cross-entropy", finish_losses, warps, logits);
+  start("cross-entropy", find_offsets, warps, epilogue);
+  start_gemm<Terms::along>(operands, epilogue);
+  start("cross-entropy", finish_losses, warps, epilogue);
 }
 
 }  // namespace heed

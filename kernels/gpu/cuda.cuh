@@ -51,6 +51,8 @@ struct alignas(16) Stored {
   T element[kPack];
 };
 
+inline bool is_aligned(const Tensor& x) { return reinterpret_cast<uintptr_t>(x.raw()) % 16 == 0; }
+
 HEED_DEVICE bool is_whole_pack(const void* address, int64_t count) {
   return count >= kPack && reinterpret_cast<uintptr_t>(address) % 16 == 0;
 }
@@ -83,7 +85,7 @@ HEED_DEVICE void load(Pack& out, const T* from, int64_t count) {
 }
 
 template <class T>
-HEED_DEVICE void store(T* to, const Pack& values, int64_t count) {
+HEED_DEVICE Stored<T> rounded(const Pack& values) {
   Stored<T> stored;
 #pragma unroll
   for (int i = 0; i < kPack; i += 2) {
@@ -96,6 +98,12 @@ HEED_DEVICE void store(T* to, const Pack& values, int64_t count) {
       stored.element[i + 1] = values[i + 1];
     }
   }
+  return stored;
+}
+
+template <class T>
+HEED_DEVICE void store(T* to, const Pack& values, int64_t count) {
+  const Stored<T> stored = rounded<T>(values);
   if (is_whole_pack(to, count)) {
 #pragma unroll
     for (int i = 0; i < sizeof(stored) / 16; ++i) {

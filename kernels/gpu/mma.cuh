@@ -39,6 +39,12 @@ HEED_DEVICE uint32_t pack_pair(float low, float high) {
 }
 
 template <class T>
+HEED_DEVICE uint4 pack_pairs(const Pack& x) {
+  return {pack_pair<T>(x[0], x[1]), pack_pair<T>(x[2], x[3]), pack_pair<T>(x[4], x[5]),
+          pack_pair<T>(x[6], x[7])};
+}
+
+template <class T>
 HEED_DEVICE float2 unpack_pair(uint32_t pair) {
   if constexpr (std::is_same_v<T, Float16>) {
     return __half22float2(reinterpret_cast<const __half2&>(pair));

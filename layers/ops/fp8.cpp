@@ -1,10 +1,9 @@
-#include "layers/ops/fp8.h"
-
 #include <optional>
 
 #include "core/side_streams.h"
-#include "kernels/fused/activation.h"
+#include "kernels/fused/fused.h"
 #include "kernels/map.h"
+#include "layers/ops/fused.h"
 #include "layers/ops/gradient.h"
 
 namespace heed {
@@ -16,7 +15,7 @@ struct BothWays {
   Fp8Matrix rows, columns;
 };
 
-// A product that has yet to be launched, as it may be fused with the conversion of its result.
+// A matmul that has yet to be launched, as it may be fused with the conversion of its result.
 using Pending = std::optional<Fp8Matmul>;
 
 // `kernel` comes with what says which values to store.
@@ -29,14 +28,14 @@ BothWays quantize(Quantize kernel, const Fp8Layer& layer, Role role, bool with_c
     kernel.columns = Tensor::empty({width, round_up(height, kFp8Multiple)}, DType::u8, device);
   kernel.unit = Tensor::empty({}, DType::f32, device);
   kernel.format = role == kGradient ? Fp8::e5m2 : Fp8::e4m3;
-  kernel.peak = layer.peaks.select(0, role);
-  kernel.expected_peak = layer.expected_peaks.select(0, role);
+  kernel.amax = layer.amax.select(0, role);
+  kernel.expected_amax = layer.expected_amax.select(0, role);
   if (layer.measures_first) {
     if (source) launch(*source);
     Quantize trial = kernel;
     trial.column_sums = {};
     launch(trial);
-    copy(kernel.expected_peak, kernel.peak);
+    copy(kernel.expected_amax, kernel.amax);
   }
   if (source && !layer.measures_first) {
     launch(Fp8MatmulQuantize{*source, kernel});
@@ -47,7 +46,7 @@ BothWays quantize(Quantize kernel, const Fp8Layer& layer, Role role, bool with_c
 }
 
 // A layer, with what its backward needs of its forward.
-struct Product {
+struct Fp8Linear {
   Fp8Layer layer;
   Fp8Matrix input_columns, weight_columns;
 
@@ -61,14 +60,14 @@ struct Product {
     return {out, x.rows, w.rows, layer.bias.value};
   }
 
-  // Adds to the parameters' gradients, and returns the product for the input's.
+  // Adds to the parameters' gradients, and returns the matmul for the input's.
   Fp8Matmul backward(Quantize gradient, const Pending& source = {}) const {
     gradient.column_sums = gradient_accumulator(layer.bias.grad);
     const BothWays dy = quantize(gradient, layer, kGradient, true, source);
     add_gradient(layer.bias.grad, gradient.column_sums);
     if (const Tensor d_weight = gradient_accumulator(layer.weight.grad)) {
-      const Fp8Matmul product = {.out = d_weight, .a = dy.columns, .b = input_columns, .accumulate = true};
-      add_aside(SideJob::product, d_weight, [product] { launch(product); });
+      const Fp8Matmul matmul = {.out = d_weight, .a = dy.columns, .b = input_columns, .accumulate = true};
+      add_aside(SideJob::product, d_weight, [matmul] { launch(matmul); });
       add_gradient(layer.weight.grad, d_weight);
     }
     const Tensor dx =
@@ -77,9 +76,9 @@ struct Product {
   }
 };
 
-Tensor result_of(const Fp8Matmul& product) {
-  launch(product);
-  return product.out;
+Tensor result_of(const Fp8Matmul& matmul) {
+  launch(matmul);
+  return matmul.out;
 }
 
 Tensor as_matrix(const Tensor& x) { return contiguous(x).view({rows_of(x), x.size(-1)}); }
@@ -87,16 +86,16 @@ Tensor as_matrix(const Tensor& x) { return contiguous(x).view({rows_of(x), x.siz
 }  // namespace
 
 Var fp8_linear(const Var& x, const Fp8Layer& layer) {
-  Product product = {layer};
-  const Tensor out = result_of(product.forward({.x = as_matrix(x.value)}));
+  Fp8Linear only = {layer};
+  const Tensor out = result_of(only.forward({.x = as_matrix(x.value)}));
   return record(out.view(with_width(x.shape(), out.size(1))), {x.grad, layer.weight.grad, layer.bias.grad},
-                [product, shape = x.shape(), x_grad = x.grad](const Tensor& dy) {
-                  add_gradient(x_grad, result_of(product.backward({.x = as_matrix(dy)})).view(shape));
+                [only, shape = x.shape(), x_grad = x.grad](const Tensor& dy) {
+                  add_gradient(x_grad, result_of(only.backward({.x = as_matrix(dy)})).view(shape));
                 });
 }
 
 Var fp8_mlp(const Var& x, const Fp8Layer& up, ActivationKind activation, const Fp8Layer& down) {
-  Product first = {up}, second = {down};
+  Fp8Linear first = {up}, second = {down};
   const Fp8Matmul widening = first.forward({.x = as_matrix(x.value)});
   const Tensor hidden = widening.out;
   const Tensor out = result_of(second.forward({.x = hidden, .activation = activation}, widening));

@@ -1,7 +1,7 @@
 #include "layers/ops/fused.h"
 
 #include "core/side_streams.h"
-#include "kernels/fused/activation.h"
+#include "kernels/fused/fused.h"
 #include "kernels/map.h"
 #include "kernels/rotary.h"
 #include "kernels/sum.h"
@@ -13,7 +13,7 @@ namespace {
 Tensor contiguous_or_none(const Tensor& x) { return x ? contiguous(x) : x; }
 
 // A linear layer and the matrix of rows that it was given.
-struct Product {
+struct AppliedLinear {
   Tensor input;
   Var weight, bias;
 
@@ -26,10 +26,10 @@ struct Product {
 
   // Returns the activation's input and result.
   Activate run_with(ActivationKind kind) const {
-    const Matmul product = forward();
+    const Matmul matmul = forward();
     const Shape shape = {input.size(0), weight.size(0) / inputs_per_output(kind)};
-    const Activate next = {Tensor::empty(shape, input.dtype(), input.device()), product.out, kind};
-    launch(MatmulActivate{product, next});
+    const Activate next = {Tensor::empty(shape, input.dtype(), input.device()), matmul.out, kind};
+    launch(MatmulActivate{matmul, next});
     return next;
   }
 
@@ -41,8 +41,8 @@ struct Product {
 
   void add_weight_gradient(const Tensor& dy) const {
     if (const Tensor d_weight = gradient_accumulator(weight.grad)) {
-      const Matmul product = {.out = d_weight, .a = dy.transpose(0, 1), .b = input, .accumulate = true};
-      add_aside(SideJob::product, d_weight, [product] { launch(product); });
+      const Matmul matmul = {.out = d_weight, .a = dy.transpose(0, 1), .b = input, .accumulate = true};
+      add_aside(SideJob::product, d_weight, [matmul] { launch(matmul); });
       add_gradient(weight.grad, d_weight);
     }
   }
@@ -51,13 +51,13 @@ struct Product {
 
   void add_input_gradient(const GradientPtr& grad, const Tensor& dy) const {
     if (!grad) return;
-    const Matmul product = backward(dy);
-    launch(product);
-    add_gradient(grad, product.out.view(grad->shape));
+    const Matmul matmul = backward(dy);
+    launch(matmul);
+    add_gradient(grad, matmul.out.view(grad->shape));
   }
 };
 
-Product product_of(const Tensor& x, const Var& weight, const Var& bias) {
+AppliedLinear applied_to(const Tensor& x, const Var& weight, const Var& bias) {
   require(x.rank() >= 1 && weight.value.rank() == 2 && weight.size(1) == x.size(-1), "linear: ", x,
           " does not fit a weight of ", weight.value);
   return {reshape(x, {rows_of(x), x.size(-1)}), weight, bias};
@@ -66,24 +66,24 @@ Product product_of(const Tensor& x, const Var& weight, const Var& bias) {
 }  // namespace
 
 Var linear(const Var& x, const Var& weight, const Var& bias) {
-  const Product layer = product_of(x.value, weight, bias);
-  const Matmul product = layer.forward();
-  launch(product);
-  const auto backward = [layer, flat = product.out.shape(), x_grad = x.grad](const Tensor& arrived) {
+  const AppliedLinear layer = applied_to(x.value, weight, bias);
+  const Matmul matmul = layer.forward();
+  launch(matmul);
+  const auto backward = [layer, flat = matmul.out.shape(), x_grad = x.grad](const Tensor& arrived) {
     const Tensor dy = contiguous(arrived).view(flat);
     layer.add_bias_gradient(dy);
     layer.add_weight_gradient(dy);
     layer.add_input_gradient(x_grad, dy);
   };
-  return record(product.out.view(with_width(x.shape(), weight.size(0))), {x.grad, weight.grad, bias.grad},
+  return record(matmul.out.view(with_width(x.shape(), weight.size(0))), {x.grad, weight.grad, bias.grad},
                 backward);
 }
 
 Var mlp(const Var& x, const Var& up_weight, const Var& up_bias, ActivationKind activation,
         const Var& down_weight, const Var& down_bias) {
-  const Product up = product_of(x.value, up_weight, up_bias);
+  const AppliedLinear up = applied_to(x.value, up_weight, up_bias);
   const Activate middle = up.run_with(activation);
-  const Product down = product_of(middle.out, down_weight, down_bias);
+  const AppliedLinear down = applied_to(middle.out, down_weight, down_bias);
   const Matmul last = down.forward();
   launch(last);
   const auto backward = [up, middle, down, flat = last.out.shape(), x_grad = x.grad](const Tensor& arrived) {
@@ -91,8 +91,8 @@ Var mlp(const Var& x, const Var& up_weight, const Var& up_bias, ActivationKind a
     down.add_bias_gradient(dy);
     down.add_weight_gradient(dy);
     const Tensor d_hidden = empty_like(middle.x), d_bias = gradient_accumulator(up.bias.grad);
-    const Matmul product = down.backward(dy);
-    launch(MatmulActivateBackward{product, {d_hidden, d_bias, product.out, middle.x, middle.kind}});
+    const Matmul matmul = down.backward(dy);
+    launch(MatmulActivateBackward{matmul, {d_hidden, d_bias, matmul.out, middle.x, middle.kind}});
     add_gradient(up.bias.grad, d_bias);
     up.add_weight_gradient(d_hidden);
     up.add_input_gradient(x_grad, d_hidden);
@@ -134,14 +134,14 @@ Normalized add_norm(const Var& residual, const Var& branch, const Var& weight, c
   return {results[0], results[1]};
 }
 
-Var rotate(const Var& x, const Tensor& sinusoids, int64_t turned_heads) {
-  const auto turn = [=](const Tensor& heads, float direction) {
+Var rotate(const Var& x, const Tensor& sinusoids, int64_t rotated_heads) {
+  const auto rope = [=](const Tensor& heads, float direction) {
     Tensor out = empty_like(heads);
-    launch(Rotate{out, contiguous(heads), sinusoids, turned_heads, direction});
+    launch(Rotate{out, contiguous(heads), sinusoids, rotated_heads, direction});
     return out;
   };
-  return record(turn(x.value, 1), {x.grad},
-                [turn, dx = x.grad](const Tensor& dy) { add_gradient(dx, turn(dy, -1)); });
+  return record(rope(x.value, 1), {x.grad},
+                [rope, dx = x.grad](const Tensor& dy) { add_gradient(dx, rope(dy, -1)); });
 }
 
 std::vector<Var> recompute(const Segment& body, const std::vector<Var>& inputs) {

@@ -13,9 +13,23 @@ namespace heed {
 // x · weightᵀ + bias, for a weight of [outputs, inputs]. The bias is optional.
 Var linear(const Var& x, const Var& weight, const Var& bias);
 
-// Two such layers with the activation between them, whose gradient can then join the second one's product.
+// Two such layers with the activation between them, whose gradient can then join the second one's matmul.
 Var mlp(const Var& x, const Var& up_weight, const Var& up_bias, ActivationKind activation,
         const Var& down_weight, const Var& down_bias);
+
+// A linear layer whose three matmuls take 8-bit operands: E4M3 inputs and weights, E5M2 gradients.
+struct Fp8Layer {
+  Var weight;  // [outputs, inputs], both multiples of kFp8Multiple
+  Var bias;    // optional
+  // Each is fp32 [3], for the input, the weight and the output's gradient, and is as Quantize takes it.
+  Tensor expected_amax, amax;
+  bool measures_first = false;  // nothing is expected yet, so each matrix is read once more, for its amax
+};
+
+Var fp8_linear(const Var& x, const Fp8Layer& layer);
+
+// down(activation(up(x))). The activation's result and its input's gradient exist only in 8 bits.
+Var fp8_mlp(const Var& x, const Fp8Layer& up, ActivationKind activation, const Fp8Layer& down);
 
 struct Normalized {
   Var sum;  // residual + dropout(branch)
@@ -30,8 +44,8 @@ Normalized add_norm(const Var& residual, const Var& branch, const Var& weight, c
 // By default those take at most 1.25 GiB on a GPU and 64 MiB on the CPU.
 Var linear_cross_entropy(const Var& x, const Var& weight, const Tensor& targets, int64_t chunk_rows = 0);
 
-// Rotary positions, as kernels/rotary.h defines them.
-Var rotate(const Var& x, const Tensor& sinusoids, int64_t turned_heads);
+// RoPE, as kernels/rotary.h defines it.
+Var rotate(const Var& x, const Tensor& sinusoids, int64_t rotated_heads);
 
 // Runs `body` without keeping what its backward needs, and runs it again when that time comes. It may use
 // parameters and constants freely, but any other Var has to be among its inputs.

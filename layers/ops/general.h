@@ -10,7 +10,7 @@
 
 namespace heed {
 
-// elementwise.cpp
+// Elementwise
 Var operator+(const Var& a, const Var& b);
 Var operator-(const Var& a, const Var& b);
 Var operator*(const Var& a, const Var& b);
@@ -29,7 +29,7 @@ Var where(const Tensor& condition, const Var& x, float otherwise);
 Var dropout(const Var& x, const Dropout& settings);
 Var cast(const Var& x, DType dtype);
 
-// shape.cpp
+// Shapes
 Var reshape(const Var& x, const Shape& shape);
 Var permute(const Var& x, const std::vector<int>& order);
 Var transpose(const Var& x, int a, int b);
@@ -38,7 +38,7 @@ Var slice(const Var& x, int axis, int64_t begin, int64_t end);
 Var cat(const std::vector<Var>& parts, int axis);
 Var embedding(const Var& table, const Tensor& ids);  // the rows that int32 `ids` name
 
-// reduce.cpp
+// Reductions
 Var sum(const Var& x);            // an fp32 scalar
 Var sum(const Var& x, int axis);  // the axis stays, with size 1
 Var mean(const Var& x, int axis);
@@ -46,7 +46,7 @@ Var softmax(const Var& x);               // along the last axis
 Var log_sum_exp(const Var& x);           // likewise, in fp32; the axis stays, with size 1
 Var matmul(const Var& a, const Var& b);  // of the last two axes
 
-// loss.cpp. Each is a sum over the examples, as an fp32 scalar.
+// Losses. Each is a sum over the examples, as an fp32 scalar.
 Var squared_error(const Var& x, const Var& target);
 Var absolute_error(const Var& x, const Var& target);
 Var cross_entropy(const Var& logits, const Tensor& targets);  // int32 targets; a negative one is not scored

@@ -1,7 +1,7 @@
 #include <algorithm>
 #include <bit>
 
-#include "kernels/fused/loss.h"
+#include "kernels/fused/fused.h"
 #include "kernels/map.h"
 #include "kernels/matmul.h"
 #include "kernels/softmax.h"
@@ -40,7 +40,7 @@ Tensor with_padded_rows(const Tensor& weight) {
   return padded;
 }
 
-// Equal chunks, as large as a budget allows: small ones would leave the matrix products short of work. Their
+// Equal chunks, as large as a budget allows: small ones would leave the matmuls short of work. Their
 // number is a power of two, which cuts the usual batches into whole tiles.
 int64_t rows_per_chunk(int64_t rows, const Tensor& weight) {
   const int64_t budget = int64_t{weight.device() == Device::cpu ? 64 : 1280} << 20;

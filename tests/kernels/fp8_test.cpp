@@ -2,7 +2,7 @@
 
 #include <numeric>
 
-#include "kernels/fused/activation.h"
+#include "kernels/fused/fused.h"
 #include "support/tensors.h"
 
 namespace heed::test {
@@ -39,13 +39,13 @@ class Fp8Kernels : public OnEachDevice {
  protected:
   static DType dtype() { return device() == Device::cpu ? DType::f32 : DType::bf16; }
 
-  static Quantize quantized(Quantize k, float expected_peak, const Fp8Matmul* source = nullptr) {
+  static Quantize quantized(Quantize k, float expected_amax, const Fp8Matmul* source = nullptr) {
     const int64_t padded = round_up(k.x.size(0), 16);
     k.rows = full({k.x.size(0), k.width()}, 0x7f, DType::u8, device());  // NaN, like the next
     k.columns = full({k.width(), padded}, 0x7f, DType::u8, device());
     k.unit = poisoned({}, DType::f32, device());
-    k.peak = full({}, 0x1p-20F, DType::f32, device());
-    k.expected_peak = full({}, expected_peak, DType::f32, device());
+    k.amax = full({}, 0x1p-20F, DType::f32, device());
+    k.expected_amax = full({}, expected_amax, DType::f32, device());
     source != nullptr ? launch(Fp8MatmulQuantize{*source, k}) : launch(k);
     return k;
   }
@@ -55,20 +55,20 @@ class Fp8Kernels : public OnEachDevice {
     const int64_t height = k.x.size(0), width = k.width();
     const double tolerance = rounding_tolerance(source != nullptr ? dtype() : DType::f32);
     if (source == nullptr || k.d_out) k.column_sums = full({width}, 1, DType::f32, device());
-    const double peak = std::abs(std::ranges::max(expected, {}, [](double x) { return std::abs(x); }));
-    k = quantized(k, static_cast<float>(peak), source);
-    EXPECT_TRUE(is_close(values_of(k.peak), {peak}, tolerance));
+    const double amax = std::abs(std::ranges::max(expected, {}, [](double x) { return std::abs(x); }));
+    k = quantized(k, static_cast<float>(amax), source);
+    EXPECT_TRUE(is_close(values_of(k.amax), {amax}, tolerance));
     const Values rows = values_in({k.rows, k.unit, k.format}),
                  columns = values_in({k.columns, k.unit, k.format});
     const double half_step = k.format == Fp8::e4m3 ? 0x1p-4 : 0x1p-3;
-    Values sums(width, 1), turned(columns.size(), 0);
+    Values sums(width, 1), transposed(columns.size(), 0);
     for (int64_t i = 0; i < height * width; ++i) {
-      ASSERT_NEAR(rows[i], expected[i], half_step * std::abs(expected[i]) + tolerance * peak)
+      ASSERT_NEAR(rows[i], expected[i], half_step * std::abs(expected[i]) + tolerance * amax)
           << "element " << i;
       sums[i % width] += expected[i];
-      turned[i % width * k.columns.size(1) + i / width] = rows[i];
+      transposed[i % width * k.columns.size(1) + i / width] = rows[i];
     }
-    EXPECT_EQ(columns, turned);
+    EXPECT_EQ(columns, transposed);
     EXPECT_TRUE(!k.column_sums || is_close(values_of(k.column_sums), sums, tolerance));
   }
 };
@@ -88,14 +88,14 @@ TEST_P(Fp8Kernels, EveryBf16ValueGoesToTheNearestOrToNan) {
 }
 
 TEST(Fp8Scale, IsAPowerOfTwoThatLeavesRoomAboveThePeak) {
-  for (const float peak : {1e-12F, 0.999F, 1.0F, 1.999F, 3e3F, 1e12F}) {
+  for (const float amax : {1e-12F, 0.999F, 1.0F, 1.999F, 3e3F, 1e12F}) {
     int exponent = 0;
-    EXPECT_EQ(std::frexp(fp8_scale(Fp8::e4m3, peak), &exponent), 0.5F);
-    EXPECT_TRUE(peak * fp8_scale(Fp8::e4m3, peak) >= 128 && 1.75F * peak * fp8_scale(Fp8::e4m3, peak) <= 448);
-    EXPECT_TRUE(peak * fp8_scale(Fp8::e5m2, peak) >= 2048 && 14 * peak * fp8_scale(Fp8::e5m2, peak) <= 57344);
+    EXPECT_EQ(std::frexp(fp8_scale(Fp8::e4m3, amax), &exponent), 0.5F);
+    EXPECT_TRUE(amax * fp8_scale(Fp8::e4m3, amax) >= 128 && 1.75F * amax * fp8_scale(Fp8::e4m3, amax) <= 448);
+    EXPECT_TRUE(amax * fp8_scale(Fp8::e5m2, amax) >= 2048 && 14 * amax * fp8_scale(Fp8::e5m2, amax) <= 57344);
   }
-  for (const float peak : {1e-44F, kInfinity})
-    EXPECT_TRUE(std::isnormal(std::pow(fp8_scale(Fp8::e5m2, peak), 2.0F)));
+  for (const float amax : {1e-44F, kInfinity})
+    EXPECT_TRUE(std::isnormal(std::pow(fp8_scale(Fp8::e5m2, amax), 2.0F)));
 }
 
 TEST_P(Fp8Kernels, StoreRowsColumnsSumsAndPeakAtAnyHeight) {

@@ -1,7 +1,6 @@
 // On a GPU the shapes are just large enough for Hopper's kernel, end inside its tiles on every axis, and give
 // some of its blocks a second tile. The expected values come from the separate kernels in fp32 on the CPU.
-#include "kernels/fused/activation.h"
-#include "kernels/fused/loss.h"
+#include "kernels/fused/fused.h"
 #include "kernels/softmax.h"
 #include "support/tensors.h"
 
@@ -22,7 +21,7 @@ class Fused : public OnEachDevice {
   static Tensor unwritten(const Shape& shape) { return poisoned(shape, dtype(), device()); }
 };
 
-TEST_P(Fused, ProductAndActivation) {
+TEST_P(Fused, MatmulAndActivation) {
   for (const ActivationKind kind : {ActivationKind::gelu, ActivationKind::swiglu}) {
     const int64_t width = side() * inputs_per_output(kind);
     const Tensor x = random({side(), kDepth}, 1), weight = random({width, kDepth}, 2, 0.1F);
@@ -31,13 +30,13 @@ TEST_P(Fused, ProductAndActivation) {
     const Tensor true_hidden = exact(unwritten(hidden.shape())), true_out = exact(unwritten(out.shape()));
     launch(Matmul{true_hidden, exact(x), exact(weight).transpose(0, 1), exact(bias)});
     launch(Activate{true_out, true_hidden, kind});
-    launch(MatmulActivate{{hidden, x, weight.transpose(0, 1), bias}, {out, hidden, kind}});
+    launch(MatmulActivate{Matmul{hidden, x, weight.transpose(0, 1), bias}, {out, hidden, kind}});
     EXPECT_TRUE(is_close(hidden, values_of(true_hidden)));
     EXPECT_TRUE(is_close(out, values_of(true_out)));
   }
 }
 
-TEST_P(Fused, ProductAndActivationsGradient) {
+TEST_P(Fused, MatmulAndActivationsGradient) {
   for (const ActivationKind kind : {ActivationKind::gelu, ActivationKind::swiglu}) {
     const int64_t width = side() * inputs_per_output(kind);
     const Tensor dy = random({side(), kDepth}, 1), weight = random({kDepth, side()}, 2, 0.1F);
@@ -48,13 +47,13 @@ TEST_P(Fused, ProductAndActivationsGradient) {
     const Tensor true_d_bias = full({width}, 9, DType::f32, Device::cpu);
     launch(Matmul{true_between, exact(dy), exact(weight)});
     launch(ActivateBackward{true_dx, true_d_bias, true_between, exact(hidden), kind});
-    launch(MatmulActivateBackward{{between, dy, weight}, {dx, d_bias, between, hidden, kind}});
+    launch(MatmulActivateBackward{Matmul{between, dy, weight}, {dx, d_bias, between, hidden, kind}});
     EXPECT_TRUE(is_close(dx, values_of(true_dx)));
     EXPECT_TRUE(is_close(values_of(d_bias), values_of(true_d_bias), rounding_tolerance(dtype())));
   }
 }
 
-TEST_P(Fused, ProductAndCrossEntropy) {
+TEST_P(Fused, MatmulAndCrossEntropy) {
   const int64_t rows = side() + 3, width = side() + 8, classes = width - 3;
   // Sums of these products are exact in any order, so every way rounds them to the same logits.
   const auto coarse = [](const Tensor& t) { return cast(cast(cast(t, DType::i32), DType::f32), dtype()); };
@@ -90,7 +89,7 @@ TEST_P(Fused, RefusesAnActivationOfAnotherMatrix) {
   const Tensor x = random({4, 4}, 1), out = unwritten({4, 4});
   EXPECT_TRUE(is_refused(
       [&] {
-        launch(MatmulActivate{{out, x, x}, {out, x, ActivationKind::gelu}});
+        launch(MatmulActivate{Matmul{out, x, x}, {out, x, ActivationKind::gelu}});
       },
       {"fused"}));
 }

@@ -6,7 +6,7 @@
 #include "core/allocator.h"
 #include "core/log.h"
 #include "core/random.h"
-#include "kernels/solve.h"
+#include "kernels/matmul.h"
 #include "layers/ops/fused.h"
 #include "layers/ops/general.h"
 

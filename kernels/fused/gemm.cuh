@@ -1,0 +1,261 @@
+// A persistent GEMM for sm_90a, whose results pass through shared memory to an epilogue. A block computes a
+// tile of 128 × 256. The two blocks of a cluster lie one above the other, and each multicasts half of their
+// right operand to both.
+//
+// Warps    0-7    two epilogue warpgroups, which work on the previous tile's results
+//          8-15   two consumer warpgroups, which each multiply 64 × 256 results by wgmma
+//          16-19  the producer, of which one thread issues the TMA loads
+// Barriers `ring`, for each stage: full when TMA has brought both operands, and empty when the consumer warps
+//          of both blocks have read them.
+//          `handover`, for each consumer warpgroup: full when it has stored its results, and empty when its
+//          epilogue warpgroup is done with them.
+// Shared   Three stages of 48 KiB, each 128 bytes deep, and 2 × 32 KiB of results in bf16.
+#pragma once
+
+#include "kernels/gpu/hopper.cuh"
+
+namespace heed::fused {
+
+using namespace hopper;
+
+inline constexpr int kTileRows = 2 * kGroupRows, kTileColumns = 256;
+inline constexpr int kPanel = 64;  // 16-bit terms of a step, and columns of a panel
+
+// Results rounded to bf16, as a separate matmul would store them.
+using Results = Tile<kGroupRows, kTileColumns>;
+
+// In bf16 the terms run along the right operand's stored rows, or down them. fp8 names the left operand's
+// format.
+enum class Terms { along, down, e4m3, e5m2 };
+
+// The corner of a warpgroup's results.
+struct Corner {
+  int row, column;
+};
+
+// So much of an operand stays in L2 while results stream through it.
+inline constexpr int64_t kCachedBytes = 9 << 20;
+
+// TMA only moves bytes, so two 8-bit terms may pass for one of 16 bits.
+inline Tensor in_pairs(const Tensor& x) {
+  if (x.dtype() != DType::u8) return x;
+  return Tensor::borrow(x.raw(), {x.size(0), x.size(1) / 2}, {x.size(1) / 2, 1}, DType::bf16, x.device());
+}
+
+inline bool is_tileable(const Tensor& x) {
+  return x.rank() == 2 && (x.dtype() == DType::bf16 || x.dtype() == DType::u8) && x.is_contiguous() &&
+         x.size(1) >= kPack && Strided(x).has_aligned_rows() && x.size(0) < 1 << 28;
+}
+
+struct Operands {
+  TileMap left, right;
+  int steps;
+  int down, across;  // clusters' tiles
+  int band;          // tiles down that are finished together, so that their operands stay in L2
+  int width, second_half;
+
+  // Both are [rows, terms] matrices, of bf16 or of bytes. With `paired`, a tile takes half of its columns
+  // from the first half of `b`, and the rest from the same place in the second.
+  Operands(const Tensor& a, const Tensor& b, bool paired = false)
+      : left(in_pairs(a), kTileRows, kPanel),
+        right(b.is_contiguous() ? TileMap(in_pairs(b), kTileColumns / 2, kPanel)
+                                : TileMap(b.transpose(0, 1), kPanel, kPanel)),
+        steps(static_cast<int>(ceil_div(in_pairs(a).size(1), kPanel))),
+        down(static_cast<int>(ceil_div(a.size(0), 2 * kTileRows))),
+        across(static_cast<int>(ceil_div(b.size(0), kTileColumns))),
+        band(b.bytes() <= kCachedBytes
+                 ? 1
+                 : static_cast<int>(std::clamp<int64_t>(kCachedBytes / ceil_div(a.bytes(), down), 1, down))),
+        width(paired ? kTileColumns / 2 : kTileColumns),
+        second_half(static_cast<int>(paired ? b.size(0) / 2 : kTileColumns / 2)) {}
+
+  // Whether this GPU runs the kernel on such operands, and they keep it busy.
+  static bool suit(const Tensor& a, const Tensor& b) {
+    return runs_hopper() && is_tileable(a) && (is_tileable(b) || is_tileable(b.transpose(0, 1))) &&
+           std::min(a.size(0), b.size(0)) >= 2 * kTileRows &&
+           a.size(0) * b.size(0) >= gpu_info().multiprocessors * kTileRows * kTileColumns;
+  }
+
+  HEED_HOST_DEVICE int tiles() const { return down * across; }
+
+  HEED_DEVICE Corner corner(int tile) const {
+    const int top = tile / (band * across) * band, within = tile - top * across,
+              height = min(band, down - top);
+    return {(2 * (top + within % height) + pair_rank()) * kTileRows, within / height * width};
+  }
+};
+
+// clang-format off
+#define HEED_HALF_WGMMA(kind, transposes)                                                                \
+  asm volatile("{.reg .pred adds;\nsetp.ne.b32 adds, %66, 0;\nwgmma.mma_async.sync.aligned.m64n128" kind \
+               " {" HEED_NAMES64 "}, %64, %65, adds, 1, 1" transposes ";}"                               \
+               : HEED_SUMS16(0), HEED_SUMS16(16), HEED_SUMS16(32), HEED_SUMS16(48)                       \
+               : "l"(a), "l"(b), "r"(int{adds}))
+// clang-format on
+
+// One instruction for all 256 columns would need more registers than a thread of this block starts with.
+inline constexpr int kHalf = kTileColumns / 2;
+using HalfSums = WarpTile<BFloat16, 16, kHalf>;
+
+// d = a · b, plus d if `adds`, over 32 bytes of terms.
+template <Terms kTerms>
+HEED_DEVICE void half_wgmma(HalfSums& d, uint64_t a, uint64_t b, bool adds) {
+  if constexpr (kTerms == Terms::along) HEED_HALF_WGMMA("k16.f32.bf16.bf16", ", 0, 0");
+  if constexpr (kTerms == Terms::down) HEED_HALF_WGMMA("k16.f32.bf16.bf16", ", 0, 1");
+  if constexpr (kTerms == Terms::e4m3) HEED_HALF_WGMMA("k32.f32.e4m3.e4m3", "");
+  if constexpr (kTerms == Terms::e5m2) HEED_HALF_WGMMA("k32.f32.e5m2.e4m3", "");
+}
+
+// Loads a box to the same place in both blocks of the cluster.
+HEED_DEVICE void load_for_pair(uint32_t to, const TileMap& from, int row, int column, Barrier& done) {
+  asm volatile(
+      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster [%0], "
+      "[%1, {%2, %3, %4, %4}], [%5], %6;" ::"r"(to),
+      "l"(&from.map), "r"(column), "r"(row), "r"(0), "r"(shared_address(&done)), "h"(uint16_t{3})
+      : "memory");
+}
+
+HEED_DEVICE void read_results(Pack& values, uint32_t address) {
+  uint32_t pairs[4];
+  asm volatile("ld.shared.v4.b32 {%0,%1,%2,%3}, [%4];"
+               : "=r"(pairs[0]), "=r"(pairs[1]), "=r"(pairs[2]), "=r"(pairs[3])
+               : "r"(address));
+  unrolled<4>([&](int i) { reinterpret_cast<float2*>(values)[i] = unpack_pair<BFloat16>(pairs[i]); });
+}
+
+HEED_DEVICE void overwrite_results(uint32_t address, const Pack& values) {
+  const uint4 x = pack_pairs<BFloat16>(values);
+  asm volatile("st.shared.v4.b32 [%0], {%1,%2,%3,%4};" ::"r"(address), "r"(x.x), "r"(x.y), "r"(x.z),
+               "r"(x.w));
+}
+
+HEED_DEVICE void write_pack(BFloat16* to, const Pack& values) {
+  __stcs(reinterpret_cast<uint4*>(to), pack_pairs<BFloat16>(values));
+}
+
+template <Terms kTerms>
+struct GemmBlock {
+  static constexpr int kStages = 3, kBlockThreads = 5 * kGroupThreads;
+  static constexpr bool kIsDown = kTerms == Terms::down;
+  using Left = Tile<kTileRows, kPanel>;
+  using Right = std::conditional_t<kIsDown, Tile<kPanel, kTileColumns>, Tile<kTileColumns, kPanel>>;
+
+  Left left[kStages];
+  Right right[kStages];
+  Results results[2];
+  Ring<kStages> ring;
+  Ring<1> handover[2];
+
+  template <class Body>
+  HEED_DEVICE static void for_each_tile(const Operands& in, const Body& body) {
+#pragma unroll 1
+    for (int tile = blockIdx.x / 2; tile < in.tiles(); tile += gridDim.x / 2) body(tile);
+  }
+
+  // The epilogue's run(warp, each) gets its warp's number in a warpgroup. each(body) calls body(results,
+  // corner) for every tile.
+  template <class Epilogue>
+  HEED_DEVICE void run(const Operands& in, const Epilogue& epilogue) {
+    if (threadIdx.x == 0) {
+      ring.init(16);  // the consumer warps of both blocks
+      for (Ring<1>& one : handover) one.full[0].init(4), one.empty[0].init(4);
+      publish_shared();
+    }
+    sync_pair();
+    const int warp = heed::warp(), group = warp / 4 % 2;
+    if (warp < 8) {
+      lower_registers<64>();
+      epilogue.run(warp % 4, [&](const auto& body) {
+        uint32_t turn = 0;
+        for_each_tile(in, [&](int tile) {
+          const Corner at = in.corner(tile);
+          handover[group].wait(turn);
+          body(results[group], Corner{at.row + group * kGroupRows, at.column});
+          handover[group].release(turn++);
+        });
+      });
+    } else if (warp < 16) {
+      raise_registers<160>();
+      consume(in, group, warp % 4);
+    } else {
+      lower_registers<32>();
+      if (threadIdx.x == 4 * kGroupThreads) produce(in);
+    }
+  }
+
+  HEED_DEVICE void produce(const Operands& in) {
+    uint32_t turn = 0;
+    for_each_tile(in, [&](int tile) {
+      const Corner at = in.corner(tile);
+      const int column = at.column + pair_rank() * in.second_half;
+#pragma unroll 1
+      for (int term = 0; term < in.steps * kPanel; term += kPanel, ++turn) {
+        Barrier& done = ring.acquire(turn);
+        done.expect(sizeof(Left) + sizeof(Right));
+        left[turn % kStages].fill(in.left, 0, 0, at.row, term, done);
+        const uint32_t half = shared_address(&right[turn % kStages]) + pair_rank() * (sizeof(Right) / 2);
+        if constexpr (kIsDown) {
+          load_for_pair(half, in.right, term, column, done);
+          load_for_pair(half + Right::kPanelBytes, in.right, term, column + kPanel, done);
+        } else {
+          load_for_pair(half, in.right, column, term, done);
+        }
+      }
+    });
+    // This block's barriers must last until the other has released every stage.
+    for (int i = 0; i < kStages; ++i) ring.acquire(turn++);
+  }
+
+  HEED_DEVICE void consume(const Operands& in, int group, int warp) {
+    HalfSums sums[2];
+    uint32_t turn = 0, tiles = 0;
+    const auto release_last = [&] {
+      ring.release(turn - 1);
+      ring.empty[(turn - 1) % kStages].arrive_in_other_block();
+    };
+    for_each_tile(in, [&](int) {
+#pragma unroll 1
+      for (int step = 0; step < in.steps; ++step, ++turn) {
+        const Left& a = left[turn % kStages];
+        const Right& b = right[turn % kStages];
+        ring.wait(turn);
+        wgmma_fence();
+        unrolled<8>([&](int i) {
+          const int term = i / 2 * 16, column = i % 2 * kHalf;
+          half_wgmma<kTerms>(sums[i % 2], a.descriptor(group * kGroupRows, term),
+                             kIsDown ? b.descriptor(term, column) : b.descriptor(column, term),
+                             term > 0 || step > 0);
+        });
+        wgmma_commit();
+        wait_for_matmuls<1>();
+        if (step > 0) release_last();
+      }
+      wait_for_matmuls<0>(sums[0], sums[1]);
+      release_last();
+      Barrier& handed = handover[group].acquire(tiles++);
+      uint32_t first = results[group].address(16 * warp + lane() % 16, lane() / 16 * 8);
+      asm volatile("" : "+r"(first));  // so that no address is kept through the matmuls
+      unrolled<kTileColumns / 16>([&](int c) {
+        stmatrix((first ^ c % 4 * 32) + c / 4 * Results::kPanelBytes, sums[c / 8].fragment(0, c % 8));
+      });
+      handed.arrive_as_warp();
+    });
+  }
+};
+
+template <class Block, class Epilogue>
+__global__ void __launch_bounds__(Block::kBlockThreads, 1)
+    gemm(const __grid_constant__ Operands operands, const __grid_constant__ Epilogue epilogue) {
+  extern __shared__ __align__(1024) char memory[];
+  if constexpr (kIsTarget) reinterpret_cast<Block*>(memory)->run(operands, epilogue);
+}
+
+template <Terms kTerms, class Epilogue>
+void start_gemm(const Operands& operands, const Epilogue& epilogue) {
+  using Block = GemmBlock<kTerms>;
+  const unsigned blocks = 2 * std::min(operands.tiles(), gpu_info().multiprocessors / 2);
+  start_clusters("a fused matmul", gemm<Block, Epilogue>, {blocks, Block::kBlockThreads, sizeof(Block)}, 2,
+                 operands, epilogue);
+}
+
+}  // namespace heed::fused
