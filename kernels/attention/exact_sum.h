@@ -47,7 +47,10 @@ struct ExactTotals {
   Tensor sums;  // int64 [out.count(), ExactSum::kWords]
 
   Device check() const { return out.device(); }
-  void cpu() const;
+  void cpu() const {
+    for (int64_t i = 0; i < out.count(); ++i)
+      out.data<float>()[i] = static_cast<const ExactSum*>(sums.raw())[i].total();
+  }
   void cuda() const;
 };
 

@@ -9,7 +9,7 @@
 namespace heed {
 
 inline constexpr int kLargestHead = 256;
-inline constexpr int kLongestSequence = 1 << 29;
+inline constexpr int kLongestSequence = 1 << 29;  // so that sums of three lengths fit an int
 
 // Consecutive tokens.
 struct Span {

@@ -11,13 +11,19 @@
 
 namespace heed {
 
-// A function on the scaled dot products, and its derivative. The identity compiles to nothing.
+// A function on flash's scaled dot products, and its derivative. The identity compiles to nothing.
 struct ScoreModifier {
   static constexpr bool kIsIdentity = true;
 
   HEED_HOST_DEVICE static float of(float x) { return x; }
   HEED_HOST_DEVICE static float slope(float /*x*/) { return 1; }
 };
+
+// Applies the modifier to a scaled dot product, and notes its slope for backward.
+HEED_HOST_DEVICE void modify(float& x, float& slope) {
+  slope = ScoreModifier::slope(x);
+  x = ScoreModifier::of(x);
+}
 
 inline constexpr float kLog2E = 1.44269504F;
 

@@ -57,15 +57,6 @@ Var with_biases(Var scores, const AttentionCall& call, const AttentionExtras& ex
   return scores;
 }
 
-// As in flash, only the CPU checks this: a pass on a GPU cannot wait for the answer.
-void check_order(const Tensor& documents) {
-  if (documents.device() != Device::cpu || is_dry_run()) return;
-  for (int64_t b = 0; b < documents.size(0); ++b) {
-    require(std::ranges::is_sorted(contiguous(cast(documents.select(0, b), DType::i64)).to_vector<int64_t>()),
-            "attention: documents must not decrease along a row, and do in row ", b);
-  }
-}
-
 Var with_masks(Var scores, const AttentionCall& call) {
   const auto keep = [&](const Tensor& seen) { scores = where(seen, scores, -kInfinity); };
   const auto keep_if_at_most = [&](const Tensor& a, const Tensor& b) { keep(map(MapOp::less_equal, a, b)); };
@@ -78,7 +69,6 @@ Var with_masks(Var scores, const AttentionCall& call) {
   if (call.key_lengths) keep_if_at_most(key_positions(call, 1), reshape(call.key_lengths, {batch, 1, 1, 1}));
   if (call.mask) keep(call.mask);
   if (call.documents) {
-    check_order(call.documents);
     const Tensor ids = reshape(call.documents, {batch, 1, 1, keys});
     const Tensor same = Tensor::empty({batch, 1, keys, keys}, DType::u8, ids.device());
     launch(Map{.op = MapOp::equal, .out = same, .a = ids, .b = ids.transpose(2, 3)});

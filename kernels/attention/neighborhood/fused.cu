@@ -202,7 +202,8 @@ std::optional<AttentionCall> as_wide_window(const NeighborhoodCall& call) {
                               .window_right = n.window[0] - 1 - left,
                               .scale = call.scale,
                               .deterministic = call.deterministic};
-  return hopper_takes(wide) ? std::optional(wide) : std::nullopt;
+  const bool is_taken = flash::hopper_forward_refusal({call.q, {}, wide}, TierTarget::current()).empty();
+  return is_taken ? std::optional(wide) : std::nullopt;
 }
 
 }  // namespace
@@ -215,14 +216,16 @@ AttentionKernel gpu_neighborhood_kernel(const NeighborhoodCall& call) {
 
 void NeighborhoodForward::cuda() const {
   const auto wide = as_wide_window(call);
-  if (wide && hopper_forward({out, lse, *wide}, !call.neighborhood.causal[0])) return;
+  if (wide && flash::has_aligned_rows(out))
+    return flash::hopper_forward({out, lse, *wide}, !call.neighborhood.causal[0]);
   run_forward(*this, why_not_portable(call).empty());
 }
 
 void NeighborhoodBackward::cuda() const {
   if (const auto wide = as_wide_window(call)) {
     const AttentionBackward whole = {dq, dk, dv, {}, d_relative_bias, d_out, d_lse, out, lse, *wide};
-    if (hopper_backward(whole, !call.neighborhood.causal[0])) return;
+    if (!is_dry_run() && flash::hopper_backward_refusal(whole, TierTarget::current()).empty())
+      return flash::hopper_backward(whole, !call.neighborhood.causal[0]);
   }
   NeighborhoodBackward backward = *this;
   const bool is_exact = needs_exact_output(call), is_portable = !is_exact && why_not_portable(call).empty();

@@ -1,21 +1,17 @@
 // The checks of the arguments, and their translation into a Problem.
 #include "kernels/attention/softmax/attention.h"
 
-#include "kernels/attention/heads.h"
 #include "kernels/attention/softmax/problem.h"
 #include "kernels/attention/softmax/tiers.h"
 
 namespace heed {
-namespace {
 
-static_assert(kLongestSequence <= Pattern::kLongest);
+using namespace flash;
+
+namespace {
 
 Shape weights_shape(const AttentionCall& call) {
   return {call.q.size(0), call.q.size(1), call.q.size(2), call.k.size(2)};
-}
-Shape rows_shape(const AttentionCall& call) { return {call.q.size(0), call.q.size(1), call.q.size(2)}; }
-Shape out_shape(const AttentionCall& call) {
-  return {call.q.size(0), call.q.size(1), call.q.size(2), call.v.size(3)};
 }
 
 bool broadcasts_to(const Tensor& x, const Shape& shape) {
@@ -40,7 +36,7 @@ Device check_call(const AttentionCall& call) {
   option("bias", call.bias, adds_to_scores(call.bias), "be fp32 or have the dtype of q, ", call.q.dtype());
   option("relative_bias", table,
          table.rank() == 2 && table.size(0) == weights[1] && table.size(1) % 2 == 1 &&
-             table.size(1) <= 2 * Pattern::kLongest,
+             table.size(1) <= 2 * kLongestSequence,
          "be [", weights[1], ", 2R + 1]: a row of odd length for each head");
   option("relative_bias", table, adds_to_scores(table), "be fp32 or have the dtype of q, ", call.q.dtype());
   option("alibi_slopes", call.alibi_slopes,
@@ -70,24 +66,43 @@ void check_dropout(const Dropout& dropout, const Tensor& batch) {
           dropout.examples);
 }
 
+// Only the CPU checks this: a pass on a GPU cannot wait for the answer.
+void check_order(const Tensor& documents) {
+  if (!documents || documents.device() != Device::cpu || is_dry_run()) return;
+  const Strided ids(documents);
+  for (int64_t b = 0; b < documents.size(0); ++b) {
+    for (int64_t i = 1; i < documents.size(1); ++i) {
+      const int64_t before = ids.load_integer(ids.offset(0, 0, b, i - 1));
+      const int64_t id = ids.load_integer(ids.offset(0, 0, b, i));
+      require(before <= id, "attention: documents must not decrease along a row, got ", id, " after ", before,
+              " at [", b, ", ", i, "]");
+    }
+  }
+}
+
 Device check_results(const AttentionCall& call, const Tensor& out, const Tensor& lse) {
   const Device device = check_call(call);
+  check_order(call.documents);
   check_dropout(call.dropout, call.q);
-  require_like("out", out, out_shape(call), call.q);
-  require_dense("attention: lse", lse, rows_shape(call), DType::f32, device);
+  require_like("out", out, with_width(call.q.shape(), call.v.size(3)), call.q);
+  require_dense("attention: lse", lse, {out.size(0), out.size(1), out.size(2)}, DType::f32, device);
   return device;
 }
 
 int size_as_int(const Tensor& x, int axis) { return static_cast<int>(x.size(axis)); }
 
-Pattern pattern_of(const AttentionCall& call) {
+Pattern pattern_of(const AttentionCall& call, bool shifts) {
   const int64_t unlimited = call.q.size(2) + call.k.size(2);
   const auto side = [&](int64_t size) {
     return static_cast<int>(size < 0 ? unlimited : std::min(size, unlimited));
   };
-  return {size_as_int(call.q, 2),    size_as_int(call.k, 2),
-          side(call.window_left),    call.causal ? 0 : side(call.window_right),
-          Strided(call.key_lengths), Strided(call.documents)};
+  return {size_as_int(call.q, 2),
+          size_as_int(call.k, 2),
+          side(call.window_left),
+          call.causal ? 0 : side(call.window_right),
+          Strided(call.key_lengths),
+          Strided(call.documents),
+          shifts};
 }
 
 // The mean number of keys that a query sees. Masks and documents are on the device, and are not counted.
@@ -104,7 +119,7 @@ double keys_seen(const AttentionCall& call) {
 
 }  // namespace
 
-Problem::Problem(const AttentionCall& call)
+Problem::Problem(const AttentionCall& call, bool window_shifts)
     : batch(call.q.size(0)),
       heads(size_as_int(call.q, 1)),
       key_heads(size_as_int(call.k, 1)),
@@ -115,7 +130,7 @@ Problem::Problem(const AttentionCall& call)
       q(call.q),
       k(call.k),
       v(call.v),
-      pattern(pattern_of(call)),
+      pattern(pattern_of(call, window_shifts)),
       bias{Strided(call.bias), Strided(call.mask), Strided(call.relative_bias), Strided(call.alibi_slopes),
            call.relative_bias ? size_as_int(call.relative_bias, 1) / 2 : 0},
       dropout(call.dropout, weights_shape(call)) {}
@@ -127,29 +142,29 @@ Device AttentionBackward::check() const {
   check_softmax_gradients(*this);
   check_gradient("the gradient of bias", d_bias, call.bias);
   check_gradient("the gradient of relative_bias", d_relative_bias, call.relative_bias);
-  if constexpr (kHasCuda) {
-    if (device == Device::cuda && is_dry_run()) cuda();  // which then only takes its scratch
-  }
   return device;
 }
 
 Cost AttentionForward::cost() const { return forward_cost(*this, keys_seen(call), call.bias); }
 Cost AttentionBackward::cost() const { return backward_cost(*this, keys_seen(call), call.bias, d_bias); }
 
+void AttentionForward::cuda() const { kTiers.forward(*this); }
+void AttentionBackward::cuda() const { kTiers.backward(*this); }
+
+int64_t AttentionBackward::scratch() const {
+  return out.device() == Device::cuda ? kTiers.scratch(*this, TierTarget::current()) : 0;
+}
+
 Device AttentionDropoutFactors::check() const {
   require(out && out.rank() == 4 && is_float(out.dtype()) && out.is_contiguous() &&
-              std::max(out.size(2), out.size(3)) <= Pattern::kLongest,
+              std::max(out.size(2), out.size(3)) <= kLongestSequence,
           "attention: dropout's factors must be contiguous floats [batch, heads, queries, keys], got ", out);
   check_dropout(dropout, out);
   return out.device();
 }
 
-AttentionKernel attention_kernel(const AttentionCall& call) {
-  const Device device = check_call(call);
-  if constexpr (kHasCuda) {
-    if (device == Device::cuda) return gpu_attention_kernel(call);
-  }
-  return {"cpu", "the tensors are on the CPU"};
+AttentionKernel attention_kernel(const AttentionCall& call, bool has_d_lse) {
+  return check_call(call) == Device::cpu ? cpu_kernel() : report(call, has_d_lse, TierTarget::current());
 }
 
 }  // namespace heed

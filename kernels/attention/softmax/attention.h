@@ -53,6 +53,7 @@ struct AttentionBackward {
   void cpu() const;
   void cuda() const;
   Cost cost() const;
+  int64_t scratch() const;
 };
 
 // Fills `out`, a contiguous [B, H, M, N], with what dropout multiplies the weights by.
@@ -65,7 +66,8 @@ struct AttentionDropoutFactors {
   void cuda() const;
 };
 
-// The kernel that the call would get. It reads no element, so the tensors may come from a dry run.
-AttentionKernel attention_kernel(const AttentionCall& call);
+// The kernels that the call would get, if its backward has a gradient for the log-sum-exp or not. It reads no
+// element, so the tensors may come from a dry run.
+AttentionKernel attention_kernel(const AttentionCall& call, bool has_d_lse = false);
 
 }  // namespace heed

@@ -2,7 +2,7 @@
 
 #include "kernels/map.h"
 
-namespace heed {
+namespace heed::flash {
 namespace {
 
 Tensor exact_sums_for(const Tensor& x) {
@@ -15,7 +15,30 @@ void write_totals(const Tensor& out, const Tensor& sums) {
   copy(out, totals);
 }
 
+Shape four_axes(const Tensor& x) {
+  Shape shape = x.shape();
+  shape.insert(shape.begin(), 4 - shape.size(), 1);
+  return shape;
+}
+
+bool is_line(const Shape& shape) { return shape[2] == 1 || shape[3] == 1; }
+
+bool needs_fp32_matrix(const Tensor& d_bias, const Tensor& q) {
+  const Shape shape = four_axes(d_bias);
+  return (shape[0] != q.size(0) || shape[1] != q.size(1)) && d_bias.dtype() != DType::f32;
+}
+
 }  // namespace
+
+int64_t BiasGradientSums::bytes(const AttentionBackward& backward) {
+  constexpr int64_t kExact = sizeof(ExactSum);
+  const Tensor &table = backward.d_relative_bias, &dense = backward.d_bias;
+  const int64_t of_table = table ? kExact * table.count() : 0;
+  if (!dense) return of_table;
+  return of_table + dense.count() * (is_line(four_axes(dense))                   ? kExact
+                                     : needs_fp32_matrix(dense, backward.call.q) ? 4
+                                                                                 : 0);
+}
 
 BiasGradientSums::BiasGradientSums(const AttentionBackward& backward)
     : d_bias_(backward.d_bias), d_table_(backward.d_relative_bias) {
@@ -24,9 +47,8 @@ BiasGradientSums::BiasGradientSums(const AttentionBackward& backward)
     target_.table_sums = static_cast<ExactSum*>(table_.raw());
   }
   if (!d_bias_) return;
-  Shape shape = d_bias_.shape();
-  shape.insert(shape.begin(), 4 - shape.size(), 1);
-  if (shape[2] == 1 || shape[3] == 1) {
+  const Shape shape = four_axes(d_bias_);
+  if (is_line(shape)) {
     line_ = exact_sums_for(d_bias_);
     target_.line_sums = static_cast<ExactSum*>(line_.raw());
     target_.line =
@@ -35,7 +57,7 @@ BiasGradientSums::BiasGradientSums(const AttentionBackward& backward)
   }
   target_.sums_batch = shape[0] != backward.call.q.size(0);
   target_.sums_heads = shape[1] != backward.call.q.size(1);
-  const bool needs_fp32 = target_.is_shared() && d_bias_.dtype() != DType::f32;
+  const bool needs_fp32 = needs_fp32_matrix(d_bias_, backward.call.q);
   matrix_ = needs_fp32 ? Tensor::empty(d_bias_.shape(), DType::f32, d_bias_.device()) : d_bias_;
   target_.matrix = Strided(matrix_);
 }
@@ -50,10 +72,4 @@ void BiasGradientSums::finish() const {
   if (matrix_ && matrix_.raw() != d_bias_.raw()) copy(d_bias_, matrix_);
 }
 
-void ExactTotals::cpu() const {
-  const auto* from = static_cast<const ExactSum*>(sums.raw());
-  std::transform(from, from + out.count(), out.data<float>(),
-                 [](const ExactSum& sum) { return sum.total(); });
-}
-
-}  // namespace heed
+}  // namespace heed::flash

@@ -8,7 +8,7 @@
 #include "kernels/attention/softmax/attention.h"
 #include "kernels/attention/softmax/pattern.h"
 
-namespace heed {
+namespace heed::flash {
 
 // A distance is the key's index less the query's position.
 struct Bias {
@@ -28,6 +28,10 @@ struct Bias {
     const float learned = table ? table.load(table.offset(0, 0, h, entry(distance))) : 0;
     const float slope = slopes ? slopes.load(h * slopes.stride[3]) : 0;
     return learned - slope * static_cast<float>(std::abs(distance));
+  }
+
+  HEED_HOST_DEVICE float of(const Pattern& pattern, int64_t b, int h, int query, int key) const {
+    return of_pair(b, h, query, key) + of_distance(h, key - pattern.position(query));
   }
 };
 
@@ -133,6 +137,7 @@ struct BiasGradient {
 class BiasGradientSums {
  public:
   explicit BiasGradientSums(const AttentionBackward& backward);
+  static int64_t bytes(const AttentionBackward& backward);  // that the sums take
   const BiasGradient& target() const { return target_; }
   void clear_matrix() const;  // for a kernel that adds to it, or skips tiles
   void finish() const;        // writes d_bias and d_relative_bias
@@ -143,4 +148,4 @@ class BiasGradientSums {
   BiasGradient target_ = {};
 };
 
-}  // namespace heed
+}  // namespace heed::flash

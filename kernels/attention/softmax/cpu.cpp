@@ -1,13 +1,15 @@
-// Attention on the CPU. A tile of queries lies along the vector lanes, so a row's maximum and sum need no
-// step across lanes, and k and v are read where they are, one element at a time.
+// Flash attention on the CPU. A tile of queries lies along the vector lanes, so k and v are read where they
+// are, one element at a time.
 #include "kernels/cpu.h"
 
 #include "kernels/attention/cpu_tile.h"
-#include "kernels/attention/heads.h"
 #include "kernels/attention/softmax/problem.h"
 #include "kernels/map.h"
 
 namespace heed {
+
+using namespace flash;
+
 namespace {
 
 constexpr int kLanes = 32;  // queries in a tile
@@ -34,7 +36,7 @@ struct QueryTile {
         b(item),
         h(head),
         queries{first, std::min(first + kLanes, p.pattern.queries)},
-        reach(p.pattern.keys_of(b, first), p.pattern.keys_of(b, queries.end - 1)) {
+        reach(p.pattern.reach_of(b, queries)) {
     for (int i = 0; i < queries.size(); ++i) {
       const Span keys = p.pattern.keys_of(b, first + i);
       begin[i] = keys.begin;
@@ -59,12 +61,12 @@ struct QueryTile {
     for (int d = 0; d < dim; ++d) to[d * x.stride[3]] = from[d][lane] * factor;
   }
 
-  // Calls visit(keys) for the tiles of `wanted` in which some key is seen. They start where dropout's do.
+  // Calls visit(keys) for the tiles of `wanted` in which some key is seen.
   template <class Visit>
   void for_key_tiles(Span wanted, const Visit& visit) const {
     const Span seen = reach.some & wanted;
     if (seen.is_empty()) return;
-    for (int key = seen.begin / 16 * 16; key < seen.end; key += kKeys)
+    for (int key = WeightDropout::tile_start(seen.begin); key < seen.end; key += kKeys)
       visit(Span{key, std::min(key + kKeys, seen.end)});
   }
 
@@ -80,8 +82,11 @@ struct QueryTile {
               kLanes, keys.size(), true});
   }
 
-  void score(Scores& scores, Span keys) const {
+  // `slopes` is left as it is under the identity.
+  void score(Scores& scores, Scores& slopes, Span keys) const {
     dot(scores, p.k, keys, q, p.dim);
+    for (int j = 0; !ScoreModifier::kIsIdentity && j < keys.size(); ++j)
+      for_lanes<kLanes>([&](int i) { modify(scores[j][i], slopes[j][i]); });
     if (p.bias.has_distances()) {
       float falling[kKeys + kLanes];
       const int farthest = keys.end - 1 - p.pattern.position(queries.begin);
@@ -129,8 +134,8 @@ void forward_tile(const QueryTile& tile, const Strided& out, float* lse) {
   sum.zero(p.value_dim);
   LaneSoftmax<kLanes> softmax;
   tile.for_key_tiles({0, p.pattern.keys}, [&](Span keys) {
-    Scores scores;
-    tile.score(scores, keys);
+    Scores scores, slopes;
+    tile.score(scores, slopes, keys);
     softmax.step(scores, keys.size(), sum, p.value_dim);
     if (p.dropout) {
       Scores factors;
@@ -186,8 +191,7 @@ struct KeySums {
 void backward_tile(const QueryTile& tile, const Gradients& g, KeySums& dk, KeySums& dv, bool owns_queries) {
   const Problem& p = tile.p;
   const int count = tile.queries.size();
-  Features d_out;
-  Features dq;
+  Features d_out, dq;
   tile.load(d_out, g.d_out, p.value_dim, 1);
   dq.zero(p.dim);
   alignas(64) float q_rows[kLanes * kLargestHead];
@@ -215,27 +219,27 @@ void backward_tile(const QueryTile& tile, const Gradients& g, KeySums& dk, KeySu
 
   TableEnds ends;
   tile.for_key_tiles(dk.keys, [&](Span keys) {
-    Scores weights;
-    Scores d_scores;
-    Scores factors;
-    tile.score(weights, keys);
+    Scores weights, slopes, d_scores, factors;
+    tile.score(weights, slopes, keys);
     tile.dot(d_scores, p.v, keys, d_out, p.value_dim);
     const bool drops = static_cast<bool>(p.dropout);
     if (drops) tile.draw_dropout(factors, keys);
+    if (!drops) std::fill_n(factors[0], kLanes, 1.0F);
     for (int j = 0; j < keys.size(); ++j) {
-      if (!drops && j == 0) std::fill_n(factors[0], kLanes, 1.0F);
       const float* factor = factors[drops ? j : 0];
       for_lanes<kLanes>([&](int i) {
         weights[j][i] = weight_of(weights[j][i], lse[i]);
         softmax_backward(weights[j][i], d_scores[j][i], factor[i], delta[i]);
       });
     }
+    const auto d_score = [&](int query, int key) { return d_scores[key][query]; };
+    if (owns_queries)
+      g.d_bias.add(p.bias, p.pattern, {tile.b, tile.h, tile.queries, keys}, d_score, ends, 0, 1);
+    for (int j = 0; !ScoreModifier::kIsIdentity && j < keys.size(); ++j)
+      for_lanes<kLanes>([&](int i) { d_scores[j][i] *= slopes[j][i]; });
     if (dv) dv.add(keys, weights, d_out_rows, count);
     if (dk) dk.add(keys, d_scores, q_rows, count);
-    if (!owns_queries) return;
-    if (g.dq) tile.gather(dq, p.k, keys, d_scores, p.dim);
-    const auto d_score = [&](int query, int key) { return d_scores[key][query]; };
-    g.d_bias.add(p.bias, p.pattern, {tile.b, tile.h, tile.queries, keys}, d_score, ends, 0, 1);
+    if (owns_queries && g.dq) tile.gather(dq, p.k, keys, d_scores, p.dim);
   });
   g.d_bias.add_ends(p.bias, tile.h, ends);
   for (int i = 0; owns_queries && g.dq && i < count; ++i) tile.store(g.dq, i, dq, p.dim, p.scale);
@@ -256,8 +260,7 @@ void backward_by_keys(const Problem& p, const Gradients& g, int chunk, bool owns
       const auto visit_heads = [&](int64_t first_head, int64_t end_head) {
         for (auto h = static_cast<int>(first_head); h < end_head; ++h) {
           for (int query = 0; query < p.pattern.queries; query += kLanes) {
-            const Reach reach(p.pattern.keys_of(b, query),
-                              p.pattern.keys_of(b, std::min(query + kLanes, p.pattern.queries) - 1));
+            const Reach reach = p.pattern.reach_of(b, {query, std::min(query + kLanes, p.pattern.queries)});
             if (!owns_queries && (reach.some & keys).is_empty()) continue;
             backward_tile(QueryTile(p, b, h, query), g, dk, dv, owns_queries);
           }
@@ -286,18 +289,9 @@ void for_query_tiles(const Problem& p, const HeadGroups& groups, const Visit& vi
   });
 }
 
-// The loops compute on fp32 alone, and search the documents by halves.
-AttentionCall prepared(AttentionCall call) {
+// The loops compute on fp32 alone.
+AttentionCall in_fp32(AttentionCall call) {
   for (Tensor* x : {&call.q, &call.k, &call.v}) *x = cast(*x, DType::f32);
-  const Strided ids(call.documents);
-  for (int64_t b = 0; ids && b < call.documents.size(0); ++b) {
-    for (int64_t i = 1; i < call.documents.size(1); ++i) {
-      const int64_t before = ids.load_integer(ids.offset(0, 0, b, i - 1));
-      const int64_t id = ids.load_integer(ids.offset(0, 0, b, i));
-      require(before <= id, "attention: documents must not decrease along a row, got ", id, " after ", before,
-              " at [", b, ", ", i, "]");
-    }
-  }
   return call;
 }
 
@@ -312,33 +306,26 @@ void copy_back(const Tensor& out, const Tensor& stand_in) {
 }  // namespace
 
 void AttentionForward::cpu() const {
-  const AttentionCall inputs = prepared(call);
+  const AttentionCall inputs = in_fp32(call);
   const Problem p(inputs);
   const Tensor result = fp32_stand_in(out);
   const Strided to(result);
   auto* row_lse = lse.data<float>();
-  for_query_tiles(p, HeadGroups(p, p.heads, false, false),
-                  [&](const QueryTile& tile) { forward_tile(tile, to, row_lse); });
+  for_query_tiles(p, HeadGroups(p, p.heads), [&](const QueryTile& tile) { forward_tile(tile, to, row_lse); });
   copy_back(out, result);
 }
 
 void AttentionBackward::cpu() const {
-  const AttentionBackward wide = {fp32_stand_in(dq),
-                                  fp32_stand_in(dk),
-                                  fp32_stand_in(dv),
-                                  d_bias,
-                                  d_relative_bias,
-                                  cast(d_out, DType::f32),
-                                  d_lse,
-                                  cast(out, DType::f32),
-                                  lse,
-                                  prepared(call)};
+  AttentionBackward wide = *this;
+  wide.call = in_fp32(call);
+  for (Tensor* x : {&wide.out, &wide.d_out}) *x = cast(*x, DType::f32);
+  for (Tensor* x : {&wide.dq, &wide.dk, &wide.dv}) *x = fp32_stand_in(*x);
   const Problem p(wide.call);
   const BiasGradientSums bias_sums(wide);
   bias_sums.clear_matrix();
   const Gradients g(wide, bias_sums.target());
 
-  // One pass makes five products a tile and two make seven, but only two can share a head among threads or
+  // One pass makes five matmuls a tile and two make seven, but only two can share a head among threads or
   // give a bias's elements one owner each.
   constexpr int kChunk = 512;
   const bool few_heads = p.batch * p.key_heads < 4 && p.pattern.keys > kChunk;
@@ -347,11 +334,10 @@ void AttentionBackward::cpu() const {
   } else {
     if (g.dk || g.dv) backward_by_keys(p, g, kChunk, false);
     if (g.dq || g.d_bias) {
-      for_query_tiles(p, HeadGroups(p, p.heads, g.d_bias.sums_batch, g.d_bias.sums_heads),
-                      [&](const QueryTile& tile) {
-                        KeySums none({}, {0, p.pattern.keys}, 0);
-                        backward_tile(tile, g, none, none, true);
-                      });
+      for_query_tiles(p, HeadGroups(p, p.heads, g.d_bias, true), [&](const QueryTile& tile) {
+        KeySums none({}, {0, p.pattern.keys}, 0);
+        backward_tile(tile, g, none, none, true);
+      });
     }
   }
   bias_sums.finish();
@@ -366,10 +352,9 @@ void AttentionDropoutFactors::cpu() const {
   const Strided to(out);
   const auto queries = static_cast<int>(out.size(2));
   const auto keys = static_cast<int>(out.size(3));
-  parallel_for(out.size(0) * mask.heads * mask.query_patches * mask.key_patches, kGrain / 16,
-               [&](int64_t begin, int64_t end) {
-                 for (int64_t patch = begin; patch < end; ++patch) mask.write_patch(to, queries, keys, patch);
-               });
+  parallel_for(mask.patches(out.size(0)), kGrain / 16, [&](int64_t begin, int64_t end) {
+    for (int64_t patch = begin; patch < end; ++patch) mask.write_patch(to, queries, keys, patch);
+  });
 }
 
 }  // namespace heed

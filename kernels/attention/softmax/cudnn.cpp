@@ -11,8 +11,6 @@
 #include "core/cuda_check.h"
 #include "core/stream.h"
 #include "kernels/gpu/cudnn.h"
-#include "kernels/map.h"
-#include "kernels/strided.h"
 
 // The frontend's own dynamic loading insists on a shared CUDA runtime, so its calls are redirected here.
 #define HEED_FROM_CUDNN(name) reinterpret_cast<decltype(&::name)>(heed::cudnn_symbol(#name))
@@ -37,13 +35,12 @@
 #define NV_CUDNN_FRONTEND_DISABLE_LOGGING
 #include <cudnn_frontend.h>
 
-namespace heed {
+namespace heed::flash {
 namespace {
 
 namespace fe = cudnn_frontend;
 
 constexpr size_t kOldestVersion = 90600;
-constexpr int64_t kMostWorkspace = int64_t{1} << 30;  // for a deterministic backward, where it is quadratic
 
 // A tensor's place in Operands, and one less than its id in the graph. Forward has those before kDOut.
 enum Operand : uint8_t { kQ, kK, kV, kOut, kDOut, kDq, kDk, kDv, kLse };
@@ -67,14 +64,10 @@ bool is_usable(const Tensor& x) {
   return Strided(x).has_aligned_rows();
 }
 
-Tensor usable_input(const Tensor& x) {
-  if (is_usable(x)) return x;
-  Tensor packed = empty_like(x);
-  copy(packed, x);
-  return packed;
+Operands operands_of(const AttentionForward& f) { return {f.call.q, f.call.k, f.call.v, f.out}; }
+Operands operands_of(const AttentionBackward& b) {
+  return {b.call.q, b.call.k, b.call.v, b.out, b.d_out, b.dq, b.dk, b.dv};
 }
-
-Tensor usable_output(const Tensor& x) { return is_usable(x) ? x : empty_like(x); }
 
 // cuDNN's own ALiBi has fixed slopes. This is the same graph, which it recognises, on the caller's.
 auto causal_alibi(int64_t heads, int64_t length) {
@@ -88,11 +81,6 @@ auto causal_alibi(int64_t heads, int64_t length) {
     return modifiers::sliding_window_mask(graph, scores, fe::DiagonalAlignment_t::TOP_LEFT, {}, 0, length,
                                           length, nullptr, nullptr);
   };
-}
-
-// -1 if the window's left side hides no key.
-int64_t left_limit(const AttentionCall& call) {
-  return call.window_left < call.k.size(2) - 1 ? call.window_left : -1;
 }
 
 // Forward and backward have attribute classes with the same methods.
@@ -183,7 +171,7 @@ struct Session {
     if (auto status = graph.build(handle, {fe::HeurMode_t::A}); status.is_bad()) {
       return refusal_of(status);
     }
-    const bool is_too_large = is_deterministic(call) && graph.get_workspace_size() > kMostWorkspace;
+    const bool is_too_large = is_deterministic(call) && graph.get_workspace_size() > kMostCudnnWorkspace;
     return is_too_large ? "cuDNN needs more than 1 GiB to be deterministic" : "";
   } catch (const std::exception& error) {
     return message("cuDNN declined: ", error.what());
@@ -196,7 +184,14 @@ Session& session() {
   return *only;
 }
 
-bool execute(const AttentionCall& call, const Operands& operands, const Tensor& lse) {
+// Operands from `first_result` on are written. A dense stand-in takes the place of any that cuDNN cannot use.
+// A plan that fails to start refuses from then on, and this returns false.
+bool execute(const AttentionCall& call, const Operands& given, Operand first_result, const Tensor& lse) {
+  Operands operands = given;
+  for (int id = 0; id < std::ssize(given); ++id) {
+    if (!is_usable(given[id]))
+      operands[id] = id < first_result ? aligned_copy(given[id]) : empty_like(given[id]);
+  }
   std::unique_lock lock(session().mutex);
   Plan& plan = session().plan(call, operands);
   if (!plan.refusal.empty()) return false;
@@ -217,95 +212,59 @@ bool execute(const AttentionCall& call, const Operands& operands, const Tensor& 
     throw Error("cuDNN refused the stream");
   auto status = plan.graph.execute(handle, addresses, workspace.raw());
   if (status.is_bad()) plan.refusal = refusal_of(status);
+  lock.unlock();
+  for (int id = first_result; status.is_good() && id < std::ssize(given); ++id) {
+    if (operands[id].raw() != given[id].raw()) copy(given[id], operands[id]);
+  }
   return status.is_good();
 }
 
-// Asks with the layouts that the layers use, so that their calls find the plans ready.
-std::string ask_cudnn(const AttentionCall& call) {
-  const auto dense = [&](const Shape& shape) {
-    return Tensor::borrow(nullptr, shape, contiguous_strides(shape), call.q.dtype(), Device::cuda);
-  };
-  Operands operands;
-  for (const Tensor& x : {call.q, call.k, call.v}) operands.push_back(is_usable(x) ? x : dense(x.shape()));
-  operands.push_back(dense({call.q.size(0), call.q.size(2), call.q.size(1), call.v.size(3)}).transpose(1, 2));
+std::string objection(const AttentionCall& call, Operands operands, bool asks) {
+  if (cudnn_library() == nullptr) return "libcudnn.so.9 was not found";
+  static const size_t version = cudnnGetVersion();
+  if (version < kOldestVersion) return message("cuDNN is version ", version, ", older than 9.6");
+  // There the frontend's backward copies lengths from a temporary on the host, which a graph cannot replay.
+  if (call.training && version <= 91500 && call.k.size(2) % 128 != 0)
+    return "cuDNN up to 9.15 needs keys in multiples of 128";
+  if (!asks) return "";
+  for (Tensor& x : operands) {
+    if (!is_usable(x))
+      x = Tensor::borrow(nullptr, x.shape(), contiguous_strides(x.shape()), x.dtype(), x.device());
+  }
   const std::scoped_lock lock(session().mutex);
-  std::string refusal = session().plan(call, operands).refusal;
-  if (!refusal.empty() || !call.training) return refusal;
-  operands.insert(operands.end(), {operands[kOut], operands[kQ], operands[kK], operands[kV]});
   return session().plan(call, operands).refusal;
 }
 
 }  // namespace
 
-std::string cudnn_refusal(const AttentionCall& call, bool ask) {
-  const int64_t heads = call.q.size(0) * call.q.size(1);
-  const int64_t queries = call.q.size(2);
-  const int64_t keys = call.k.size(2);
-  if (call.q.dtype() == DType::f32) return "tensor cores do not take fp32";
-  if (call.dropout) return "cuDNN would draw another dropout mask";
-  if (call.bias || call.relative_bias) return "cuDNN is not used with a learned bias";
-  const bool has_window = left_limit(call) >= 0 || (!call.causal && call.window_right >= 0);
-  if (call.mask || call.key_lengths || call.documents || (has_window && !call.causal)) {
-    return "cuDNN is used with no mask but a causal one";
-  }
-  if (call.alibi_slopes && (!call.causal || has_window || queries != keys)) {
-    return "cuDNN takes ALiBi only in causal self-attention with no window";
-  }
-  if (call.q.size(3) % 8 != 0 || call.v.size(3) % 8 != 0)
-    return "cuDNN needs head sizes that are multiples of 8";
-  if (heads == 0 || queries < 2 || keys < 2) return "cuDNN is not used for a single query or key";
-  if (call.causal && queries > keys) return "cuDNN does not take rows that see no key";
-  if (call.scale <= 0) return "cuDNN needs a positive scale";
-  if (std::max(call.q.size(0), call.q.size(1)) > UINT16_MAX ||
-      heads * std::max(queries, keys) * std::max(call.q.size(3), call.v.size(3)) > INT32_MAX) {
-    return "the tensors are too large for cuDNN";
-  }
-  if (call.training && is_deterministic(call) && heads * queries * keys * 2 > kMostWorkspace) {
-    return "cuDNN needs more than 1 GiB to be deterministic";
-  }
-  if (cudnn_library() == nullptr) return "libcudnn.so.9 was not found";
-  static const size_t version = cudnnGetVersion();
-  if (version < kOldestVersion) return message("cuDNN is version ", version, ", older than 9.6");
-  // There the frontend's backward copies lengths from a temporary on the host, which a graph cannot replay.
-  if (call.training && version <= 91500 && keys % 128 != 0)
-    return "cuDNN up to 9.15 needs keys in multiples of 128";
-  return ask ? ask_cudnn(call) : "";
+std::string cudnn_objection(const AttentionForward& forward, bool asks) {
+  return objection(forward.call, operands_of(forward), asks);
 }
 
-bool cudnn_forward(const AttentionForward& forward) {
-  const AttentionCall& call = forward.call;
-  const Operands operands = {usable_input(call.q), usable_input(call.k), usable_input(call.v),
-                             usable_output(forward.out)};
-  if (!execute(call, operands, forward.lse)) return false;
-  if (operands[kOut].raw() != forward.out.raw()) copy(forward.out, operands[kOut]);
-  return true;
+std::string cudnn_objection(const AttentionBackward& backward, bool asks) {
+  return objection(backward.call, operands_of(backward), asks);
 }
 
-bool cudnn_backward(const AttentionBackward& backward) {
-  const AttentionCall& call = backward.call;
-  const Operands operands = {usable_input(call.q),         usable_input(call.k),
-                             usable_input(call.v),         usable_input(backward.out),
-                             usable_input(backward.d_out), usable_output(backward.dq),
-                             usable_output(backward.dk),   usable_output(backward.dv)};
-  if (!execute(call, operands, backward.lse)) return false;
-  for (const auto& [id, wanted] : {std::pair{kDq, &backward.dq}, {kDk, &backward.dk}, {kDv, &backward.dv}}) {
-    if (*wanted && wanted->raw() != operands[id].raw()) copy(*wanted, operands[id]);
-  }
-  return true;
+void cudnn_forward(const AttentionForward& forward) {
+  if (!execute(forward.call, operands_of(forward), kOut, forward.lse)) kTiers.forward(forward);
 }
 
-}  // namespace heed
+void cudnn_backward(const AttentionBackward& backward) {
+  if (!execute(backward.call, operands_of(backward), kDq, backward.lse)) kTiers.backward(backward);
+}
+
+}  // namespace heed::flash
 
 #else
 
-namespace heed {
+namespace heed::flash {
 
-std::string cudnn_refusal(const AttentionCall& /*call*/, bool /*ask*/) {
-  return "heed was built without cuDNN";
-}
-bool cudnn_forward(const AttentionForward& /*forward*/) { return false; }
-bool cudnn_backward(const AttentionBackward& /*backward*/) { return false; }
+constexpr const char* kAbsent = "heed was built without cuDNN";
+std::string cudnn_objection(const AttentionForward& /*forward*/, bool /*asks*/) { return kAbsent; }
+std::string cudnn_objection(const AttentionBackward& /*backward*/, bool /*asks*/) { return kAbsent; }
+void cudnn_forward(const AttentionForward& /*forward*/) { throw Error(kAbsent); }
+void cudnn_backward(const AttentionBackward& /*backward*/) { throw Error(kAbsent); }
 
-}  // namespace heed
+}  // namespace heed::flash
 
 #endif

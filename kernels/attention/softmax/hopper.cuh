@@ -1,23 +1,26 @@
-// What the Hopper tier's forward and backward share. A block stays on its multiprocessor and takes tasks from
-// a queue. A task owns a tile of queries, or of keys, and walks over the tiles of the other kind that it
-// sees. One thread feeds shared memory through the copy engine, and each warpgroup after the first computes
-// 64 rows.
+// What the Hopper tier's kernels share. They are persistent and warp-specialized, as in FlashAttention-3
+// (Shah et al., 2024): a block stays on its multiprocessor and takes tasks from a queue. A task owns a tile
+// of queries, or of keys, and walks over the tiles of the other kind that it sees. A producer thread fills
+// shared memory by TMA, and each consumer warpgroup computes 64 rows by wgmma.
 #pragma once
 
-#include "kernels/attention/softmax/portable.cuh"
+#include "kernels/attention/softmax/tiles.cuh"
 #include "kernels/gpu/hopper.cuh"
 
-namespace heed::hopper {
+namespace heed::flash {
+
+using namespace hopper;
 
 inline constexpr int kKeys = 128;  // in a tile
-inline constexpr int kSharedBytes = kHopperSharedBytes;
 
 enum class BiasKind { none, distances, dense };
 
 struct Task {
+  static constexpr int kEnd = -1;  // as first_row: the queue is empty
+
   int b, h;
-  int first_row;  // negative when the queue is empty
-  Span tiles;     // of the other kind
+  int first_row;
+  Span tiles;  // of the other kind
 };
 
 // The tasks, with the pattern and the bias by distance worked out ahead for each row and distance.
@@ -40,7 +43,7 @@ struct Plan {
   HEED_HOST_DEVICE int count() const { return batch * heads * tiles; }
 
   HEED_DEVICE Task task(int index) const {
-    if (index >= count()) return {0, 0, -1, {0, 0}};
+    if (index >= count()) return {0, 0, Task::kEnd, {0, 0}};
     const int first = index / tiles / section * section, size = min(section, batch * heads - first);
     const int rank = (index - first * tiles) / size, head = first + (index - first * tiles) % size;
     const int tile = by_keys ? rank : tiles - 1 - rank;
@@ -71,7 +74,7 @@ struct PlanStorage {
 // The heads in a section, if each keeps so many bytes in L2 and has so many tasks.
 int section_size(int64_t head_bytes, int tiles);
 
-// Hands each task from the feeding thread to the other warps.
+// Hands each task from the producer to the other warps.
 struct TaskQueue {
   Task tasks[2];
   Ring<2, true> ring;
@@ -88,7 +91,7 @@ struct TaskQueue {
       Barrier& posted = ring.acquire(turn);
       tasks[turn % 2] = task;
       posted.arrive();
-      if (task.first_row < 0) return;
+      if (task.first_row <= Task::kEnd) return;
       if (!task.tiles.is_empty()) body(task);
     }
   }
@@ -103,7 +106,7 @@ struct TaskQueue {
                          uniform(posted.first_row),
                          {uniform(posted.tiles.begin), uniform(posted.tiles.end)}};
       ring.release(turn);
-      if (task.first_row < 0) return;
+      if (task.first_row <= Task::kEnd) return;
       body(task);
     }
   }
@@ -119,7 +122,7 @@ HEED_DEVICE void write_rows(const Strided& to, int b, int h, Span rows, int dim,
     const int i = e / 4 / kRuns, j = e % (4 * kRuns) * 2;
     words[e / 4][e % 4] = pack_pair<T>(x(i, j) * factor, x(i, j + 1) * factor);
   });
-  // All runs trade before any is stored, as a shuffle takes long beside the products.
+  // All runs trade before any is stored, as a shuffle takes long beside the matmuls.
   unrolled<4>([&](int trade) {
     const int bit = 1 + trade / 2, low = trade % 2 * (3 - bit);
     const bool is_high = (lane() & bit) != 0;
@@ -139,6 +142,19 @@ HEED_DEVICE void write_rows(const Strided& to, int b, int h, Span rows, int dim,
         __stwb(reinterpret_cast<uint4*>(address + 32 * run), {w[0], w[1], w[2], w[3]});
     });
   });
+}
+
+// A lane's four floats in the j-th eight columns of a warp's 16 rows. dq's fp32 sums are laid out in these.
+template <class Tile>
+HEED_DEVICE float4 four_of(const Tile& x, int j) {
+  const auto& [a, b, c, d] = x.block[0][j];
+  return {a, b, c, d};
+}
+
+template <class Tile>
+HEED_DEVICE void set_four(Tile& x, int j, const float4 four) {
+  auto& [a, b, c, d] = x.block[0][j];
+  a = four.x, b = four.y, c = four.z, d = four.w;
 }
 
 // What backward needs of a tile of queries, as a lane reads it: a float4 has its share of 16 columns.
@@ -163,6 +179,40 @@ struct TileTerms {
     });
   }
 };
+
+// A block of kThreads writes the terms of the index-th tile of queries, of which a head has `tiles`, and
+// returns where it lies. If a kernel leaves a factor out of d_weight, delta must lose it too.
+template <class T, int kWidth, int kQueries>
+HEED_DEVICE TilePlace write_terms(TileTerms<kQueries>* to, unsigned index, unsigned tiles, const Problem& p,
+                                  const Gradients& g, float d_weight_scale) {
+  constexpr int kLanes = kWidth / kPack, kRows = kThreads / kLanes, kPasses = kQueries / kRows;
+  const unsigned head = index / tiles;
+  const int b = head / p.heads, h = head % p.heads, first = index % tiles * kQueries;
+  const int feature = threadIdx.x % kLanes * kPack, count = min(kQueries, p.pattern.queries - first);
+  const auto row_of = [&](int pass) { return pass * kRows + static_cast<int>(threadIdx.x) / kLanes; };
+  uint4 out[kPasses] = {}, d_out[kPasses] = {};
+  unrolled<kPasses>([&](int i) {
+    if (row_of(i) >= count || feature >= p.value_dim) return;
+    const auto at = [&](const Strided& x) {
+      return reinterpret_cast<const uint4*>(x.at<T>(x.offset(b, h, first + row_of(i)) + feature));
+    };
+    out[i] = __ldcs(at(g.out)), d_out[i] = *at(g.d_out);
+  });
+  // Each of a row's first lanes finishes one pass.
+  const int own_pass = threadIdx.x % kLanes, row = row_of(own_pass);
+  RowTerms terms = own_pass < kPasses && row < count ? row_terms(p, g, b, h, first + row, 0) : RowTerms{};
+  unrolled<kPasses>([&](int i) {
+    Pack x, y;
+    unpack(x, reinterpret_cast<const Stored<T>&>(out[i]));
+    unpack(y, reinterpret_cast<const Stored<T>&>(d_out[i]));
+    float dot = dot_of(x, y);
+    for (int lanes = kLanes / 2; lanes > 0; lanes /= 2) dot += exchange(dot, lanes);
+    if (i == own_pass && terms.lse != kInfinity) terms.delta += dot;
+  });
+  terms.delta /= d_weight_scale;
+  if (own_pass < kPasses) to[index].set(row, terms);
+  return {b, h, {first, first + count}};
+}
 
 // The state that every draw reads, nearer than in L1, which is small here.
 struct SharedDropout {
@@ -199,7 +249,7 @@ struct Scorer {
     if (kByKeys) own[0] = own[1] = own[0] & own[1];  // Backward has registers only for what both see.
   }
 
-  // Call it before waiting for the product, so that its loads have time.
+  // Call it before waiting for the matmul, so that its loads have time.
   HEED_DEVICE void move_to(int h, int column) {
     if constexpr (kBias == BiasKind::distances) {
       const float* head = plan.line + int64_t{h} * plan.line_length;
@@ -211,6 +261,7 @@ struct Scorer {
 
   template <class Tile, class Dense>
   HEED_DEVICE void finish(Tile& scores, const Dense& dense) const {
+    scores.apply_modifier();
     if constexpr (kBias == BiasKind::dense) scores.add_staged(dense);
     if constexpr (kBias == BiasKind::distances) add_distances(scores);
     scores.unit *= kLog2E;
@@ -240,17 +291,12 @@ struct Scorer {
 // again.
 template <class Block>
 HEED_DEVICE Block& shared_block() {
-  static_assert(sizeof(Block) <= kSharedBytes);
+  static_assert(sizeof(Block) <= kHopperSharedBytes);
   extern __shared__ __align__(1024) char memory[];
   return *static_cast<Block*>(__cvta_shared_to_generic(uniform(shared_address(memory))));
 }
 
-bool is_tileable_bias(const Tensor& bias, const AttentionCall& call);
-// x itself if the copy engine can read it, and a copy otherwise.
-Tensor tileable(const Tensor& x);
-AttentionCall tileable(AttentionCall call);
-
-void relay_backward(const AttentionBackward& backward, const Problem& p, const Gradients& g);
+void ordered_backward(const AttentionBackward& backward, const Problem& p, const Gradients& g);
 
 // Calls body.operator()<T, kWidth, kBias>() with the call's dtype, padded head size and kind of bias.
 template <class Body>
@@ -269,4 +315,4 @@ void with_variant(const Problem& p, const Body& body) {
   p.q.dtype == DType::f16 ? with_width(Float16{}) : with_width(BFloat16{});
 }
 
-}  // namespace heed::hopper
+}  // namespace heed::flash

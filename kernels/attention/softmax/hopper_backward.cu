@@ -1,14 +1,25 @@
-// A task owns keys, and keeps their dk and dv in registers. The gradient of a tile's scores passes through
-// shared memory, where it replaces the dense bias. From there the tensor cores take it for dq, which is
-// summed atomically in fp32, and three spare warps take it for the gradient of the bias.
+// Backward on Hopper with an atomic dq, after FlashAttention-3 (Shah et al., 2024). A task owns 128 keys, and
+// keeps their dk and dv in registers. The gradient of a tile's scores passes through shared memory, where it
+// replaces the dense bias. From there the tensor cores take it for dq, and spare warps for the bias's
+// gradient.
+//
+// Warps      0      producer: one thread posts the tasks, and loads all tiles by TMA
+//            1-3    the bias's gradient, if one is asked for (hopper_bias.cuh)
+//            4-11   two consumer warpgroups of 64 keys each, which add their parts of dq to an fp32 sum by
+//            TMA
+// Barriers   queue, key_ring (k and v) and ring (all that a tile of queries brings) have a full and an empty
+//            mbarrier for each stage. `written` says that both warpgroups have stored a stage's d_scores, and
+//            `other_written` the same of the other block, where two items that share a bias form a cluster.
+//            Named barrier 1 keeps the second warpgroup behind the first.
+// Shared     one or two stages of k and v; two or three of q, d_out, row terms and d_scores; a part of dq for
+//            each consumer warp.
 #include "kernels/attention/softmax/hopper_bias.cuh"
-#include "kernels/attention/softmax/tiers.h"
 
-namespace heed {
-namespace hopper {
+namespace heed::flash {
+namespace {
 
-inline constexpr int kWarps = 8;  // that compute
-inline constexpr int kBlockThreads = 3 * kGroupThreads;
+constexpr int kWarps = 8;  // consumers
+constexpr int kBlockThreads = 3 * kGroupThreads;
 
 // For each head, with its queries padded to whole tiles.
 struct Scratch {
@@ -37,7 +48,7 @@ struct Backward {
   static constexpr int kKeyStages = kWidth == 128 ? 1 : 2;
   // The two warpgroups split dq's rows, or its columns.
   static constexpr int kDqColumns = std::min(kWidth, 64);
-  // The second warpgroup follows the first, and each fences only while its products run. With a dense bias L2
+  // The second warpgroup follows the first, and each fences only while its matmuls run. With a dense bias L2
   // sets the pace, and that would only bunch the additions.
   static constexpr bool kStaggers = !kIsDense;
   using QueryTile = Tile<kQueries, kWidth>;
@@ -51,7 +62,7 @@ struct Backward {
   TileTerms<kQueries> terms[kStages];
   Ring<kKeyStages> key_ring;
   Ring<kStages, true> ring;
-  Barrier written[kStages], other_written[kStages];  // d_scores, here and in the pair's other block
+  Barrier written[kStages], other_written[kStages];
   TaskQueue queue;
 
   HEED_DEVICE void run(const Problem& p, const Gradients& g, const Plan& plan, const BackwardTensors& x) {
@@ -72,7 +83,7 @@ struct Backward {
     const int warp = heed::warp();
     if (warp < 4) {
       lower_registers<kSpareRegisters>();
-      if (threadIdx.x == 0) feed(p, plan, x);
+      if (threadIdx.x == 0) produce(p, plan, x);
       if (warp > 0 && has_bias_work) {
         if constexpr (!kIsDense) {
           sum_table(p, g.d_bias, threadIdx.x - 32);
@@ -86,12 +97,12 @@ struct Backward {
       if (pairs) sync_pair();  // A block's shared memory must outlast the other's reads.
     } else {
       raise_registers<(504 - kSpareRegisters) / 2>();
-      compute(p, g, plan, x.scratch, warp - 4);
+      consume(p, g, plan, x.scratch, warp - 4);
       if (pairs) sync_pair();
     }
   }
 
-  HEED_DEVICE void feed(const Problem& p, const Plan& plan, const BackwardTensors& x) {
+  HEED_DEVICE void produce(const Problem& p, const Plan& plan, const BackwardTensors& x) {
     uint32_t key_turn = 0, turn = 0;
     queue.post_each(plan, [&](const Task& task) {
       for (int h = task.h * p.group; h < (task.h + 1) * p.group; ++h) {
@@ -172,7 +183,7 @@ struct Backward {
     });
   }
 
-  HEED_DEVICE void compute(const Problem& p, const Gradients& g, const Plan& plan, const Scratch& scratch,
+  HEED_DEVICE void consume(const Problem& p, const Gradients& g, const Plan& plan, const Scratch& scratch,
                            int warp) {
     const int own_row = warp / 4 * kGroupRows;
     const int dq_row = kQueries == 128 ? own_row : 0, dq_column = own_row - dq_row;
@@ -197,10 +208,10 @@ struct Backward {
           float offsets[kQueries / 4], deltas[kQueries / 4];
           scorer.move_to(h, at.queries.begin);
           ring.wait(turn);
-          if (kStaggers && warp >= 4) asm volatile("bar.sync 1, %0;" ::"n"(32 * kWarps) : "memory");
+          if (kStaggers && warp >= 4) named_sync<32 * kWarps>(1);
           start_matmul(weights, keys, own_row, q[stage]);
           start_matmul(gradients, values, own_row, d_out[stage]);
-          if (kStaggers && warp < 4) asm volatile("bar.arrive 1, %0;" ::"n"(32 * kWarps) : "memory");
+          if (kStaggers && warp < 4) named_arrive<32 * kWarps>(1);
           if (kStaggers) send_part();
 
           wait_for_matmuls<1>(weights);
@@ -209,12 +220,13 @@ struct Backward {
           weights.for_each([&](float& value, int, int j) {
             const float offset =
                 kBias == BiasKind::distances ? __fadd_rd(offsets[j], weights.shift) : offsets[j];
-            value = power_of_two(fmaf(value, weights.unit, offset));
+            value = weight_of(value, weights.unit, offset);
           });
           wait_for_matmuls<0>(weights, gradients);
           terms[stage].read(deltas, terms[stage].deltas);
           gradients.for_each(
-              [&](float& value, int i, int j) { value = weights(i, j) * (value - deltas[j]); });
+              [&](float& value, int i, int j) { value = d_score_of(weights(i, j), value, deltas[j]); });
+          weights.modifier_backward(gradients);
           Fragment packed_weights[kQueries / 16], packed[kQueries / 16];
           unrolled<kQueries / 16>([&](int c) { packed_weights[c] = weights.fragment(0, c); });
           unrolled<kQueries / 16>([&](int c) { packed[c] = gradients.fragment(0, c); });
@@ -233,10 +245,7 @@ struct Backward {
           __syncwarp();
           wait_for_matmuls<0>(part, dk, dv);
           ring.release(turn);
-          unrolled<kDqColumns / 8>([&](int j) {
-            const auto& [a, b, c, d] = part.block[0][j];
-            dq[warp][j][lane()] = {a, b, c, d};
-          });
+          unrolled<kDqColumns / 8>([&](int j) { dq[warp][j][lane()] = four_of(part, j); });
           const int64_t row = scratch.row(p, task.b, h, tile * kQueries + dq_row + warp % 4 * 16);
           sum = scratch.dq + row * (kWidth / 4) + dq_column * 4;
           if (!kStaggers) send_part();
@@ -254,47 +263,33 @@ struct Backward {
 
 template <class Block>
 __global__ void __launch_bounds__(kBlockThreads, 1)
-    backward_kernel(const __grid_constant__ Problem p, const __grid_constant__ Gradients g,
-                    const __grid_constant__ Plan plan, const __grid_constant__ BackwardTensors x) {
+    hopper_backward_kernel(const __grid_constant__ Problem p, const __grid_constant__ Gradients g,
+                           const __grid_constant__ Plan plan, const __grid_constant__ BackwardTensors x) {
   if constexpr (kIsTarget) shared_block<Block>().run(p, g, plan, x);
 }
 
-// Writes the rows' terms and clears their dq. A thread has eight features.
+// A block writes a tile's terms and clears its dq. The last tiles go first: they are the likeliest to be in
+// L2 now, and the first ones will be wanted next.
 template <class T, int kWidth>
-__global__ void prepare_kernel(const __grid_constant__ Problem p, const __grid_constant__ Gradients g,
-                               Scratch scratch) {
-  constexpr int kLanes = kWidth / kPack, kRows = kThreads / kLanes, kQueries = tile_queries(kWidth);
-  const int blocks = scratch.rows / kRows, head = blockIdx.x / blocks, b = head / p.heads, h = head % p.heads;
-  const int query = blockIdx.x % blocks * kRows + threadIdx.x / kLanes,
-            feature = threadIdx.x % kLanes * kPack;
-  float dot = 0;
-  if (query < p.pattern.queries && feature < p.value_dim) {
-    Pack out, d_out;
-    load(out, g.out.at<T>(g.out.offset(b, h, query) + feature), kPack);
-    load(d_out, g.d_out.at<T>(g.d_out.offset(b, h, query) + feature), kPack);
-    for (int i = 0; i < kPack; ++i) dot += out[i] * d_out[i];
-  }
-  for (int i = 0; i < 2; ++i) scratch.dq[(2 * int64_t{blockIdx.x} + i) * kThreads + threadIdx.x] = {};
-  for (int lanes = kLanes / 2; lanes > 0; lanes /= 2) dot += exchange(dot, lanes);
-  if (feature != 0) return;
-  const RowTerms terms = query < p.pattern.queries ? row_terms(p, g, b, h, query, dot) : RowTerms{};
-  auto* const tiles = reinterpret_cast<TileTerms<kQueries>*>(scratch.terms);
-  tiles[scratch.row(p, b, h, query) / kQueries].set(query % kQueries, terms);
+__global__ void __launch_bounds__(kThreads)
+    prepare_kernel(const __grid_constant__ Problem p, const __grid_constant__ Gradients g, Scratch scratch) {
+  constexpr int kQueries = tile_queries(kWidth), kFours = kQueries * kWidth / 4;
+  const unsigned index = gridDim.x - 1 - blockIdx.x;
+  write_terms<T, kWidth>(reinterpret_cast<TileTerms<kQueries>*>(scratch.terms), index,
+                         scratch.rows / kQueries, p, g, 1);
+  unrolled<kFours / kThreads>(
+      [&](int i) { scratch.dq[int64_t{index} * kFours + i * kThreads + threadIdx.x] = {}; });
 }
 
 // A warp has 16 rows.
 template <class T, int kWidth>
 __global__ void dq_kernel(const __grid_constant__ Problem p, Strided dq, Scratch scratch) {
-  const int blocks = scratch.rows / kGroupRows, head = blockIdx.x / blocks, b = head / p.heads,
-            h = head % p.heads;
+  const int blocks = scratch.rows / kGroupRows, head = blockIdx.x / blocks;
+  const int b = head / p.heads, h = head % p.heads;
   const int query = blockIdx.x % blocks * kGroupRows + threadIdx.x / 32 * 16;
   const float4* from = scratch.dq + scratch.row(p, b, h, query) * (kWidth / 4) + lane();
   WarpTile<T, 16, kWidth> sums;
-  unrolled<kWidth / 8>([&](int j) {
-    const float4 four = from[32 * j];
-    sums(0, 2 * j) = four.x, sums(0, 2 * j + 1) = four.y, sums(1, 2 * j) = four.z,
-                sums(1, 2 * j + 1) = four.w;
-  });
+  unrolled<kWidth / 8>([&](int j) { set_four(sums, j, from[32 * j]); });
   write_rows(dq, b, h, {query, p.pattern.queries}, p.dim, sums, p.scale);
 }
 
@@ -317,42 +312,28 @@ void start_backward(const AttentionBackward& backward, const Problem& p, const G
                              {call.bias, kQueries, kKeys},
                              {backward.d_bias, kQueries, kKeys},
                              scratch};
-  start("attention's row terms", prepare_kernel<T, kWidth>, grid_of(rows * kWidth / kPack), p, g, scratch);
-  start_clusters("attention's gradients", backward_kernel<Block>, tasks.grid(kBlockThreads, sizeof(Block)),
-                 pairs ? 2 : 1, p, g, tasks.plan, x);
+  start("attention's row terms", prepare_kernel<T, kWidth>, {block_count(rows / kQueries), kThreads}, p, g,
+        scratch);
+  start_clusters("attention's gradients", hopper_backward_kernel<Block>,
+                 tasks.grid(kBlockThreads, sizeof(Block)), pairs ? 2 : 1, p, g, tasks.plan, x);
   start("attention's dq", dq_kernel<T, kWidth>, {static_cast<unsigned>(rows / kGroupRows), kGroupThreads}, p,
         g.dq, scratch);
 }
 
-}  // namespace hopper
+}  // namespace
 
-bool hopper_backward(const AttentionBackward& given, bool window_shifts) {
-  for (const Tensor* x : {&given.out, &given.dq, &given.dk, &given.dv}) {
-    if (!*x || !Strided(*x).has_aligned_rows()) return false;
-  }
-  const bool relays = hopper_relays(given.call);
-  if (is_deterministic(given.call) && !relays) return false;
-  if (given.d_bias && !hopper::is_tileable_bias(given.d_bias, given.call)) return false;
-  AttentionBackward backward = given;
-  backward.call = hopper::tileable(given.call);
-  backward.d_out = hopper::tileable(given.d_out);
-  Problem p(backward.call);
-  p.pattern.shifts = window_shifts;
+void hopper_backward(const AttentionBackward& given, bool window_shifts) {
+  const AttentionBackward backward = with_readable_inputs(given, suits_tma);
+  const Problem p(backward.call, window_shifts);
   const BiasGradientSums bias_sums(backward);
   const Gradients g(backward, bias_sums.target());
+  if (orders_dq(backward.call)) return ordered_backward(backward, p, g);
   if (g.d_bias.is_shared()) bias_sums.clear_matrix();
-  hopper::with_variant(p, [&]<class T, int kWidth, hopper::BiasKind kBias>() {
-    if (is_dry_run()) {  // It only counts dq's sums.
-      const int64_t rows = round_up(p.pattern.queries, hopper::tile_queries(kWidth));
-      Tensor::empty({p.batch, p.heads, rows, relays ? 64 : kWidth}, DType::f32, Device::cuda);
-      return;
-    }
-    if (relays) return hopper::relay_backward(backward, p, g);
-    if constexpr (kWidth != 64 || kBias != hopper::BiasKind::none)
-      hopper::start_backward<T, kWidth, kBias>(backward, p, g);
+  with_variant(p, [&]<class T, int kWidth, BiasKind kBias>() {
+    // That one variant is always ordered.
+    if constexpr (kWidth != 64 || kBias != BiasKind::none) start_backward<T, kWidth, kBias>(backward, p, g);
   });
   bias_sums.finish();
-  return true;
 }
 
-}  // namespace heed
+}  // namespace heed::flash

@@ -4,12 +4,12 @@
 
 #include "kernels/attention/softmax/hopper.cuh"
 
-namespace heed::hopper {
+namespace heed::flash {
 
 inline constexpr int kBiasWarps = 3;
 
 // Adds the eight elements at address_of(i), for each i of `range`. Shared memory answers late beside the
-// products, so it is asked for several at once.
+// matmuls, so it is asked for several at once.
 template <class T, class Address>
 HEED_DEVICE void add_eights(float (&sums)[8], Span range, const Address& address_of) {
   constexpr int kAtOnce = 4;
@@ -35,7 +35,7 @@ struct TableSums {
   const Problem& p;
   const BiasGradient& d_bias;
   int head;
-  float first = 0, last = 0;
+  TableEnds ends;
 
   // `corner` is the distance at the tile's first query and key.
   template <class T, int kQueries>
@@ -66,20 +66,19 @@ struct TableSums {
   }
 
   HEED_DEVICE void finish() {
-    if (!__any_sync(~0U, first != 0 || last != 0)) return;
-    for (int lanes = 16; lanes > 0; lanes /= 2)
-      first += exchange(first, lanes), last += exchange(last, lanes);
+    if (!__any_sync(~0U, ends.first != 0 || ends.last != 0)) return;
+    ends = sum_over_warp(ends);
     if (lane() < 2)
       d_bias.table_sum(p.bias, head, lane() == 0 ? -p.bias.radius : p.bias.radius)
-          .add(lane() == 0 ? first : last);
+          .add(lane() == 0 ? ends.first : ends.last);
   }
 
  private:
   HEED_DEVICE void add(int distance, float value) {
     if (distance <= -p.bias.radius) {
-      first += value;
+      ends.first += value;
     } else if (distance >= p.bias.radius) {
-      last += value;
+      ends.last += value;
     } else {
       d_bias.table_sum(p.bias, head, distance).add(value);
     }
@@ -121,15 +120,7 @@ HEED_DEVICE void add_tile(float* to, int64_t stride, const Tile<kQueries, kKeys>
       if constexpr (kPairs) {
         low = Plus()(low, unpack_pair<T>(others[i].x)), high = Plus()(high, unpack_pair<T>(others[i].y));
       }
-#if CUDART_VERSION >= 12010
-      asm volatile(
-          "{.reg .pred exists;\nsetp.lt.s32 exists, %5, %6;\n@exists red.global.add.v4.f32 [%0], "
-          "{%1,%2,%3,%4};}" ::"l"(target),
-          "f"(low.x), "f"(low.y), "f"(high.x), "f"(high.y), "r"(8 * i), "r"(rows - row));
-#else  // CUDA 12.0, which Ubuntu 24.04 ships, has no atomics on vectors.
-      const float values[] = {low.x, low.y, high.x, high.y};
-      for (int j = 0; j < 4 && 8 * i < rows - row; ++j) atomicAdd(target + j, values[j]);
-#endif
+      if (8 * i < rows - row) atomic_add(reinterpret_cast<float4*>(target), {low.x, low.y, high.x, high.y});
       target += 8 * stride;
     });
   }
@@ -147,4 +138,4 @@ HEED_DEVICE void clear_outside(const Strided& matrix, const Pattern& pattern, in
   }
 }
 
-}  // namespace heed::hopper
+}  // namespace heed::flash

@@ -1,10 +1,19 @@
-// A task owns queries. While a warpgroup takes one tile's softmax, the tensor cores sum its previous tile's
-// values and serve the other warpgroups.
+// Forward on Hopper, after FlashAttention-3 (Shah et al., 2024). A task owns queries. While a warpgroup takes
+// one tile's online softmax, the tensor cores sum its previous tile's values and serve the other warpgroups.
+//
+// Warps      0      producer: one thread posts the tasks, and loads q, k, v and a dense bias by TMA
+//            1-3    idle; the first warpgroup gives its registers to the others
+//            4-11   two consumer warpgroups of 64 queries each; for heads up to 32, a third in 12-15
+// Barriers   queue, q_ring, k_ring and v_ring have a full and an empty mbarrier for each stage. The bias goes
+//            with the keys. Named barriers 1 and 2 make two warpgroups start their matmuls in turn
+//            (ping-pong).
+// Shared     one or two tiles of q, and as many stages of 128 keys, values and biases as fit in 227 KiB, up
+// to
+//            four. Scores, weights and the output stay in registers.
 #include "kernels/attention/softmax/hopper.cuh"
-#include "kernels/attention/softmax/tiers.h"
 
-namespace heed {
-namespace hopper {
+namespace heed::flash {
+namespace {
 
 struct ForwardTensors {
   TileMap q, k, v, bias;
@@ -20,12 +29,14 @@ struct Forward {
   static constexpr int kBlockThreads = (kGroups + 1) * kGroupThreads;
   // A bias may lift each tile's scores far above the last one's.
   static constexpr bool kKeepsOffsets = kGroups == 2 && kBias == BiasKind::none;
+  // Taking turns keeps two warpgroups' softmaxes apart. Three do better left free, and so do two with little
+  // to do in either matmuls or softmax.
   static constexpr bool kTakesTurns = kGroups == 2 && (kWidth == 128 || !kKeepsOffsets);
   using QueryTile = Tile<kQueries, kWidth>;
   using KeyTile = Tile<kKeys, kWidth>;
   using BiasTile = Tile<kIsDense ? kQueries : 8, kKeys>;
   static constexpr int kQueryStages = kIsDense && kWidth == 128 ? 1 : 2;
-  static constexpr int kRoom = kSharedBytes - 3 * 1024 - kQueryStages * sizeof(QueryTile);
+  static constexpr int kRoom = kHopperSharedBytes - 3 * 1024 - kQueryStages * sizeof(QueryTile);
   static constexpr int kStageBytes = 2 * sizeof(KeyTile) + (kIsDense ? sizeof(BiasTile) : 0);
   static constexpr int kStages = std::min(4, kRoom / kStageBytes);
   // Values are read a tile later than keys.
@@ -37,7 +48,7 @@ struct Forward {
   BiasTile bias[kBiasStages];
   SharedDropout dropout;
   Ring<kQueryStages> q_ring;
-  Ring<kStages> k_ring;  // the bias goes with the keys
+  Ring<kStages> k_ring;
   Ring<kValueStages> v_ring;
   TaskQueue queue;
 
@@ -54,14 +65,14 @@ struct Forward {
     const int warp = heed::warp();
     if (warp < 4) {
       lower_registers<kGroups == 2 ? 40 : 32>();
-      if (threadIdx.x == 0) feed(p, plan, x);
+      if (threadIdx.x == 0) produce(p, plan, x);
     } else {
       raise_registers<kGroups == 2 ? 232 : 160>();
-      compute(p, plan, x, warp - 4);
+      consume(p, plan, x, warp - 4);
     }
   }
 
-  HEED_DEVICE void feed(const Problem& p, const Plan& plan, const ForwardTensors& x) {
+  HEED_DEVICE void produce(const Problem& p, const Plan& plan, const ForwardTensors& x) {
     uint32_t q_turn = 0, turn = 0;
     queue.post_each(plan, [&](const Task& task) {
       const int key_head = task.h / p.group;
@@ -83,27 +94,17 @@ struct Forward {
     });
   }
 
-  // Two warpgroups start their products in turn, which keeps their softmaxes apart. Three do better left
-  // free, and so do two with little to multiply and to weigh.
-  HEED_DEVICE static void wait_for_turn(int group) {
-    if (kTakesTurns) asm volatile("bar.sync %0, %1;" ::"r"(1 + group), "n"(2 * kGroupThreads) : "memory");
-  }
-  HEED_DEVICE static void pass_turn(int group) {
-    if (kTakesTurns)
-      asm volatile("bar.arrive %0, %1;" ::"r"(1 + (group + 1) % kGroups), "n"(2 * kGroupThreads) : "memory");
-  }
-
   // Spares the search for the largest score. Returns false, and leaves the softmax as it was, if a weight
   // comes out too large.
   template <class Tile>
-  HEED_DEVICE static bool weigh_with_old_offsets(Fragment (&weights)[kKeys / 16],
-                                                 OnlineSoftmax<T, 16, kWidth>& softmax, Tile& scores) {
+  HEED_DEVICE static bool step_with_old_offsets(Fragment (&weights)[kKeys / 16],
+                                                OnlineSoftmax<T, 16, kWidth>& softmax, Tile& scores) {
     constexpr float kMost = std::is_same_v<T, Float16> ? 0x1p15F : 0x1p24F;
     float added[2] = {};
     unrolled<kKeys / 4>([&](int pair) {
       const int i = pair % 2, j = pair / 2 * 2;
-      const float low = power_of_two(fmaf(scores(i, j), scores.unit, -softmax.offset[i]));
-      const float high = power_of_two(fmaf(scores(i, j + 1), scores.unit, -softmax.offset[i]));
+      const float low = weight_of(scores(i, j), scores.unit, -softmax.offset[i]);
+      const float high = weight_of(scores(i, j + 1), scores.unit, -softmax.offset[i]);
       added[i] += low + high;
       weights[pair / 4].quarter[pair % 4] = pack_pair<T>(low, high);
     });
@@ -112,10 +113,13 @@ struct Forward {
     return true;
   }
 
-  HEED_DEVICE void compute(const Problem& p, const Plan& plan, const ForwardTensors& x, int warp) {
+  HEED_DEVICE void consume(const Problem& p, const Plan& plan, const ForwardTensors& x, int warp) {
     const int group = warp / 4;
     uint32_t q_turn = 0, turn = 0;
-    if (group == kGroups - 1) pass_turn(group);
+    const auto pass_turn = [&] {
+      if (kTakesTurns) named_arrive<2 * kGroupThreads>(1 + (group + 1) % kGroups);
+    };
+    if (group == kGroups - 1) pass_turn();
     queue.take_each([&](const Task& task) {
       Scorer<kBias, false> scorer(plan, task, 16 * warp);
       OnlineSoftmax<T, 16, kWidth> softmax;
@@ -133,10 +137,10 @@ struct Forward {
         Scores<T, 16, kKeys, false> scores(p, at, 16 * warp, 0);
         scorer.move_to(task.h, at.keys.begin);
         k_ring.wait(turn);
-        wait_for_turn(group);
+        if (kTakesTurns) named_sync<2 * kGroupThreads>(1 + group);
         start_matmul(scores, q[q_turn % kQueryStages], group * kGroupRows, k[turn % kStages]);
         if (has_previous) start_values();
-        pass_turn(group);
+        pass_turn();
         [[maybe_unused]] uint32_t kept[kKeys / 16];
         if constexpr (kDrops)
           scores.for_each_draw(dropout.of(p), [&](int, int c, uint32_t bits) { kept[c] = bits; });
@@ -145,7 +149,7 @@ struct Forward {
         k_ring.release(turn);
         constexpr bool kTries = kKeepsOffsets && decltype(has_previous)::value;
         if (kTries) await_values();
-        if (!kTries || !weigh_with_old_offsets(weights, softmax, scores)) {
+        if (!kTries || !step_with_old_offsets(weights, softmax, scores)) {
           softmax.step(scores, [&] {
             if (has_previous && !kTries) await_values();
           });
@@ -175,8 +179,8 @@ struct Forward {
 
 template <class Block>
 __global__ void __launch_bounds__(Block::kBlockThreads, 1)
-    forward_kernel(const __grid_constant__ Problem p, const __grid_constant__ Plan plan,
-                   const __grid_constant__ ForwardTensors x) {
+    hopper_forward_kernel(const __grid_constant__ Problem p, const __grid_constant__ Plan plan,
+                          const __grid_constant__ ForwardTensors x) {
   if constexpr (kIsTarget) shared_block<Block>().run(p, plan, x);
 }
 
@@ -187,23 +191,19 @@ void start_forward(const AttentionForward& forward, const Problem& p) {
   const ForwardTensors x = {
       {call.q, Block::kQueries, kWidth},   {call.k, kKeys, kWidth}, {call.v, kKeys, kWidth},
       {call.bias, Block::kQueries, kKeys}, Strided(forward.out),    forward.lse.data<float>()};
-  start("attention", forward_kernel<Block>, tasks.grid(Block::kBlockThreads, sizeof(Block)), p, tasks.plan,
-        x);
+  start("attention", hopper_forward_kernel<Block>, tasks.grid(Block::kBlockThreads, sizeof(Block)), p,
+        tasks.plan, x);
 }
 
-}  // namespace hopper
+}  // namespace
 
-bool hopper_forward(const AttentionForward& given, bool window_shifts) {
-  if (!Strided(given.out).has_aligned_rows()) return false;
-  const AttentionForward forward = {given.out, given.lse, hopper::tileable(given.call)};
-  Problem p(forward.call);
-  p.pattern.shifts = window_shifts;
-  hopper::with_variant(p, [&]<class T, int kWidth, hopper::BiasKind kBias>() {
-    if (p.dropout)
-      return hopper::start_forward<hopper::Forward<T, 64, hopper::BiasKind::none, true>, 64>(forward, p);
-    hopper::start_forward<hopper::Forward<T, kWidth, kBias>, kWidth>(forward, p);
+void hopper_forward(const AttentionForward& given, bool window_shifts) {
+  const AttentionForward forward = with_readable_inputs(given, suits_tma);
+  const Problem p(forward.call, window_shifts);
+  with_variant(p, [&]<class T, int kWidth, BiasKind kBias>() {
+    if (p.dropout) return start_forward<Forward<T, 64, BiasKind::none, true>, 64>(forward, p);
+    start_forward<Forward<T, kWidth, kBias>, kWidth>(forward, p);
   });
-  return true;
 }
 
-}  // namespace heed
+}  // namespace heed::flash

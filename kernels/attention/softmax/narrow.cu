@@ -2,12 +2,9 @@
 // Here a thread keeps the four rows of a dropout patch in registers, and walks over all the other side's
 // tokens, which lie in shared memory. threadIdx.x counts heads, as they are neighbours in memory, and y
 // patches.
-#include <cfloat>
+#include "kernels/attention/softmax/tiles.cuh"
 
-#include "kernels/attention/softmax/tiers.h"
-#include "kernels/attention/softmax/walk.cuh"
-
-namespace heed {
+namespace heed::flash {
 namespace {
 
 constexpr int kSlots = 4;
@@ -86,7 +83,7 @@ struct Patch {
   int length, others;
   Token<kDim>* tokens;  // the head's others
   Span spans[kSlots];
-  Span some = {Pattern::kLongest, 0}, all = {0, Pattern::kLongest};  // what some slot sees, and what all see
+  Span some = {kLongestSequence, 0}, all = {0, kLongestSequence};  // what some slot sees, and what all see
 
   __device__ explicit Patch(const Problem& problem)
       : p(problem),
@@ -151,31 +148,32 @@ struct Patch {
 // Two walks, for the largest score and then the sums, cost little more here than rescaling the sums.
 template <class T, int kDim>
 __global__ void __launch_bounds__(kBlock)
-    forward_kernel(const __grid_constant__ Problem p, const __grid_constant__ Strided out, float* lse) {
+    narrow_forward_kernel(const __grid_constant__ Problem p, const __grid_constant__ Strided out,
+                          float* lse) {
   const Patch<kDim, false> own(p);
   Row<kDim> q[kSlots] = {}, sums[kSlots] = {};
   float largest[kSlots], total[kSlots] = {};
 #pragma unroll
   for (int s = 0; s < kSlots; ++s) {
     if (own.has(s)) q[s] = Row<kDim>::template load<T>(p.q, own.b, own.h, own.row(s), p.scale);
-    largest[s] = -FLT_MAX;
+    largest[s] = kLowestScore;
   }
   const int key_head = own.h / p.group;
   own.fill_tokens([&](int key) { return Token<kDim>::template key<T>(p, own.b, key_head, key); });
+  const auto score = [&](int s, const Token<kDim>& key) { return ScoreModifier::of(q[s].dot(key.first)); };
   own.template walk<false>(own.h, [&](int s, const Token<kDim>& key, bool is_seen, bool) {
-    if (is_seen) largest[s] = fmaxf(largest[s], q[s].dot(key.first));
+    if (is_seen) largest[s] = fmaxf(largest[s], score(s, key));
   });
   own.template walk<true>(own.h, [&](int s, const Token<kDim>& key, bool is_seen, bool is_kept) {
-    const float weight = weight_of(is_seen ? q[s].dot(key.first) - largest[s] : -kInfinity, 0);
+    const float weight = weight_of(is_seen ? score(s, key) : -kInfinity, largest[s]);
     total[s] += weight;
     sums[s].add(is_kept ? weight : 0, key.second);
   });
 #pragma unroll
   for (int s = 0; s < kSlots; ++s) {
     if (!own.has(s)) break;
-    sums[s].template store<T>(out, own.b, own.h, own.row(s),
-                              total[s] == 0 ? 0 : p.dropout.mask.scale / total[s]);
-    lse[p.row_index(own.b, own.h, own.row(s))] = largest[s] + logf(total[s]);
+    sums[s].template store<T>(out, own.b, own.h, own.row(s), normalizer_of(total[s], p.dropout.mask.scale));
+    lse[p.row_index(own.b, own.h, own.row(s))] = lse_of(largest[s], total[s]);
   }
 }
 
@@ -198,8 +196,11 @@ __device__ void differentiate(const Problem& p, const Gradients& g) {
     own.fill_tokens([&](int index) { return load(!kByKeys, other_head, index); });
     own.template walk<true>(h, [&](int s, const Token<kDim>& other, bool is_seen, bool is_kept) {
       const RowTerms terms = kByKeys ? other.terms : rows[s].terms;
-      const float weight = weight_of(is_seen ? rows[s].first.dot(other.first) - terms.lse : -kInfinity, 0);
-      d_first[s].add(weight * ((is_kept ? rows[s].second.dot(other.second) : 0) - terms.delta), other.first);
+      float score = rows[s].first.dot(other.first), slope;
+      modify(score, slope);
+      const float weight = weight_of(is_seen ? score : -kInfinity, terms.lse);
+      const float d_weight = is_kept ? rows[s].second.dot(other.second) : 0;
+      d_first[s].add(d_score_of(weight, d_weight, terms.delta) * slope, other.first);
       if (kByKeys) dv[s].add(is_kept ? weight : 0, other.second);
     });
   }
@@ -214,12 +215,8 @@ __device__ void differentiate(const Problem& p, const Gradients& g) {
 
 template <class T, int kDim>
 __global__ void __launch_bounds__(kBlock, kDim == 4 ? 4 : 2)
-    backward_kernel(const __grid_constant__ Problem p, const __grid_constant__ Gradients g) {
+    narrow_backward_kernel(const __grid_constant__ Problem p, const __grid_constant__ Gradients g) {
   blockIdx.y == 0 ? differentiate<T, kDim, true>(p, g) : differentiate<T, kDim, false>(p, g);
-}
-
-bool has_whole_rows(const Tensor& x) {
-  return Strided(x).has_aligned_rows(std::min<int64_t>(x.size(3) * size_of(x.dtype()), 16));
 }
 
 template <class Body>
@@ -240,34 +237,20 @@ Grid grid_for(const Problem& p, unsigned sides) {
 
 }  // namespace
 
-bool is_narrow(const AttentionCall& call) {
-  constexpr int64_t kLongest = 128;
-  const int64_t dim = call.q.size(3), heads = call.q.size(0) * call.q.size(1);
-  const auto is_short = [](const Tensor& x) {
-    return x.size(2) >= 1 && x.size(2) <= kLongest && has_whole_rows(x);
-  };
-  // A length may leave so few keys that a 16-bit output is too coarse for backward.
-  if (call.key_lengths && call.q.dtype() != DType::f32) return false;
-  return (dim == 4 || dim == 8) && call.v.size(3) == dim && heads <= INT32_MAX / kLongest &&
-         is_short(call.q) && is_short(call.k) && is_short(call.v) && !call.bias && !call.relative_bias &&
-         !call.alibi_slopes && !call.mask;
-}
-
 void narrow_forward(const AttentionForward& forward) {
   const Problem p(forward.call);
   with_row_type(p, [&]<class T>(T, auto dim) {
-    start("attention", forward_kernel<T, dim()>, grid_for<dim()>(p, 1), p, Strided(forward.out),
+    start("attention", narrow_forward_kernel<T, dim()>, grid_for<dim()>(p, 1), p, Strided(forward.out),
           forward.lse.data<float>());
   });
 }
 
 void narrow_backward(const AttentionBackward& backward) {
-  if (!has_whole_rows(backward.out) || !has_whole_rows(backward.d_out)) return plain_backward(backward);
   const Problem p(backward.call);
   with_row_type(p, [&]<class T>(T, auto dim) {
-    start("attention's gradients", backward_kernel<T, dim()>, grid_for<dim()>(p, 2), p,
+    start("attention's gradients", narrow_backward_kernel<T, dim()>, grid_for<dim()>(p, 2), p,
           Gradients(backward, {}));
   });
 }
 
-}  // namespace heed
+}  // namespace heed::flash

@@ -4,7 +4,7 @@
 
 #include "kernels/attention/heads.h"
 
-namespace heed {
+namespace heed::flash {
 
 // What the rows of a tile see, given the spans of its first and its last.
 struct Reach {
@@ -15,12 +15,10 @@ struct Reach {
 };
 
 struct Pattern {
-  static constexpr int kLongest = 1 << 29;  // so that sums of three lengths fit an int
-
   int queries, keys;
   int left, right;  // of the window; queries + keys is no limit, and causal is a right of 0
   Strided key_lengths, documents;
-  bool shifts = false;  // at either end the window moves inward, and keeps its size
+  bool shifts;  // at either end the window moves inward, and keeps its size
 
   // A query's place among the keys.
   HEED_HOST_DEVICE int position(int query) const { return query + keys - queries; }
@@ -45,6 +43,10 @@ struct Pattern {
            document_of(b, key, queries);
   }
 
+  HEED_HOST_DEVICE Reach reach_of(int64_t b, Span tile_queries) const {
+    return {keys_of(b, tile_queries.begin), keys_of(b, tile_queries.end - 1)};
+  }
+
  private:
   HEED_HOST_DEVICE Span document_of(int64_t b, int token, int length) const {
     if (!documents) return {0, length};
@@ -53,4 +55,4 @@ struct Pattern {
   }
 };
 
-}  // namespace heed
+}  // namespace heed::flash

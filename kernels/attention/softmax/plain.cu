@@ -1,12 +1,9 @@
 // Attention without tensor cores, for any dtype and strides. A block owns 64 queries, or 64 keys, and walks
 // over tiles of the other kind; a thread holds 4 × 4 of a tile's scores. Operands pass through shared memory
 // as floats, 64 features at a time, so every head size fits in 36 KiB.
-#include <cfloat>
+#include "kernels/attention/softmax/tiles.cuh"
 
-#include "kernels/attention/softmax/tiers.h"
-#include "kernels/attention/softmax/walk.cuh"
-
-namespace heed {
+namespace heed::flash {
 namespace {
 
 constexpr int kTile = 64;
@@ -20,11 +17,11 @@ struct alignas(16) Shared {
   uint32_t kept[kSide][kSide];  // by query patch and key patch
 };
 
-__device__ __forceinline__ int row_of(int r) { return threadIdx.x / kSide * kOwn + r; }
-__device__ __forceinline__ int column_of(int c) { return threadIdx.x % kSide + c * kSide; }
+HEED_DEVICE int row_of(int r) { return threadIdx.x / kSide * kOwn + r; }
+HEED_DEVICE int column_of(int c) { return threadIdx.x % kSide + c * kSide; }
 
 template <class Combine>
-__device__ __forceinline__ float across_row(float value, Combine combine) {
+HEED_DEVICE float across_row(float value, Combine combine) {
 #pragma unroll
   for (int lanes = kSide / 2; lanes > 0; lanes /= 2) value = combine(value, exchange(value, lanes));
   return value;
@@ -40,7 +37,7 @@ struct Rows {
 };
 
 // Copies `width` features from `first` on. What the tensor does not have is 0.
-__device__ __forceinline__ void stage(Tile& tile, const Rows& from, int first, int width) {
+HEED_DEVICE void stage(Tile& tile, const Rows& from, int first, int width) {
   const int shift = width > 32 ? 3 : width > 16 ? 2 : width > 8 ? 1 : 0;  // packs in a row, as a power of two
 #pragma unroll 1
   for (int i = threadIdx.x; i < kTile << shift; i += kThreads) {
@@ -61,7 +58,7 @@ struct alignas(4 * kCount) Floats {
 };
 
 // out = own · otherᵀ.
-__device__ __forceinline__ void dot(Patch& out, Shared& shared, const Rows& own, const Rows& other) {
+HEED_DEVICE void dot(Patch& out, Shared& shared, const Rows& own, const Rows& other) {
 #pragma unroll
   for (int i = 0; i < kOwn * kOwn; ++i) out[i / kOwn][i % kOwn] = 0;
 #pragma unroll 1
@@ -88,7 +85,7 @@ __device__ __forceinline__ void dot(Patch& out, Shared& shared, const Rows& own,
   }
 }
 
-__device__ __forceinline__ void share(Shared& shared, const Patch& values) {
+HEED_DEVICE void share(Shared& shared, const Patch& values) {
   __syncthreads();  // The tiles' last readers must be done.
 #pragma unroll
   for (int i = 0; i < kOwn * kOwn; ++i)
@@ -104,7 +101,7 @@ struct Sums {
   float at[kOwn][kWidth / kSide] = {};
 
   // Adds the weights that share() has just stored, times `rows`.
-  __device__ __forceinline__ void add(Shared& shared, const Rows& rows) {
+  HEED_DEVICE void add(Shared& shared, const Rows& rows) {
 #pragma unroll
     for (int chunk = 0; chunk < kWidth / kChunk; ++chunk) {
       if (chunk * kChunk >= rows.dim) break;
@@ -129,7 +126,7 @@ struct Sums {
   }
 
   // Through shared memory, so that a warp writes consecutive elements.
-  __device__ __forceinline__ void store(Shared& shared, const Rows& to, float factor) const {
+  HEED_DEVICE void store(Shared& shared, const Rows& to, float factor) const {
 #pragma unroll
     for (int chunk = 0; chunk < kWidth / kChunk; ++chunk) {
       __syncthreads();
@@ -158,20 +155,20 @@ struct Walk {
   int64_t b;
   Span own, seen;
 
-  __device__ __forceinline__ Walk(const Problem& problem, Shared& memory, RowSpans<kTile, kByKeys>& row_spans,
-                                  int64_t item, int tile)
+  HEED_DEVICE Walk(const Problem& problem, Shared& memory, RowSpans<kTile, kByKeys>& row_spans, int64_t item,
+                   int tile)
       : p(problem), shared(memory), spans(row_spans), b(item) {
     own = Span{tile * kTile, (tile + 1) * kTile} & Span{0, kByKeys ? p.pattern.keys : p.pattern.queries};
     __syncthreads();  // An earlier walk may still be reading its spans.
     spans.find(p.pattern, b, own.begin);
     seen = spans.reach().some;
-    if (!seen.is_empty()) seen.begin -= seen.begin % 16;  // where dropout's tiles start
+    if (!seen.is_empty()) seen.begin = WeightDropout::tile_start(seen.begin);
   }
 
-  __device__ __forceinline__ Span tile_at(int first) const { return {first, min(first + kTile, seen.end)}; }
+  HEED_DEVICE Span tile_at(int first) const { return {first, min(first + kTile, seen.end)}; }
 
-  // The scaled, biased and masked scores. It also draws the dropout for factor().
-  __device__ __forceinline__ void score(Patch& scores, int h, Span other) const {
+  // The scores, and the modifier's slopes. It also draws the dropout for factor().
+  HEED_DEVICE void score(Patch& scores, Patch& slopes, int h, Span other) const {
     const Span queries = kByKeys ? other : own, keys = kByKeys ? own : other;
     const Rows q = {p.q, b, h, queries, p.dim}, k = {p.k, b, h / p.group, keys, p.dim};
     dot(scores, shared, kByKeys ? k : q, kByKeys ? q : k);
@@ -187,7 +184,7 @@ struct Walk {
         const int query = queries.begin + i / kTile, key = keys.begin + i % kTile;
         if (key >= keys.end) continue;
         (kByKeys ? shared.left[i % kTile][i / kTile] : shared.left[i / kTile][i % kTile]) =
-            p.bias.of_pair(b, h, query, key) + p.bias.of_distance(h, key - p.pattern.position(query));
+            p.bias.of(p.pattern, b, h, query, key);
       }
       __syncthreads();
     }
@@ -197,12 +194,13 @@ struct Walk {
 #pragma unroll
       for (int c = 0; c < kOwn; ++c) {
         const float bias = is_biased ? shared.left[row_of(r)][column_of(c)] : 0;
-        scores[r][c] = visible.holds(other.begin + column_of(c)) ? scores[r][c] * p.scale + bias : -kInfinity;
+        modify(scores[r][c] *= p.scale, slopes[r][c]);
+        scores[r][c] = visible.holds(other.begin + column_of(c)) ? scores[r][c] + bias : -kInfinity;
       }
     }
   }
 
-  __device__ __forceinline__ float factor(int r, int c) const {
+  HEED_DEVICE float factor(int r, int c) const {
     if (!p.dropout) return 1;
     const unsigned query = kByKeys ? column_of(c) : row_of(r), key = kByKeys ? row_of(r) : column_of(c);
     return p.dropout.factor(shared.kept[WeightDropout::patch_of(query)][WeightDropout::patch_of(key)],
@@ -212,8 +210,8 @@ struct Walk {
 
 template <int kWidth>
 __global__ void __launch_bounds__(kThreads, kWidth <= 128 ? 2 : 1)
-    forward_kernel(const __grid_constant__ Problem p, const __grid_constant__ Strided out, float* lse,
-                   int tiles) {
+    plain_forward_kernel(const __grid_constant__ Problem p, const __grid_constant__ Strided out, float* lse,
+                         int tiles) {
   __shared__ Shared shared;
   __shared__ RowSpans<kTile, false> spans;
   const int h = blockIdx.x / tiles % p.heads;
@@ -221,23 +219,20 @@ __global__ void __launch_bounds__(kThreads, kWidth <= 128 ? 2 : 1)
   const Walk<false> walk(p, shared, spans, blockIdx.x / tiles / p.heads, tiles - 1 - blockIdx.x % tiles);
   Sums<kWidth> sums;
   float largest[kOwn], total[kOwn] = {};
-  for (float& value : largest) value = -FLT_MAX;  // finite, so that a row that sees no key gives no NaN
+  for (float& value : largest) value = kLowestScore;
   for (int first = walk.seen.begin; first < walk.seen.end; first += kTile) {
-    Patch scores;
-    walk.score(scores, h, walk.tile_at(first));
+    Patch scores, slopes;
+    walk.score(scores, slopes, h, walk.tile_at(first));
 #pragma unroll
     for (int r = 0; r < kOwn; ++r) {
       float most = largest[r];
       for (const float score : scores[r]) most = fmaxf(most, score);
-      most = across_row(most, Larger());
-      const float shrink = fast_exp(largest[r] - most);
-      largest[r] = most;
-      total[r] *= shrink;
+      const float rescale = raise_largest(largest[r], total[r], across_row(most, Larger()));
 #pragma unroll
-      for (float& sum : sums.at[r]) sum *= shrink;
+      for (float& sum : sums.at[r]) sum *= rescale;
 #pragma unroll
       for (int c = 0; c < kOwn; ++c) {
-        const float weight = fast_exp(scores[r][c] - most);
+        const float weight = weight_of(scores[r][c], largest[r]);
         total[r] += weight;
         scores[r][c] = weight * walk.factor(r, c);
       }
@@ -248,27 +243,28 @@ __global__ void __launch_bounds__(kThreads, kWidth <= 128 ? 2 : 1)
 #pragma unroll
   for (int r = 0; r < kOwn; ++r) {
     const float whole = across_row(total[r], Plus());
-    const float inverse = whole == 0 ? 0 : 1 / whole;
+    const float inverse = normalizer_of(whole);
 #pragma unroll
     for (float& sum : sums.at[r]) sum *= inverse;
     if (column_of(0) == 0 && row_of(r) < walk.own.size()) {
-      lse[p.row_index(walk.b, h, walk.own.begin + row_of(r))] = largest[r] + logf(whole);
+      lse[p.row_index(walk.b, h, walk.own.begin + row_of(r))] = lse_of(largest[r], whole);
     }
   }
   sums.store(shared, {out, walk.b, h, walk.own, p.value_dim}, 1);
 }
 
-// One tile's weights, after dropout, and the gradient of its scores.
+// One tile's weights, after dropout, and the gradients of its scores and of its scaled dot products.
 template <bool kByKeys>
-__device__ __forceinline__ void differentiate(Patch& weights, Patch& d_scores, const Walk<kByKeys>& walk,
-                                              const Gradients& g, const RowTerms* terms, int h, Span other) {
+HEED_DEVICE void differentiate(Patch& weights, Patch& d_scores, Patch& d_dots, const Walk<kByKeys>& walk,
+                               const Gradients& g, const RowTerms* terms, int h, Span other) {
   const Problem& p = walk.p;
   const Span live = {walk.own.begin, walk.own.begin + walk.spans.live};  // padding may hold NaN
   const Span queries = kByKeys ? other : walk.own, keys = kByKeys ? live : other;
   const Rows d_out = {g.d_out, walk.b, h, queries, p.value_dim},
              v = {p.v, walk.b, h / p.group, keys, p.value_dim};
   dot(d_scores, walk.shared, kByKeys ? v : d_out, kByKeys ? d_out : v);
-  walk.score(weights, h, other);
+  Patch slopes;
+  walk.score(weights, slopes, h, other);
 #pragma unroll
   for (int i = 0; i < kOwn; ++i) {
     const int query = queries.begin + (kByKeys ? column_of(i) : row_of(i));
@@ -276,9 +272,9 @@ __device__ __forceinline__ void differentiate(Patch& weights, Patch& d_scores, c
 #pragma unroll
     for (int j = 0; j < kOwn; ++j) {
       const int r = kByKeys ? j : i, c = kByKeys ? i : j;
-      const float weight = fast_exp(weights[r][c] - row.lse), factor = walk.factor(r, c);
-      d_scores[r][c] = weight * (d_scores[r][c] * factor - row.delta);
-      weights[r][c] = weight * factor;
+      weights[r][c] = weight_of(weights[r][c], row.lse);
+      softmax_backward(weights[r][c], d_scores[r][c], walk.factor(r, c), row.delta);
+      d_dots[r][c] = d_scores[r][c] * slopes[r][c];
     }
   }
 }
@@ -286,8 +282,8 @@ __device__ __forceinline__ void differentiate(Patch& weights, Patch& d_scores, c
 // dq and the gradients of the biases.
 template <int kWidth>
 __global__ void __launch_bounds__(kThreads, kWidth <= 128 ? 2 : 1)
-    query_gradient_kernel(const __grid_constant__ Problem p, const __grid_constant__ Gradients g,
-                          const RowTerms* terms, HeadGroups groups, int tiles) {
+    plain_dq_kernel(const __grid_constant__ Problem p, const __grid_constant__ Gradients g,
+                    const RowTerms* terms, HeadGroups groups, int tiles) {
   __shared__ Shared shared;
   __shared__ RowSpans<kTile, false> spans;
   for (unsigned member = 0; member < groups.size(); ++member) {
@@ -298,10 +294,11 @@ __global__ void __launch_bounds__(kThreads, kWidth <= 128 ? 2 : 1)
     TableEnds ends;
     for (int first = walk.seen.begin; first < walk.seen.end; first += kTile) {
       const Span keys = walk.tile_at(first);
-      Patch weights, d_scores;
-      differentiate(weights, d_scores, walk, g, terms, h, keys);
-      share(shared, d_scores);
+      Patch weights, d_scores, d_dots;
+      differentiate(weights, d_scores, d_dots, walk, g, terms, h, keys);
+      share(shared, d_dots);
       dq.add(shared, {p.k, walk.b, h / p.group, keys, p.dim});
+      if constexpr (!ScoreModifier::kIsIdentity) share(shared, d_scores), __syncthreads();
       const auto d_score = [&](int query, int key) { return shared.left[query][key]; };
       g.d_bias.add(p.bias, p.pattern, {walk.b, h, walk.own, keys}, d_score, ends, threadIdx.x, kThreads);
     }
@@ -313,8 +310,8 @@ __global__ void __launch_bounds__(kThreads, kWidth <= 128 ? 2 : 1)
 
 template <int kWidth>
 __global__ void __launch_bounds__(kThreads, kWidth <= 64 ? 2 : 1)
-    key_gradient_kernel(const __grid_constant__ Problem p, const __grid_constant__ Gradients g,
-                        const RowTerms* terms, int tiles) {
+    plain_dk_dv_kernel(const __grid_constant__ Problem p, const __grid_constant__ Gradients g,
+                       const RowTerms* terms, int tiles) {
   __shared__ Shared shared;
   __shared__ RowSpans<kTile, true> spans;
   const int key_head = blockIdx.x / tiles % p.key_heads;
@@ -323,14 +320,14 @@ __global__ void __launch_bounds__(kThreads, kWidth <= 64 ? 2 : 1)
   for (int h = key_head * p.group; h < (key_head + 1) * p.group; ++h) {
     for (int first = walk.seen.begin; first < walk.seen.end; first += kTile) {
       const Span queries = walk.tile_at(first);
-      Patch weights, d_scores;
-      differentiate(weights, d_scores, walk, g, terms, h, queries);
+      Patch weights, d_scores, d_dots;
+      differentiate(weights, d_scores, d_dots, walk, g, terms, h, queries);
       if (g.dv) {
         share(shared, weights);
         dv.add(shared, {g.d_out, walk.b, h, queries, p.value_dim});
       }
       if (g.dk) {
-        share(shared, d_scores);
+        share(shared, d_dots);
         dk.add(shared, {p.q, walk.b, h, queries, p.dim});
       }
     }
@@ -355,12 +352,18 @@ void plain_forward(const AttentionForward& forward) {
   const Problem p(forward.call);
   const auto tiles = static_cast<int>(ceil_div(p.pattern.queries, kTile));
   with_width(p.value_dim, [&](auto width) {
-    start("attention", forward_kernel<width()>, blocks(p.batch * p.heads * tiles), p, Strided(forward.out),
-          forward.lse.data<float>(), tiles);
+    start("attention", plain_forward_kernel<width()>, blocks(p.batch * p.heads * tiles), p,
+          Strided(forward.out), forward.lse.data<float>(), tiles);
   });
 }
 
-void plain_backward(const AttentionBackward& backward) {
+void plain_backward(const AttentionBackward& given) {
+  AttentionBackward backward = given;
+  if (needs_exact_output(given.call)) {
+    backward.out = Tensor::empty(given.out.shape(), DType::f32, Device::cuda);
+    backward.lse = empty_like(given.lse);
+    plain_forward({backward.out, backward.lse, given.call});
+  }
   const Problem p(backward.call);
   const BiasGradientSums bias_sums(backward);
   const Gradients g(backward, bias_sums.target());
@@ -369,22 +372,21 @@ void plain_backward(const AttentionBackward& backward) {
   const auto* terms = static_cast<const RowTerms*>(scratch.raw());
 
   if (g.dq || g.d_bias) {
-    const bool in_order = is_deterministic(backward.call);
-    const HeadGroups groups(p, p.heads, in_order && g.d_bias.sums_batch, in_order && g.d_bias.sums_heads);
+    const HeadGroups groups(p, p.heads, g.d_bias, is_deterministic(backward.call));
     const auto tiles = static_cast<int>(ceil_div(p.pattern.queries, kTile));
     with_width(p.dim, [&](auto width) {
-      start("attention's dq", query_gradient_kernel<width()>, blocks(groups.count * tiles), p, g, terms,
-            groups, tiles);
+      start("attention's dq", plain_dq_kernel<width()>, blocks(groups.count * tiles), p, g, terms, groups,
+            tiles);
     });
   }
   if (g.dk || g.dv) {
     const auto tiles = static_cast<int>(ceil_div(p.pattern.keys, kTile));
     with_width(std::max(p.dim, p.value_dim), [&](auto width) {
-      start("attention's dk and dv", key_gradient_kernel<width()>, blocks(p.batch * p.key_heads * tiles), p,
-            g, terms, tiles);
+      start("attention's dk and dv", plain_dk_dv_kernel<width()>, blocks(p.batch * p.key_heads * tiles), p, g,
+            terms, tiles);
     });
   }
   bias_sums.finish();
 }
 
-}  // namespace heed
+}  // namespace heed::flash

@@ -1,15 +1,13 @@
-// Backward on tensor cores, in one pass. A warp owns some keys, keeps their dk and dv in registers, and works
-// on transposed scores. The scores' gradient then passes through shared memory, from where the whole block
-// adds its share to dq and to the gradients of the biases.
-#include "kernels/attention/softmax/portable.cuh"
+// Backward on tensor cores, in one pass as in FlashAttention-2. A warp owns some keys, keeps their dk and dv
+// in registers, and works on transposed scores. The scores' gradient then passes through shared memory, from
+// where the whole block adds its share to dq and to the gradients of the biases.
+#include "kernels/attention/softmax/tiles.cuh"
 
-namespace heed {
+namespace heed::flash {
 namespace {
 
 // dq in fp32, in blocks of 16 × 8 that are laid out as a warp adds to them fastest.
 struct QuerySums {
-  static constexpr int kQueryMultiple = 64, kWidthMultiple = 32;
-
   float4* data;
   int64_t heads, down, across;  // B · H, and a head's blocks
   int copies;                   // with more than one, no two blocks add to the same
@@ -19,12 +17,11 @@ struct QuerySums {
   }
 
   HEED_DEVICE static void add(float4* block, const float (&four)[4]) {
-#if __CUDA_ARCH__ >= 900 && CUDART_VERSION >= 12010
-    atomicAdd(block + lane(), {four[0], four[1], four[2], four[3]});
-#else
-    unrolled<4>(
-        [&](int i) { atomicAdd(&block->x + (kArch >= 90 ? 4 * lane() + i : 32 * i + lane()), four[i]); });
-#endif
+    if constexpr (kArch >= 90) {
+      atomic_add(block + lane(), {four[0], four[1], four[2], four[3]});
+    } else {
+      unrolled<4>([&](int i) { atomicAdd(&block->x + 32 * i + lane(), four[i]); });
+    }
   }
 
   // Adds a block's rows `row` and `row` + 8 to `rows`.
@@ -106,8 +103,9 @@ struct KeyWalk {
                                       shared.spans.live, p.value_dim);
     // Whole tiles, so that an element of dq always meets the same thread, whose additions keep their order.
     Span seen = shared.spans.reach().some;
-    seen = seen.is_empty() ? Span{0, 0}
-                           : Span{seen.begin & -S::kColumns, (seen.end + S::kColumns - 1) & -S::kColumns};
+    const auto tile_start = [](int query) { return query & ~(S::kColumns - 1); };
+    seen =
+        seen.is_empty() ? Span{0, 0} : Span{tile_start(seen.begin), tile_start(seen.end + S::kColumns - 1)};
     for (int h = key_head * p.group; h < (key_head + 1) * p.group; ++h) visit_head(h, seen);
 
     await_copies();  // k's and v's tiles are about to be reused.
@@ -144,8 +142,7 @@ struct KeyWalk {
       copy_to_d_bias({b, h, {seen.end, p.pattern.queries}, keys}, zero);
     }
     if (g.d_bias.table_sums) {
-      for (int lanes = 16; lanes > 0; lanes /= 2)
-        ends = {ends.first + exchange(ends.first, lanes), ends.last + exchange(ends.last, lanes)};
+      ends = sum_over_warp(ends);
       if (lane() == 0) g.d_bias.add_ends(p.bias, h, ends);
       ends = {};
     }
@@ -175,12 +172,13 @@ struct KeyWalk {
     if ((reach.some & weights.columns()).is_empty()) return share([](int, int) { return Fragment{}; });
 
     weights.add_dots(shared.k, row, from.q, column);
+    weights.apply_modifier();
     weights.add_biases(from.bias, plan.stages_bias);
     if (!reach.all.holds(weights.columns())) weights.hide(shared.spans.of);
     const RowTerms* terms = &from.terms[column + weights.column(0)];
     const auto term = [&](int j) { return terms[j / 2 * 8 + j % 2]; };
     weights.for_each([&](float& value, int, int j) {
-      value = power_of_two(fmaf(value, weights.unit, __fmaf_rd(term(j).lse, -kLog2E, weights.shift)));
+      value = weight_of(value, weights.unit, __fmaf_rd(term(j).lse, -kLog2E, weights.shift));
     });
     WarpTile<T, S::kWarpRows, kStep> d_scores;
     d_scores.add_dots(shared.v, row, from.d_out, column);
@@ -188,19 +186,20 @@ struct KeyWalk {
       weights.for_each_draw(p.dropout, [&](int r, int c, uint32_t kept) {
         unrolled<8>([&](int e) {
           const int i = 2 * r + e / 4, j = 4 * c + e % 4;
-          const float factor = p.dropout.factor(kept, e % 4, e / 4 * 2);
-          d_scores(i, j) = weights(i, j) * (d_scores(i, j) * factor - term(j).delta);
-          weights(i, j) *= factor;
+          softmax_backward(weights(i, j), d_scores(i, j), p.dropout.factor(kept, e % 4, e / 4 * 2),
+                           term(j).delta);
         });
       });
     } else {
-      d_scores.for_each([&](float& value, int i, int j) { value = weights(i, j) * (value - term(j).delta); });
+      d_scores.for_each(
+          [&](float& value, int i, int j) { value = d_score_of(weights(i, j), value, term(j).delta); });
     }
     if (const int end = g.d_bias.table_sums ? Biases::table_end(p, at) : 0; end != 0) {
       float sums[2] = {};
       d_scores.for_each([&](float value, int i, int) { sums[i % 2] += value; });
       ends.add(end > 0, sums[0] + sums[1]);
     }
+    weights.modifier_backward(d_scores);
     const auto d_score = [&](int r, int c) { return d_scores.fragment(r, c); };
     share(d_score);
     const auto weight = [&](int r, int c) { return weights.fragment(r, c); };
@@ -210,19 +209,17 @@ struct KeyWalk {
 
   // The warps divide the tile's queries and features among them.
   HEED_DEVICE void add_to_queries(const TilePlace& at) const {
-    constexpr int kAcross = kKept<S> / QuerySums::kWidthMultiple,
-                  kDown = S::kColumns * kAcross * 32 / S::kBlock;
+    constexpr int kAcross = kKept<S> / kDqTileColumns, kDown = S::kColumns * kAcross * 32 / S::kBlock;
     const int index = row / S::kWarpRows;
-    const int query = index / kAcross * kDown,
-              feature = first_feature() + index % kAcross * QuerySums::kWidthMultiple;
+    const int query = index / kAcross * kDown, feature = first_feature() + index % kAcross * kDqTileColumns;
     if (feature >= p.dim || query >= at.queries.size()) return;
-    WarpTile<T, kDown, QuerySums::kWidthMultiple> dq;
+    WarpTile<T, kDown, kDqTileColumns> dq;
     dq.template add_weighted<S::kRows>(
         [&](int r, int c) { return shared.d_scores.template load<Order::down>(query + 16 * r, 16 * c); },
         shared.k, 0, feature);
     float4* corner = plan.dq.block(copy, b * p.heads + at.h, at.queries.begin + query, feature);
     unrolled<kDown / 16>([&](int r) {
-      unrolled<QuerySums::kWidthMultiple / 8>(
+      unrolled<kDqTileColumns / 8>(
           [&](int c) { QuerySums::add(corner + (r * plan.dq.across + c) * 32, dq.block[r][c]); });
     });
   }
@@ -233,14 +230,12 @@ struct KeyWalk {
     if (plan.copies_d_bias) {
       copy_to_d_bias(at,
                      [&](int query, int key) { return reinterpret_cast<const uint4&>(tile[query][key]); });
-#if __CUDA_ARCH__ >= 900 && CUDART_VERSION >= 12010
-    } else if (plan.adds_d_bias) {
+    } else if (kArch >= 90 && plan.adds_d_bias) {
       for_each_vector<float>(at, [&](float* to, int query, int key) {
         const auto four = reinterpret_cast<const uint2&>(tile[query][key]);
         const float2 low = unpack_pair<T>(four.x), high = unpack_pair<T>(four.y);
-        atomicAdd(reinterpret_cast<float4*>(to), {low.x, low.y, high.x, high.y});
+        atomic_add(reinterpret_cast<float4*>(to), {low.x, low.y, high.x, high.y});
       });
-#endif
     } else if (g.d_bias.matrix) {
       g.d_bias.add_to_matrix(at, d_score, threadIdx.x, S::kBlock);
     }
@@ -272,8 +267,8 @@ struct KeyWalk {
 
 template <class T, class S>
 __global__ void __launch_bounds__(S::kBlock, S::kResident)
-    backward_kernel(const __grid_constant__ Problem p, const __grid_constant__ Gradients g,
-                    const __grid_constant__ Plan plan) {
+    portable_backward_kernel(const __grid_constant__ Problem p, const __grid_constant__ Gradients g,
+                             const __grid_constant__ Plan plan) {
   if constexpr (kHasTensorCores<T>) {
     extern __shared__ uint4 memory[];
     const BlockPlace block(plan.groups.count, plan.splits);
@@ -326,19 +321,19 @@ bool differentiate(const Problem& p, const Gradients& g, Plan plan, bool in_orde
   plan.stages = S::kResident * (bytes(2) + kReserved) <= gpu.shared_memory + kReserved ? 2 : 1;
   plan.tiles = plan.splits = static_cast<int>(ceil_div(p.pattern.keys, S::kRows));
   if (in_order) {
-    constexpr int64_t kMostCopies = 8;
     const int64_t to_fill = ceil_div(2 * S::kResident * gpu.multiprocessors, plan.groups.count);
-    plan.splits = static_cast<int>(std::min({to_fill, kMostCopies, int64_t{plan.tiles}}));
+    plan.splits = static_cast<int>(std::min<int64_t>({to_fill, kMostDqCopies, plan.tiles}));
   }
   QuerySums& dq = plan.dq;
-  dq = {nullptr, p.batch * p.heads, round_up(p.pattern.queries, QuerySums::kQueryMultiple) / 16,
-        round_up(p.dim, QuerySums::kWidthMultiple) / 8, in_order ? plan.splits : 1};
+  dq = {nullptr, p.batch * p.heads, round_up(p.pattern.queries, kDqTileRows) / 16,
+        round_up(p.dim, kDqTileColumns) / 8, in_order ? plan.splits : 1};
   const Tensor sums =
       g.dq ? Tensor::zeros({dq.copies, dq.heads, dq.down, dq.across, 128}, DType::f32, Device::cuda)
            : Tensor();
   dq.data = static_cast<float4*>(sums.raw());
   const dim3 blocks(block_count(plan.groups.count * plan.splits), S::kWidth / kKept<S>);
-  start("attention's gradients", backward_kernel<T, S>, {blocks, S::kBlock, bytes(plan.stages)}, p, g, plan);
+  start("attention's gradients", portable_backward_kernel<T, S>, {blocks, S::kBlock, bytes(plan.stages)}, p,
+        g, plan);
   if (!g.dq) return true;
   const auto packs = static_cast<unsigned>(ceil_div(p.dim, kPack));
   const dim3 threads(packs, kThreads / packs);
@@ -350,25 +345,22 @@ bool differentiate(const Problem& p, const Gradients& g, Plan plan, bool in_orde
 
 }  // namespace
 
-void portable_backward(const AttentionBackward& backward) {
-  AttentionBackward aligned = backward;
-  aligned.call = with_aligned_rows(backward.call);
-  aligned.d_out = with_aligned_rows(backward.d_out);
-  const Problem p(aligned.call);
-  const BiasGradientSums bias_sums(aligned);
-  const Gradients g(aligned, bias_sums.target());
+void portable_backward(const AttentionBackward& given) {
+  const AttentionBackward backward = with_readable_inputs(given, has_aligned_rows);
+  const Problem p(backward.call);
+  const BiasGradientSums bias_sums(backward);
+  const Gradients g(backward, bias_sums.target());
   const Tensor terms = find_row_terms(p, g);
 
   const Strided& matrix = g.d_bias.matrix;
   const bool in_order = is_deterministic(backward.call);
   const bool has_vectors =
       matrix && matrix.has_aligned_rows() && p.pattern.keys * size_of(matrix.dtype) % 16 == 0;
-  const Plan plan = {
-      .groups = HeadGroups(p, p.key_heads, in_order && g.d_bias.sums_batch, in_order && g.d_bias.sums_heads),
-      .stages_bias = can_stage_bias(p),
-      .copies_d_bias = has_vectors && matrix.dtype == p.q.dtype,
-      .adds_d_bias = has_vectors && g.d_bias.is_shared(),
-      .terms = static_cast<const RowTerms*>(terms.raw())};
+  const Plan plan = {.groups = HeadGroups(p, p.key_heads, g.d_bias, in_order),
+                     .stages_bias = can_stage_bias(p),
+                     .copies_d_bias = has_vectors && matrix.dtype == p.q.dtype,
+                     .adds_d_bias = has_vectors && g.d_bias.is_shared(),
+                     .terms = static_cast<const RowTerms*>(terms.raw())};
   if (!plan.copies_d_bias) bias_sums.clear_matrix();
   with_first_shape<TileShape<32, 32, 4, 64, 2>, TileShape<64, 32, 4, 64, 2>, TileShape<64, 16, 4, 64, 2>,
                    TileShape<128, 16, 8, 64, 1>, TileShape<128, 16, 4, 32, 2>, TileShape<256, 16, 4, 16, 2>>(
@@ -376,4 +368,4 @@ void portable_backward(const AttentionBackward& backward) {
   bias_sums.finish();
 }
 
-}  // namespace heed
+}  // namespace heed::flash

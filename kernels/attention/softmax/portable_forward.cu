@@ -1,8 +1,9 @@
-// Forward on tensor cores. A warp owns some queries and keeps their scores, weights and sums in registers.
-// A tile's values arrive while its scores are made, and the next keys while the values are summed.
-#include "kernels/attention/softmax/portable.cuh"
+// Forward on tensor cores, after FlashAttention-2 (Dao, 2023). A warp owns some queries and keeps their
+// scores, weights and sums in registers. A tile's values arrive while its scores are made, and the next keys
+// while the values are summed.
+#include "kernels/attention/softmax/tiles.cuh"
 
-namespace heed {
+namespace heed::flash {
 namespace {
 
 template <class T, class S>
@@ -34,7 +35,7 @@ HEED_DEVICE void attend(Shared<T, S>& shared, const Problem& p, const Strided& o
   };
 
   OnlineSoftmax<T, S::kWarpRows, S::kWidth> softmax;
-  const int start = seen.is_empty() ? seen.end : seen.begin & ~15;  // where dropout's tiles start
+  const int start = seen.is_empty() ? seen.end : WeightDropout::tile_start(seen.begin);
   fetch_keys(start);
   for (int key = start; key < seen.end; key += S::kColumns) {
     const TilePlace at = place(key);
@@ -45,6 +46,7 @@ HEED_DEVICE void attend(Shared<T, S>& shared, const Problem& p, const Strided& o
     if (is_seen) {
       Scores<T, S::kWarpRows, S::kColumns, false> scores(p, at, row, 0);
       scores.add_dots(shared.q, row, shared.k, 0);
+      scores.apply_modifier();
       scores.add_biases(shared.bias, is_staged);
       if (!reach.all.holds(scores.columns())) scores.hide(shared.spans.of);
       softmax.step(scores, [] {});
@@ -72,8 +74,8 @@ HEED_DEVICE void attend(Shared<T, S>& shared, const Problem& p, const Strided& o
 
 template <class T, class S>
 __global__ void __launch_bounds__(S::kBlock, S::kResident)
-    forward_kernel(const __grid_constant__ Problem p, const __grid_constant__ Strided out, float* lse,
-                   HeadGroups heads, int tiles, bool is_staged) {
+    portable_forward_kernel(const __grid_constant__ Problem p, const __grid_constant__ Strided out,
+                            float* lse, HeadGroups heads, int tiles, bool is_staged) {
   if constexpr (kHasTensorCores<T>) {
     extern __shared__ uint4 memory[];
     const BlockPlace block(heads.count, tiles);
@@ -85,20 +87,20 @@ __global__ void __launch_bounds__(S::kBlock, S::kResident)
 
 }  // namespace
 
-void portable_forward(const AttentionForward& forward) {
-  const AttentionCall call = with_aligned_rows(forward.call);
-  const Problem p(call);
-  const HeadGroups heads(p, p.heads, false, false);
+void portable_forward(const AttentionForward& given) {
+  const AttentionForward forward = with_readable_inputs(given, has_aligned_rows);
+  const Problem p(forward.call);
+  const HeadGroups heads(p, p.heads);
   with_first_shape<TileShape<32, 32, 4, 64, 4>, TileShape<64, 32, 4, 64, 3>, TileShape<128, 32, 4, 64, 2>,
-                   TileShape<128, 16, 4, 64, 2>, TileShape<256, 16, 4, 32, 2>>(
-      p, [&]<class T, class S>(T, S) {
-        const int64_t bytes = sizeof(Shared<T, S>) - decltype(Shared<T, S>::bias)::unused_bytes(p);
-        if (bytes > gpu_info().shared_memory) return false;
-        const auto tiles = static_cast<int>(ceil_div(p.pattern.queries, S::kRows));
-        start("attention", forward_kernel<T, S>, {block_count(heads.count * tiles), S::kBlock, bytes}, p,
-              Strided(forward.out), forward.lse.data<float>(), heads, tiles, can_stage_bias(p));
-        return true;
-      });
+                   TileShape<128, 16, 4, 64, 2>, TileShape<256, 16, 4, 32, 2>>(p, [&]<class T, class S>(T,
+                                                                                                        S) {
+    const int64_t bytes = sizeof(Shared<T, S>) - decltype(Shared<T, S>::bias)::unused_bytes(p);
+    if (bytes > gpu_info().shared_memory) return false;
+    const auto tiles = static_cast<int>(ceil_div(p.pattern.queries, S::kRows));
+    start("attention", portable_forward_kernel<T, S>, {block_count(heads.count * tiles), S::kBlock, bytes}, p,
+          Strided(forward.out), forward.lse.data<float>(), heads, tiles, can_stage_bias(p));
+    return true;
+  });
 }
 
-}  // namespace heed
+}  // namespace heed::flash

@@ -4,13 +4,13 @@
 #include "kernels/attention/softmax/bias.h"
 #include "kernels/attention/softmax/weight_dropout.h"
 
-namespace heed {
+namespace heed::flash {
 
 struct Problem {
-  explicit Problem(const AttentionCall& call);
+  explicit Problem(const AttentionCall& call, bool window_shifts = false);
 
   int64_t batch;
-  int heads, key_heads, group;  // `group` query heads read one key head
+  int heads, key_heads, group;  // GQA: `group` query heads read one key head
   int dim, value_dim;
   float scale;
   Strided q, k, v;
@@ -44,17 +44,18 @@ struct Gradients {
 HEED_HOST_DEVICE RowTerms row_terms(const Problem& p, const Gradients& g, int64_t b, int h, int query,
                                     float dot) {
   const float* d_lse = g.d_lse ? g.d_lse.at<float>(g.d_lse.offset(0, b, h, query)) : nullptr;
-  return row_terms(g.lse[p.row_index(b, h, query)], dot, d_lse);
+  return heed::row_terms(g.lse[p.row_index(b, h, query)], dot, d_lse);
 }
 
 // The batch items and heads that one task visits in turn, so that their sum into a bias has one order.
 // Groups that read the same bias are neighbours, which keeps it in the cache.
 struct HeadGroups {
-  HeadGroups(const Problem& p, int head_count, bool whole_batch, bool all_heads)
-      : items(whole_batch ? p.batch : 1),
-        heads(all_heads ? head_count : 1),
-        down(whole_batch ? 1 : p.batch),
-        across(all_heads ? 1 : head_count),
+  // Without `in_order`, each head is a group of its own.
+  HeadGroups(const Problem& p, int head_count, const BiasGradient& d_bias = {}, bool in_order = false)
+      : items(in_order && d_bias.sums_batch ? p.batch : 1),
+        heads(in_order && d_bias.sums_heads ? head_count : 1),
+        down(in_order && d_bias.sums_batch ? 1 : p.batch),
+        across(in_order && d_bias.sums_heads ? 1 : head_count),
         count(down * across),
         batch_first(p.bias.dense && p.bias.dense.stride[0] == 0) {}
 
@@ -78,4 +79,4 @@ struct HeadGroups {
   }
 };
 
-}  // namespace heed
+}  // namespace heed::flash

@@ -1,38 +1,66 @@
-// The GPU's implementations, among which dispatch.cu chooses.
+// Flash attention's tiers on a GPU. tiers.cpp has their table and says which calls each one takes.
 #pragma once
 
+#include "kernels/attention/gpu.h"
 #include "kernels/attention/softmax/attention.h"
 
-namespace heed {
+namespace heed::flash {
+
+extern const TierTable<AttentionForward, AttentionBackward> kTiers;
+
+// attention_kernel() for any GPU.
+AttentionKernel report(const AttentionCall& call, bool has_d_lse, const TierTarget& target);
 
 inline bool is_deterministic(const AttentionCall& call) {
   return call.deterministic || numerics().deterministic;
 }
 
-AttentionKernel gpu_attention_kernel(const AttentionCall& call);
+// Whether backward must compute the output again in fp32; see kFewKeys.
+bool needs_exact_output(const AttentionCall& call);
 
-bool hopper_takes(const AttentionCall& call);
-// Whether its backward is hopper_relay.cu's, which alone has dropout and an order for its sums.
-bool hopper_relays(const AttentionCall& call);
-// These return false, having written nothing, if a result's rows are not aligned, or if backward is not asked
-// for all of dq, dk and dv, or must be deterministic and does not relay.
-bool hopper_forward(const AttentionForward& forward, bool window_shifts = false);
-bool hopper_backward(const AttentionBackward& backward, bool window_shifts = false);
+// Whether a tier can read a tensor in place.
+inline bool has_aligned_rows(const Tensor& x) { return Strided(x).has_aligned_rows(); }
+bool suits_tma(const Tensor& x);
 
-// Why cuDNN cannot take the call, or nothing. With `ask`, cuDNN itself is asked too, which builds its plans.
-std::string cudnn_refusal(const AttentionCall& call, bool ask);
-// These return false if cuDNN declines.
-bool cudnn_forward(const AttentionForward& forward);
-bool cudnn_backward(const AttentionBackward& backward);
+// The kernel with an aligned copy of each input that a tier cannot read.
+template <class Kernel>
+Kernel with_readable_inputs(Kernel kernel, bool (*is_readable)(const Tensor&)) {
+  const auto mend = [&](auto&... x) { ((x = is_readable(x) ? x : aligned_copy(x)), ...); };
+  mend(kernel.call.q, kernel.call.k, kernel.call.v);
+  if constexpr (requires { kernel.d_out; }) mend(kernel.d_out);
+  return kernel;
+}
+
+void narrow_forward(const AttentionForward& forward);
+void narrow_backward(const AttentionBackward& backward);
+
+// Neighborhood attention uses this tier too, with a window that shifts inward at either end.
+std::string hopper_forward_refusal(const AttentionForward& forward, const TierTarget& target);
+std::string hopper_backward_refusal(const AttentionBackward& backward, const TierTarget& target);
+int64_t hopper_scratch(const AttentionBackward& backward, const TierTarget& target);
+void hopper_forward(const AttentionForward& forward, bool window_shifts);
+void hopper_backward(const AttentionBackward& backward, bool window_shifts);
+// Whether its backward is hopper_ordered.cu's, which alone has dropout and an order for dq's sums.
+bool orders_dq(const AttentionCall& call);
+
+// What the installed library has against a call. If `asks`, it builds the call's plan to find out.
+std::string cudnn_objection(const AttentionForward& forward, bool asks);
+std::string cudnn_objection(const AttentionBackward& backward, bool asks);
+void cudnn_forward(const AttentionForward& forward);
+void cudnn_backward(const AttentionBackward& backward);
+inline constexpr int64_t kMostCudnnWorkspace = 1 << 30;  // of a deterministic backward, where it is quadratic
+
+// -1 if the window's left side hides no key.
+inline int64_t left_limit(const AttentionCall& call) {
+  return call.window_left < call.k.size(2) - 1 ? call.window_left : -1;
+}
 
 void portable_forward(const AttentionForward& forward);
 void portable_backward(const AttentionBackward& backward);
-
-bool is_narrow(const AttentionCall& call);
-void narrow_forward(const AttentionForward& forward);
-void narrow_backward(const AttentionBackward& backward);
+// Its backward sums dq in fp32 and in whole tiles of this size; to be deterministic, in several copies.
+inline constexpr int kDqTileRows = 64, kDqTileColumns = 32, kMostDqCopies = 8;
 
 void plain_forward(const AttentionForward& forward);
 void plain_backward(const AttentionBackward& backward);
 
-}  // namespace heed
+}  // namespace heed::flash

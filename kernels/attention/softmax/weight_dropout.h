@@ -3,7 +3,7 @@
 #include "kernels/dropout.h"
 #include "kernels/strided.h"
 
-namespace heed {
+namespace heed::flash {
 
 // Dropout on the weights. One draw serves a patch of a 16 × 16 tile: rows 2a, 2a + 1, 2a + 8, 2a + 9 by the
 // like columns. Two lanes of a warp hold exactly that of a tensor-core result, transposed or not.
@@ -18,6 +18,11 @@ struct WeightDropout {
         key_patches(4 * ceil_div(weights[3], 16)) {}
 
   HEED_HOST_DEVICE explicit operator bool() const { return mask.is_active(); }
+
+  int64_t patches(int64_t batch) const { return batch * heads * query_patches * key_patches; }
+
+  // The first index of the 16 that hold this one. A walk over tiles starts there.
+  HEED_HOST_DEVICE static int tile_start(int index) { return index & ~15; }
 
   // Along either axis: the patch of an index, its slot in that patch, and the inverse.
   HEED_HOST_DEVICE static int patch_of(int index) { return index / 16 * 4 + index % 8 / 2; }
@@ -69,4 +74,4 @@ struct WeightDropout {
   }
 };
 
-}  // namespace heed
+}  // namespace heed::flash

@@ -166,10 +166,10 @@ TEST(AttentionPattern, SpansAndTheirInverseHoldExactlyWhatIsSeen) {
     trial.call.causal = dice.one_in(2);
     choose_pattern(dice, trial.call, s);
     const reference::Attention oracle = trial.oracle();
-    const Pattern pattern = Problem(trial.call).pattern;
+    const flash::Pattern pattern = flash::Problem(trial.call).pattern;
     const auto first = static_cast<int>(dice.between(0, s.queries - 1));
     const auto last = static_cast<int>(dice.between(first, s.queries - 1));
-    const Reach reach(pattern.keys_of(1, first), pattern.keys_of(1, last));
+    const flash::Reach reach = pattern.reach_of(1, {first, last + 1});
     for (int j = 0; j < s.keys; ++j) {
       for (int i = 0; i < s.queries; ++i) {
         const bool seen = oracle.sees(1, 0, i, j);

@@ -1,14 +1,57 @@
-// The skeleton of the tensor-core kernels: their shapes, the order of their blocks, and the steps from a
-// product to masked, biased scores, which are the same whether a warp's rows are queries or keys.
+// What flash's GPU kernels share. A block owns some rows, queries or keys, and walks over tiles of the
+// others. The steps from a tensor-core matmul to masked, biased scores are the same either way.
 #pragma once
 
 #include "kernels/attention/online_softmax.cuh"
+#include "kernels/attention/softmax/problem.h"
 #include "kernels/attention/softmax/tiers.h"
-#include "kernels/attention/softmax/walk.cuh"
-#include "kernels/map.h"
+#include "kernels/attention/strided.cuh"
 
-namespace heed {
+namespace heed::flash {
 
+// What each of a block's rows sees. It lives in shared memory.
+template <int kRows, bool kByKeys>
+struct RowSpans {
+  Span of[kRows];
+  int live;  // rows that exist, and are not past key_lengths
+
+  // The whole block calls it, once the last walk's readers are done.
+  __device__ __forceinline__ void find(const Pattern& pattern, int64_t b, int first) {
+    const int count = std::clamp((kByKeys ? pattern.key_count(b) : pattern.queries) - first, 0, kRows);
+    if (const int i = threadIdx.x; i < kRows) {
+      of[i] = i >= count ? Span{0, 0}
+              : kByKeys  ? pattern.queries_of(b, first + i)
+                         : pattern.keys_of(b, first + i);
+    }
+    if (threadIdx.x == 0) live = count;
+    __syncthreads();
+  }
+
+  __device__ __forceinline__ Reach reach(int first = 0, int count = kRows) const {
+    if (first >= live) return {{0, 0}, {0, 0}};
+    Reach result(of[first], of[min(first + count, live) - 1]);
+    // The results of a query that does not exist are dropped, but such a key would add to dq.
+    if (kByKeys && first + count > live) result.all = {0, 0};
+    return result;
+  }
+};
+
+// A RowTerms for each query, as fp32 [B · H · M, 2].
+Tensor find_row_terms(const Problem& p, const Gradients& g);
+
+HEED_DEVICE float dot_of(const Pack& x, const Pack& y) {
+  float dot = 0;
+  unrolled<kPack>([&](int i) { dot += x[i] * y[i]; });
+  return dot;
+}
+
+HEED_DEVICE TableEnds sum_over_warp(TableEnds ends) {
+  for (int lanes = 16; lanes > 0; lanes /= 2)
+    ends = {ends.first + exchange(ends.first, lanes), ends.last + exchange(ends.last, lanes)};
+  return ends;
+}
+
+// Of the portable tier.
 template <int width, int warp_rows, int warps, int columns, int resident>
 struct TileShape {
   static constexpr int kWidth = width;  // head sizes are padded to it
@@ -28,11 +71,6 @@ void with_first_shape(const Problem& p, const Attempt& attempt) {
   if (!(p.q.dtype == DType::f16 ? any_fits(Float16()) : any_fits(BFloat16()))) {
     throw Error("attention: no tile fits in shared memory; set HEED_ATTENTION=plain");
   }
-}
-
-inline AttentionCall with_aligned_rows(AttentionCall call) {
-  for (Tensor* x : {&call.q, &call.k, &call.v}) *x = with_aligned_rows(*x);
-  return call;
 }
 
 // Whether the dense bias can pass through shared memory. Any other is read element by element.
@@ -103,6 +141,7 @@ struct Scores : WarpTile<T, kRows, kColumns> {
   int first_row, first_column;
   float unit;
   float shift = 0;
+  Base slopes;  // the modifier's; those of the identity take no registers
 
   HEED_DEVICE Scores(const Problem& problem, const TilePlace& place, int row, int column)
       : p(problem), at(place), first_row(row), first_column(column), unit(p.scale) {}
@@ -116,6 +155,20 @@ struct Scores : WarpTile<T, kRows, kColumns> {
   }
   HEED_DEVICE int column_origin() const { return (kByKeys ? at.queries : at.keys).begin + first_column; }
   HEED_DEVICE Span columns() const { return {column_origin(), column_origin() + kColumns}; }
+
+  // Comes between the matmul and any bias or mask.
+  HEED_DEVICE void apply_modifier() {
+    if constexpr (!ScoreModifier::kIsIdentity) {
+      this->for_each([&](float& value, int i, int j) { modify(value *= unit, slopes(i, j)); });
+      unit = 1;
+    }
+  }
+
+  // Turns the gradient of these scores into that of the scaled dot products.
+  HEED_DEVICE void modifier_backward(Base& d_scores) {
+    if constexpr (!ScoreModifier::kIsIdentity)
+      d_scores.for_each([&](float& value, int i, int j) { value *= slopes(i, j); });
+  }
 
   template <int kQueries, int kKeys>
   HEED_DEVICE void add_biases(const BiasTile<T, kQueries, kKeys>& tile, bool is_staged) {
@@ -231,4 +284,4 @@ HEED_DEVICE void drop(Fragment& weights, uint32_t kept) {
   });
 }
 
-}  // namespace heed
+}  // namespace heed::flash

@@ -1,19 +1,11 @@
-// Which calls the Hopper tier takes, and what it prepares for its kernels.
+// Works out the Hopper tier's tasks ahead of its kernels.
 #include "kernels/attention/softmax/hopper.cuh"
-#include "kernels/attention/softmax/tiers.h"
-#include "kernels/map.h"
 
-namespace heed {
-namespace hopper {
+namespace heed::flash {
 namespace {
 
 constexpr int kFar = 2048;  // queries from which ALiBi hides enough to repay a pass over q and k
 constexpr int64_t kSectionBytes = 16 << 20;  // what stays in L2 beside the tensors that stream through it
-
-bool is_tileable(const Tensor& x) {
-  return Strided(x).has_aligned_rows() && (x.size(-2) == 1 || x.stride(-2) > 0) &&
-         std::ranges::all_of(x.strides(), [](int64_t stride) { return stride >= 0; });
-}
 
 // Raises largest[b, h] to the squared length of each row, as bits, which are ordered as the floats are.
 // Sixteen lanes share a row.
@@ -93,24 +85,6 @@ __global__ void plan_kernel(const __grid_constant__ Problem p, const __grid_cons
 
 }  // namespace
 
-bool is_tileable_bias(const Tensor& bias, const AttentionCall& call) {
-  return bias.dtype() == call.q.dtype() && bias.rank() >= 2 && bias.size(-2) > 1 &&
-         bias.size(-2) == call.q.size(2) && bias.size(-1) == call.k.size(2) && bias.size(-1) % 8 == 0 &&
-         is_tileable(bias);
-}
-
-Tensor tileable(const Tensor& x) {
-  if (is_tileable(x)) return x;
-  const Tensor packed = empty_like(x);
-  copy(packed, x);
-  return packed;
-}
-
-AttentionCall tileable(AttentionCall call) {
-  for (Tensor* x : {&call.q, &call.k, &call.v}) *x = tileable(*x);
-  return call;
-}
-
 int section_size(int64_t head_bytes, int tiles) {
   const int64_t two_waves = ceil_div(2 * gpu_info().multiprocessors, tiles);
   return static_cast<int>(std::clamp<int64_t>(kSectionBytes / head_bytes, 1, two_waves));
@@ -155,26 +129,4 @@ Grid PlanStorage::grid(int threads, int64_t shared_bytes) const {
   return {together * std::min(plan.count(), gpu_info().multiprocessors / together), threads, shared_bytes};
 }
 
-}  // namespace hopper
-
-bool hopper_relays(const AttentionCall& call) {
-  const int64_t dim = std::max(call.q.size(3), call.v.size(3));
-  if (dim > 64 || call.bias || call.relative_bias || call.alibi_slopes) return false;
-  return dim > 32 || call.dropout || is_deterministic(call);
-}
-
-bool hopper_takes(const AttentionCall& call) {
-  if (!runs_hopper()) return false;
-  if (call.q.dtype() == DType::f32 || call.mask || call.scale <= 0) return false;
-  if (call.dropout && !hopper_relays(call)) return false;
-  // Whole tiles are loaded, and what lies past a key length may be padding that was never written.
-  if (call.key_lengths) return false;
-  for (const Tensor* x : {&call.q, &call.k, &call.v}) {
-    if (x->size(3) > 128 || x->size(3) % kPack != 0) return false;
-    if (x->count() == 0 || x->count() / x->size(3) > 1 << 30) return false;  // so that ints count the tasks
-  }
-  return !call.bias ||
-         (!call.relative_bias && !call.alibi_slopes && hopper::is_tileable_bias(call.bias, call));
-}
-
-}  // namespace heed
+}  // namespace heed::flash

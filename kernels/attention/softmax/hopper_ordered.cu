@@ -1,26 +1,43 @@
-// Backward for heads of up to 64 without a bias, where the softmax takes as long as the products. A task owns
-// keys. Two warpgroups keep their k, v, dk and dv in registers and never wait for each other. A third turns
-// the scores' gradient into the task's part of dq, and the parts are relayed through L2: the first is stored,
-// the next ones are added, and the last one takes the sum and writes dq.
+// Backward on Hopper with an ordered dq reduction, for heads up to 64 without a bias, where the softmax takes
+// as long as the matmuls. It follows FlashAttention-3 (Shah et al., 2024), and like its deterministic mode
+// guards each tile of dq with a semaphore. A task owns 128 keys. Its parts of dq are summed in L2: a tile's
+// first part is stored, the next ones are added, and the last one takes the sum and writes dq, so no other
+// kernel has to clear or convert the sums.
+//
+// Warps      0      producer: one thread posts the tasks, and loads all tiles by TMA
+//            1, 2   acquire and release the semaphores; each waits for L2 at every tile, so it has its own
+//            warp 4-7    turn d_scores into the task's part of dq 8-15   two consumer warpgroups, which keep
+//            k, v, dk and dv of 64 keys each in registers, and never
+//                   wait for each other
+// Barriers   queue, key_ring (k and its spans), value_ring and ring (q, d_out and row terms) have a full and
+// an
+//            empty mbarrier for each stage, and so has score_ring, which takes d_scores to the dq warps.
+//            `role` goes round: warp 1 signals role_given, the dq warps part_stored, and warp 2 role_done.
+// Shared     two stages of k and one of v; three of q, d_out and row terms; two of d_scores.
 #include "kernels/attention/softmax/hopper.cuh"
-#include "kernels/attention/softmax/tiers.h"
 
-namespace heed {
-namespace hopper {
-namespace relay {
+namespace heed::flash {
+namespace {
 
-inline constexpr int kWidth = 64;
-inline constexpr int kQueries = 128;  // in a tile
-inline constexpr int kStep = 64;      // queries in registers at a time
-inline constexpr int kKeyWarps = 8, kQueryWarps = 4;
-inline constexpr int kTileFours = kQueries * kWidth / 4;  // float4s in a tile of dq
-inline constexpr int kBlockThreads = 4 * kGroupThreads;
+constexpr int kWidth = 64;
+constexpr int kQueries = 128;  // in a tile
+constexpr int kStep = 64;      // queries in registers at a time
+constexpr int kKeyWarps = 8, kQueryWarps = 4;
+constexpr int kTileFours = kQueries * kWidth / 4;  // float4s in a tile of dq
+constexpr int kBlockThreads = 4 * kGroupThreads;
+
+// The tiles of keys that add a part to a tile of dq.
+struct alignas(8) KeyTiles {
+  static constexpr int kScattered = -1;  // as `first`: they are not consecutive, so they have no fixed order
+
+  int first, count;
+};
 
 // How far the sum of a tile of dq has come.
-struct alignas(16) Baton {
-  int parts;       // that are in the sum
-  int tickets;     // places in the order that tasks have taken
-  Span key_tiles;  // that have a part; if they are not consecutive, as many below 0
+struct alignas(16) Semaphore {
+  int parts;    // that are in the sum
+  int tickets;  // places in the order that tasks have taken
+  KeyTiles key_tiles;
 };
 
 // A task's place in that order.
@@ -33,7 +50,7 @@ using Terms = TileTerms<kQueries>;
 // For each head and tile of queries.
 struct Scratch {
   Terms* terms;
-  Baton* batons;
+  Semaphore* semaphores;
   float4* sums;  // as the warps hold them
   int tiles;     // of a head
 
@@ -42,13 +59,13 @@ struct Scratch {
   }
 };
 
-struct RelayTensors {
+struct OrderedTensors {
   TileMap q, k, v, d_out;
   Scratch scratch;
 };
 
 template <class T, bool kDrops>
-struct Relay {
+struct OrderedBackward {
   static constexpr int kStages = 3;
   using QueryTile = Tile<kQueries, kWidth>;
   using KeyTile = Tile<kKeys, kWidth>;
@@ -63,12 +80,12 @@ struct Relay {
   Barrier role_given, part_stored, role_done;
   SharedDropout dropout;
   Ring<2> score_ring;
-  Ring<2, true> key_ring;  // the spans go with the keys
+  Ring<2, true> key_ring;
   Ring<1> value_ring;
   Ring<kStages, true> ring;
   TaskQueue queue;
 
-  HEED_DEVICE void run(const Problem& p, const Gradients& g, const Plan& plan, const RelayTensors& x) {
+  HEED_DEVICE void run(const Problem& p, const Gradients& g, const Plan& plan, const OrderedTensors& x) {
     if (threadIdx.x == 0) {
       key_ring.init(kKeyWarps + kQueryWarps);
       value_ring.init(kKeyWarps);
@@ -83,10 +100,9 @@ struct Relay {
     const int warp = heed::warp();
     if (warp < 4) {
       lower_registers<24>();
-      if (threadIdx.x == 0) feed(p, plan, x);
-      // Each of these waits for L2 at every tile, so it has a warp of its own.
-      if (warp == 1) take_batons(p, plan, x.scratch);
-      if (warp == 2) pass_batons(p, x.scratch);
+      if (threadIdx.x == 0) produce(p, plan, x);
+      if (warp == 1) acquire_semaphores(p, plan, x.scratch);
+      if (warp == 2) release_semaphores(p, x.scratch);
     } else if (warp < 8) {
       lower_registers<72>();
       sum_dq(p, g, x.scratch, warp - 4);
@@ -106,7 +122,7 @@ struct Relay {
     }
   }
 
-  HEED_DEVICE void feed(const Problem& p, const Plan& plan, const RelayTensors& x) {
+  HEED_DEVICE void produce(const Problem& p, const Plan& plan, const OrderedTensors& x) {
     uint32_t key_turn = 0, turn = 0;
     queue.post_each(plan, [&](const Task& task) {
       Barrier& keys = key_ring.acquire(key_turn);
@@ -167,7 +183,7 @@ struct Relay {
             Scores<T, 16, kStep, true> weights(p, at, row, column);
             WarpTile<T, 16, kStep> gradients;
             float offsets[kStep / 4], deltas[kStep / 4];
-            // Before the products, as shared memory serves them first.
+            // Before the matmuls, as shared memory serves them first.
             Terms::read(offsets, terms[stage].offsets, column);
             start_matmul(weights, keys, q[stage], column);
             start_matmul(gradients, values, d_out[stage], column);
@@ -176,21 +192,23 @@ struct Relay {
               weights.for_each_draw(dropout.of(p), [&](int, int c, uint32_t bits) { kept[c] = bits; });
 
             wait_for_matmuls<1>(weights);
+            weights.apply_modifier();
             if (!all.holds(weights.columns())) weights.hide(seen);
             weights.for_each([&](float& value, int, int j) {
-              value = power_of_two(fmaf(value, p.scale * kLog2E, offsets[j]));
+              value = weight_of(value, weights.unit * kLog2E, offsets[j]);
             });
             Terms::read(deltas, terms[stage].deltas, column);
             wait_for_matmuls<0>(gradients);
             gradients.for_each([&](float& value, int i, int j) {
-              if constexpr (kDrops) {
+              if constexpr (kDrops) {  // softmax_backward() for a factor of 0 or 1, in fewer instructions
                 const float share_of_delta = weights(i, j) * deltas[j];
                 if (!WeightDropout::keeps(kept[j / 4], j % 4, 2 * i)) weights(i, j) = 0;
                 value = fmaf(weights(i, j), value, -share_of_delta);
               } else {
-                value = weights(i, j) * (value - deltas[j]);
+                value = d_score_of(weights(i, j), value, deltas[j]);
               }
             });
+            weights.modifier_backward(gradients);
             unrolled<kStep / 16>([&](int c) { packed[c] = gradients.fragment(0, c); });
             unrolled<kStep / 16>([&](int c) { packed_weights[c] = weights.fragment(0, c); });
             start_sum(dv, packed_weights, d_out[stage], column);
@@ -209,13 +227,13 @@ struct Relay {
     });
   }
 
-  // Calls body(task, baton, turn) in one lane, for all of the block's tiles.
+  // Calls body(task, semaphore, turn) in one lane, for all of the block's tiles.
   template <class Body>
-  HEED_DEVICE void for_each_baton(const Problem& p, const Scratch& scratch, const Body& body) {
+  HEED_DEVICE void for_each_semaphore(const Problem& p, const Scratch& scratch, const Body& body) {
     uint32_t turn = 0;
     queue.take_each([&](const Task& task) {
       walk(p, task, [&](int h, int tile) {
-        if (lane() == 0) body(task, scratch.batons + scratch.index(p, task.b, h, tile), turn);
+        if (lane() == 0) body(task, scratch.semaphores + scratch.index(p, task.b, h, tile), turn);
         ++turn;
         __syncwarp();
       });
@@ -224,20 +242,20 @@ struct Relay {
 
   // The order is that of arrival, or that of the keys if it must repeat. Either way a task waits only for
   // blocks that are running, and came to their tile or their task before it.
-  HEED_DEVICE void take_batons(const Problem& p, const Plan& plan, const Scratch& scratch) {
-    for_each_baton(p, scratch, [&](const Task& task, Baton* baton, uint32_t turn) {
-      const Span key_tiles = baton->key_tiles;
+  HEED_DEVICE void acquire_semaphores(const Problem& p, const Plan& plan, const Scratch& scratch) {
+    for_each_semaphore(p, scratch, [&](const Task& task, Semaphore* semaphore, uint32_t turn) {
+      const KeyTiles key_tiles = semaphore->key_tiles;
       uint64_t counts;
       asm volatile("atom.acquire.gpu.global.add.u64 %0, [%1], %2;"
                    : "=l"(counts)
-                   : "l"(baton), "l"(uint64_t{1} << 32)
+                   : "l"(semaphore), "l"(uint64_t{1} << 32)
                    : "memory");
-      const bool in_order = plan.in_order && key_tiles.begin >= 0;
-      const int place = in_order ? task.first_row / kKeys - key_tiles.begin : static_cast<int>(counts >> 32);
-      const bool is_last = place + 1 == key_tiles.size();
+      const bool in_order = plan.in_order && key_tiles.first != KeyTiles::kScattered;
+      const int place = in_order ? task.first_row / kKeys - key_tiles.first : static_cast<int>(counts >> 32);
+      const bool is_last = place + 1 == key_tiles.count;
       const int awaited = in_order || is_last ? place : min(place, 1);
       for (auto parts = static_cast<int>(counts); parts < awaited;)
-        asm volatile("ld.acquire.gpu.global.s32 %0, [%1];" : "=r"(parts) : "l"(baton) : "memory");
+        asm volatile("ld.acquire.gpu.global.s32 %0, [%1];" : "=r"(parts) : "l"(semaphore) : "memory");
       role_done.wait(turn + 1);
       role = {place == 0, is_last};
       role_given.arrive();
@@ -245,12 +263,12 @@ struct Relay {
   }
 
   // The release covers the stores of the warps that this one has waited for.
-  HEED_DEVICE void pass_batons(const Problem& p, const Scratch& scratch) {
-    for_each_baton(p, scratch, [&](const Task&, Baton* baton, uint32_t turn) {
+  HEED_DEVICE void release_semaphores(const Problem& p, const Scratch& scratch) {
+    for_each_semaphore(p, scratch, [&](const Task&, Semaphore* semaphore, uint32_t turn) {
       part_stored.wait(turn);
       const bool is_last = role.is_last;
       role_done.arrive();
-      if (!is_last) asm volatile("red.release.gpu.global.add.s32 [%0], 1;" ::"l"(baton) : "memory");
+      if (!is_last) asm volatile("red.release.gpu.global.add.s32 [%0], 1;" ::"l"(semaphore) : "memory");
     });
   }
 
@@ -268,30 +286,21 @@ struct Relay {
 #pragma unroll 1
         for (int row = 0; row < kQueries; row += kGroupRows, sum += 32 * kWidth / 8) {
           Sums part;
-          if (is_last && !is_first) {
-            unrolled<kWidth / 8>([&](int j) {
-              const float4 four = __ldcg(sum + 32 * j);
-              auto& [a, b, c, d] = part.block[0][j];
-              a = four.x, b = four.y, c = four.z, d = four.w;
-            });
-          }
+          if (is_last && !is_first)
+            unrolled<kWidth / 8>([&](int j) { set_four(part, j, __ldcg(sum + 32 * j)); });
           if (row == 0) score_ring.wait(turn), publish_shared();
           pin(part);
           start_matmul<true, true>(part, d_scores[turn % 2], row, k[key_turn % 2]);
           wait_for_matmuls<0>(part);
           if (row > 0) score_ring.release(turn);
-          const auto four = [&](int j) {
-            const auto& [a, b, c, d] = part.block[0][j];
-            return float4{a, b, c, d};
-          };
           if (is_last) {
             if (row > 0) part_stored.arrive_as_warp();
             write_rows(g.dq, task.b, h, {tile * kQueries + row + 16 * warp, p.pattern.queries}, p.dim, part,
                        p.scale * p.dropout.mask.scale);
           } else if (is_first) {
-            unrolled<kWidth / 8>([&](int j) { __stcg(sum + 32 * j, four(j)); });
+            unrolled<kWidth / 8>([&](int j) { __stcg(sum + 32 * j, four_of(part, j)); });
           } else {
-            unrolled<kWidth / 8>([&](int j) { atomic_add(sum + 32 * j, four(j)); });
+            unrolled<kWidth / 8>([&](int j) { atomic_add(sum + 32 * j, four_of(part, j)); });
           }
         }
         if (!is_last) part_stored.arrive_as_warp();
@@ -304,14 +313,14 @@ struct Relay {
 
 template <class Block>
 __global__ void __launch_bounds__(kBlockThreads, 1)
-    relay_kernel(const __grid_constant__ Problem p, const __grid_constant__ Gradients g,
-                 const __grid_constant__ Plan plan, const __grid_constant__ RelayTensors x) {
+    hopper_ordered_kernel(const __grid_constant__ Problem p, const __grid_constant__ Gradients g,
+                          const __grid_constant__ Plan plan, const __grid_constant__ OrderedTensors x) {
   if constexpr (kIsTarget) shared_block<Block>().run(p, g, plan, x);
 }
 
 // A warp counts the tasks that come to a tile of queries. Document ids that come back are invalid, but only
 // the CPU refuses them, and a count from the pattern would then leave a task waiting for ever.
-HEED_DEVICE Span count_key_tiles(const Plan& plan, int b, int tile) {
+HEED_DEVICE KeyTiles count_key_tiles(const Plan& plan, int b, int tile) {
   int count = 0, first = INT32_MAX, last = 0;
   for (int key_tile = lane(); key_tile < plan.tiles; key_tile += 32) {
     if (plan.reaches[b * plan.tiles + key_tile].holds(tile))
@@ -322,63 +331,42 @@ HEED_DEVICE Span count_key_tiles(const Plan& plan, int b, int tile) {
     first = min(first, __shfl_xor_sync(~0U, first, lanes)),
     last = max(last, __shfl_xor_sync(~0U, last, lanes));
   }
-  return last + 1 - first == count ? Span{first, last + 1} : Span{-count, 0};
+  return {last + 1 - first == count ? first : KeyTiles::kScattered, count};
 }
 
-// A block writes a tile's terms and baton, and its dq if it sees no key. The last tiles go first: they are
-// the likeliest to be in L2 now, and the first ones will be wanted next.
+// A block writes a tile's terms and semaphore, and its dq if it sees no key. The last tiles go first: they
+// are the likeliest to be in L2 now, and the first ones will be wanted next.
 template <class T>
 __global__ void __launch_bounds__(kThreads)
     terms_kernel(const __grid_constant__ Problem p, const __grid_constant__ Gradients g,
                  const __grid_constant__ Plan plan, Scratch scratch) {
-  constexpr int kLanes = kWidth / kPack, kRows = kThreads / kLanes, kPasses = kQueries / kRows;
-  const unsigned index = gridDim.x - 1 - blockIdx.x, head = index / scratch.tiles;
-  const int b = head / p.heads, h = head % p.heads, first = index % scratch.tiles * kQueries;
-  const int feature = threadIdx.x % kLanes * kPack, count = min(kQueries, p.pattern.queries - first);
-  const auto row_of = [&](int pass) { return pass * kRows + static_cast<int>(threadIdx.x) / kLanes; };
-  uint4 out[kPasses] = {}, d_out[kPasses] = {};
-  unrolled<kPasses>([&](int i) {
-    if (row_of(i) >= count || feature >= p.value_dim) return;
-    const auto at = [&](const Strided& x) {
-      return reinterpret_cast<const uint4*>(x.at<T>(x.offset(b, h, first + row_of(i)) + feature));
-    };
-    out[i] = __ldcs(at(g.out)), d_out[i] = *at(g.d_out);
-  });
-  // Each of a row's first lanes finishes one pass.
-  const int own_pass = threadIdx.x % kLanes, row = row_of(own_pass);
-  RowTerms terms = own_pass < kPasses && row < count ? row_terms(p, g, b, h, first + row, 0) : RowTerms{};
-  unrolled<kPasses>([&](int i) {
-    Pack x, y;
-    unpack(x, reinterpret_cast<const Stored<T>&>(out[i]));
-    unpack(y, reinterpret_cast<const Stored<T>&>(d_out[i]));
-    float dot = 0;
-    unrolled<kPack>([&](int e) { dot += x[e] * y[e]; });
-    for (int lanes = kLanes / 2; lanes > 0; lanes /= 2) dot += exchange(dot, lanes);
-    if (i == own_pass) terms.delta += dot;
-  });
+  const unsigned index = gridDim.x - 1 - blockIdx.x;
   // Dropout's scale is left out of the scores' gradient, and joins the results.
-  terms.delta /= p.dropout.mask.scale;
-  if (own_pass < kPasses) scratch.terms[index].set(row, terms);
+  const TilePlace at =
+      write_terms<T, kWidth>(scratch.terms, index, scratch.tiles, p, g, p.dropout.mask.scale);
   if (threadIdx.x >= 32) return;
-  const Span seen = Reach(p.pattern.keys_of(b, first), p.pattern.keys_of(b, first + count - 1)).some;
-  const Span key_tiles = p.pattern.documents ? count_key_tiles(plan, b, first / kQueries)
-                         : seen.is_empty()   ? Span{0, 0}
-                                             : Span{seen.begin / kKeys, (seen.end - 1) / kKeys + 1};
-  if (threadIdx.x == 0) scratch.batons[index] = {0, 0, key_tiles};
-  for (int i = row_of(0); key_tiles.is_empty() && feature < p.dim && i < count; i += 32 / kLanes)
-    *reinterpret_cast<uint4*>(g.dq.at<T>(g.dq.offset(b, h, first + i) + feature)) = {};
+  const Span seen = p.pattern.reach_of(at.b, at.queries).some;
+  const int first = seen.begin / kKeys, count = seen.is_empty() ? 0 : (seen.end - 1) / kKeys + 1 - first;
+  const KeyTiles key_tiles =
+      p.pattern.documents ? count_key_tiles(plan, at.b, at.queries.begin / kQueries) : KeyTiles{first, count};
+  if (threadIdx.x == 0) scratch.semaphores[index] = {0, 0, key_tiles};
+  constexpr int kLanes = kWidth / kPack;
+  const int feature = lane() % kLanes * kPack;
+  if (key_tiles.count > 0 || feature >= p.dim) return;
+  for (int query = at.queries.begin + lane() / kLanes; query < at.queries.end; query += 32 / kLanes)
+    *reinterpret_cast<uint4*>(g.dq.at<T>(g.dq.offset(at.b, at.h, query) + feature)) = {};
 }
 
 template <class T, bool kDrops>
-void start_relay(const AttentionBackward& backward, const Problem& p, const Gradients& g) {
-  using Block = Relay<T, kDrops>;
+void start_ordered(const AttentionBackward& backward, const Problem& p, const Gradients& g) {
+  using Block = OrderedBackward<T, kDrops>;
   const AttentionCall& call = backward.call;
   const auto head_tiles = static_cast<int>(ceil_div(p.pattern.queries, kQueries));
   const int64_t tiles = p.batch * p.heads * head_tiles;
   const auto take = [&](int64_t bytes) { return Tensor::empty({tiles, bytes}, DType::u8, Device::cuda); };
-  const Tensor terms = take(sizeof(Terms)), batons = take(sizeof(Baton));
+  const Tensor terms = take(sizeof(Terms)), semaphores = take(sizeof(Semaphore));
   const Tensor sums = take(kTileFours * sizeof(float4));
-  const Scratch scratch = {static_cast<Terms*>(terms.raw()), static_cast<Baton*>(batons.raw()),
+  const Scratch scratch = {static_cast<Terms*>(terms.raw()), static_cast<Semaphore*>(semaphores.raw()),
                            static_cast<float4*>(sums.raw()), head_tiles};
   PlanStorage tasks(p, true, kQueries);
   tasks.plan.in_order = is_deterministic(call);
@@ -386,24 +374,23 @@ void start_relay(const AttentionBackward& backward, const Problem& p, const Grad
   // further apart, which spares them waiting for their order.
   tasks.plan.section =
       (tasks.plan.in_order ? 2 : 1) * section_size(int64_t{8} * p.pattern.queries * kWidth, tasks.plan.tiles);
-  const RelayTensors x = {{call.q, kQueries, kWidth},
-                          {call.k, kKeys, kWidth},
-                          {call.v, kKeys, kWidth},
-                          {backward.d_out, kQueries, kWidth},
-                          scratch};
+  const OrderedTensors x = {{call.q, kQueries, kWidth},
+                            {call.k, kKeys, kWidth},
+                            {call.v, kKeys, kWidth},
+                            {backward.d_out, kQueries, kWidth},
+                            scratch};
   start("attention's row terms", terms_kernel<T>, {block_count(tiles), kThreads}, p, g, tasks.plan, scratch);
-  start("attention's gradients", relay_kernel<Block>, tasks.grid(kBlockThreads, sizeof(Block)), p, g,
+  start("attention's gradients", hopper_ordered_kernel<Block>, tasks.grid(kBlockThreads, sizeof(Block)), p, g,
         tasks.plan, x);
 }
 
-}  // namespace relay
+}  // namespace
 
-void relay_backward(const AttentionBackward& backward, const Problem& p, const Gradients& g) {
+void ordered_backward(const AttentionBackward& backward, const Problem& p, const Gradients& g) {
   const auto with_type = [&]<class T>(T) {
-    p.dropout ? relay::start_relay<T, true>(backward, p, g) : relay::start_relay<T, false>(backward, p, g);
+    p.dropout ? start_ordered<T, true>(backward, p, g) : start_ordered<T, false>(backward, p, g);
   };
   p.q.dtype == DType::f16 ? with_type(Float16{}) : with_type(BFloat16{});
 }
 
-}  // namespace hopper
-}  // namespace heed
+}  // namespace heed::flash

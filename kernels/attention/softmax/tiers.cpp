@@ -1,0 +1,247 @@
+// Which calls each tier takes, and the scratch of its backward. None of this needs a GPU.
+#include "kernels/attention/softmax/tiers.h"
+
+#include <array>
+
+#include "kernels/attention/softmax/bias.h"
+
+namespace heed::flash {
+namespace {
+
+using Forward = AttentionForward;
+using Backward = AttentionBackward;
+
+constexpr const char* kFewKeysRefusal = "over so few keys a 16-bit output is too coarse for backward";
+
+int64_t head_size(const AttentionCall& call) { return std::max(call.q.size(3), call.v.size(3)); }
+bool has_bias(const AttentionCall& call) { return call.bias || call.relative_bias || call.alibi_slopes; }
+
+template <class Kernel>
+std::string tensor_core_refusal(const Kernel& kernel, const TierTarget& target) {
+  const AttentionCall& call = kernel.call;
+  if (std::string reason = target.tensor_core_refusal(call.q.dtype()); !reason.empty()) return reason;
+  if (call.scale <= 0) return "the tensor-core kernels need a positive scale";
+  if constexpr (std::is_same_v<Kernel, Backward>) {
+    if (needs_exact_output(call)) return kFewKeysRefusal;
+    // They have one tile for the gradients of the scores and of the dot products.
+    if (!ScoreModifier::kIsIdentity && (kernel.d_bias || kernel.d_relative_bias))
+      return "the tensor-core kernels give a bias no gradient under a score modifier";
+  }
+  return call.q.count() == 0 || call.k.count() == 0 ? "there is nothing to multiply" : "";
+}
+
+// dq's fp32 sums, which for small heads can outweigh all of a block's activations, the biases' sums, and the
+// copies of inputs.
+int64_t scratch_with(const Backward& backward, int64_t dq_floats_per_head,
+                     bool (*is_readable)(const Tensor&)) {
+  const AttentionCall& call = backward.call;
+  int64_t bytes =
+      4 * call.q.size(0) * call.q.size(1) * dq_floats_per_head + BiasGradientSums::bytes(backward);
+  for (const Tensor& x : {call.q, call.k, call.v, backward.d_out})
+    bytes += is_readable(x) ? 0 : rows_of(x) * round_up(x.size(3), 8) * size_of(x.dtype());
+  return bytes;
+}
+
+// narrow
+
+bool has_whole_rows(const Tensor& x) {
+  return Strided(x).has_aligned_rows(std::min<int64_t>(x.size(3) * size_of(x.dtype()), 16));
+}
+
+template <class Kernel>
+std::string narrow_refusal(const Kernel& kernel, const TierTarget& /*target*/) {
+  const AttentionCall& call = kernel.call;
+  constexpr int64_t kLongest = 128;
+  const int64_t dim = call.q.size(3);
+  if ((dim != 4 && dim != 8) || call.v.size(3) != dim) return "narrow needs heads of 4 or 8";
+  if (has_bias(call) || call.mask) return "narrow takes no bias or mask";
+  if (call.key_lengths && call.q.dtype() != DType::f32)
+    return "key_lengths may leave too few keys for 16 bits";
+  for (const Tensor* x : {&call.q, &call.k, &call.v}) {
+    if (x->size(2) < 1 || x->size(2) > kLongest || !has_whole_rows(*x))
+      return "narrow needs 1 to 128 aligned rows";
+  }
+  if constexpr (std::is_same_v<Kernel, Backward>) {
+    if (!has_whole_rows(kernel.out) || !has_whole_rows(kernel.d_out)) return "narrow needs aligned rows";
+    if (needs_exact_output(call)) return kFewKeysRefusal;
+  }
+  return call.q.size(0) * call.q.size(1) > INT32_MAX / kLongest ? "the batch is too large for narrow" : "";
+}
+
+// hopper
+
+bool is_tma_bias(const Tensor& bias, const AttentionCall& call) {
+  return bias.dtype() == call.q.dtype() && bias.rank() >= 2 && bias.size(-2) > 1 &&
+         bias.size(-2) == call.q.size(2) && bias.size(-1) == call.k.size(2) && bias.size(-1) % 8 == 0 &&
+         suits_tma(bias);
+}
+
+template <class Kernel>
+std::string hopper_refusal(const Kernel& kernel, const TierTarget& target) {
+  const AttentionCall& call = kernel.call;
+  if (!target.has_hopper) return "hopper needs an H100 or H200, and a build with 90a";
+  if (std::string reason = tensor_core_refusal(kernel, target); !reason.empty()) return reason;
+  // Whole tiles are loaded, and what lies past a key length may be padding that was never written.
+  if (call.mask || call.key_lengths) return "hopper takes no mask or key_lengths";
+  if (call.dropout && !orders_dq(call)) return "hopper has dropout only for heads up to 64 without a bias";
+  for (const Tensor* x : {&call.q, &call.k, &call.v}) {
+    if (x->size(3) > 128 || x->size(3) % 8 != 0) return "hopper needs heads in multiples of 8 up to 128";
+    if (x->count() / x->size(3) > 1 << 30) return "hopper counts its tasks in 32 bits";
+  }
+  if (call.bias && (call.relative_bias || call.alibi_slopes || !is_tma_bias(call.bias, call)))
+    return "hopper needs a bias to be the only one, whole, aligned and in q's dtype";
+  return has_aligned_rows(kernel.out) ? "" : "hopper needs the output's rows aligned";
+}
+
+// A shorter call leaves its tiles too empty, and goes there only by request.
+template <class Kernel, std::string (*kRefusal)(const Kernel&, const TierTarget&)>
+std::string long_hopper_refusal(const Kernel& kernel, const TierTarget& target) {
+  const bool is_long = std::min(kernel.call.q.size(2), kernel.call.k.size(2)) >= 128;
+  return is_long || target.first == "hopper" ? kRefusal(kernel, target) : "hopper needs 128 queries and keys";
+}
+
+// cudnn
+
+template <class Kernel>
+std::string cudnn_refusal(const Kernel& kernel, const TierTarget& target) {
+  const AttentionCall& call = kernel.call;
+  const int64_t heads = call.q.size(0) * call.q.size(1), queries = call.q.size(2), keys = call.k.size(2);
+  if (!target.cap.empty()) return std::string(target.cap) + " leaves cuDNN out";
+  if (std::string reason = tensor_core_refusal(kernel, target); !reason.empty()) return reason;
+  if (call.dropout) return "cuDNN would draw another dropout mask";
+  if (!ScoreModifier::kIsIdentity) return "cuDNN is not used with a score modifier";
+  if (call.bias || call.relative_bias) return "cuDNN is not used with a learned bias";
+  const bool has_window = left_limit(call) >= 0 || (!call.causal && call.window_right >= 0);
+  if (call.mask || call.key_lengths || call.documents || (has_window && !call.causal))
+    return "cuDNN is used with no mask but a causal one";
+  if (call.alibi_slopes && (!call.causal || has_window || queries != keys))
+    return "cuDNN takes ALiBi only in causal self-attention with no window";
+  if (call.q.size(3) % 8 != 0 || call.v.size(3) % 8 != 0)
+    return "cuDNN needs head sizes that are multiples of 8";
+  if (queries < 2 || keys < 2) return "cuDNN is not used for a single query or key";
+  if (call.causal && queries > keys) return "cuDNN does not take rows that see no key";
+  if (std::max(call.q.size(0), call.q.size(1)) > UINT16_MAX ||
+      heads * std::max(queries, keys) * head_size(call) > INT32_MAX)
+    return "the tensors are too large for cuDNN";
+  if (call.training && is_deterministic(call) && heads * queries * keys * 2 > kMostCudnnWorkspace)
+    return "cuDNN needs more than 1 GiB to be deterministic";
+  if constexpr (std::is_same_v<Kernel, Backward>) {
+    if (!kernel.dq || !kernel.dk || !kernel.dv) return "cuDNN gives all of dq, dk and dv";
+    if (kernel.d_lse) return "cuDNN takes no gradient of the log-sum-exp";
+  }
+  return cudnn_objection(kernel, target.asks_cudnn);
+}
+
+// portable
+
+template <class Kernel>
+std::string portable_refusal(const Kernel& kernel, const TierTarget& target) {
+  const int64_t bytes = target.gpu.shared_memory;
+  std::string reason = tensor_core_refusal(kernel, target);
+  if (!reason.empty() || bytes >= int64_t{head_size(kernel.call) > 128 ? 99 : 64} * 1024) return reason;
+  return message("no tensor-core tile of this head size fits in ", bytes, " bytes of shared memory");
+}
+
+int64_t portable_scratch(const Backward& backward, const TierTarget& target) {
+  const AttentionCall& call = backward.call;
+  const int64_t to_fill = ceil_div(int64_t{4} * target.gpu.multiprocessors, call.k.size(0) * call.k.size(1));
+  const int64_t copies =
+      is_deterministic(call) ? std::min<int64_t>({to_fill, kMostDqCopies, ceil_div(call.k.size(2), 64)}) : 1;
+  return scratch_with(
+      backward, copies * round_up(call.q.size(2), kDqTileRows) * round_up(call.q.size(3), kDqTileColumns),
+      has_aligned_rows);
+}
+
+// cuDNN tells its own only once it has a plan. To be deterministic it keeps all the scores' gradient.
+int64_t cudnn_scratch(const Backward& backward, const TierTarget& target) {
+  const AttentionCall& call = backward.call;
+  return is_deterministic(call) ? 2 * rows_of(call.q) * call.k.size(2) : portable_scratch(backward, target);
+}
+
+// plain, and narrow
+
+int64_t plain_scratch(const Backward& backward, const TierTarget& /*target*/) {
+  return BiasGradientSums::bytes(backward) +
+         (needs_exact_output(backward.call) ? 4 * backward.out.count() : 0);
+}
+
+constexpr std::array<Tier<Forward, Backward>, 5> kRows = {{
+    {"narrow", narrow_refusal, narrow_refusal, plain_scratch, if_cuda(narrow_forward),
+     if_cuda(narrow_backward)},
+    {"hopper", long_hopper_refusal<Forward, hopper_forward_refusal>,
+     long_hopper_refusal<Backward, hopper_backward_refusal>, hopper_scratch,
+     if_cuda(+[](const Forward& f) { hopper_forward(f, false); }),
+     if_cuda(+[](const Backward& b) { hopper_backward(b, false); })},
+    {"cudnn", cudnn_refusal, cudnn_refusal, cudnn_scratch, cudnn_forward, cudnn_backward},
+    {"portable", portable_refusal, portable_refusal, portable_scratch, if_cuda(portable_forward),
+     if_cuda(portable_backward), /*is_fallback=*/true},
+    {"plain", takes_all, takes_all, plain_scratch, if_cuda(plain_forward), if_cuda(plain_backward),
+     /*is_fallback=*/true},
+}};
+
+}  // namespace
+
+constexpr TierTable<Forward, Backward> kTiers = {kRows};
+
+bool needs_exact_output(const AttentionCall& call) {
+  const bool sees_one_key = call.window_left == 0 && (call.causal || call.window_right == 0);
+  return call.q.dtype() != DType::f32 && (call.k.size(2) <= kFewKeys || sees_one_key);
+}
+
+bool suits_tma(const Tensor& x) {
+  return has_aligned_rows(x) && (x.size(-2) == 1 || x.stride(-2) > 0) &&
+         std::ranges::all_of(x.strides(), [](int64_t stride) { return stride >= 0; });
+}
+
+bool orders_dq(const AttentionCall& call) {
+  return head_size(call) <= 64 && !has_bias(call) &&
+         (head_size(call) > 32 || call.dropout || is_deterministic(call));
+}
+
+std::string hopper_forward_refusal(const Forward& forward, const TierTarget& target) {
+  return hopper_refusal(forward, target);
+}
+
+std::string hopper_backward_refusal(const Backward& backward, const TierTarget& target) {
+  const AttentionCall& call = backward.call;
+  if (std::string reason = hopper_refusal(backward, target); !reason.empty()) return reason;
+  for (const Tensor* x : {&backward.dq, &backward.dk, &backward.dv}) {
+    if (!*x || !has_aligned_rows(*x)) return "hopper gives all of dq, dk and dv, in aligned rows";
+  }
+  if (is_deterministic(call) && !orders_dq(call))
+    return "hopper is deterministic only for heads up to 64 without a bias";
+  if (backward.d_bias && !is_tma_bias(backward.d_bias, call))
+    return "hopper needs the bias's gradient aligned";
+  return "";
+}
+
+int64_t hopper_scratch(const Backward& backward, const TierTarget& /*target*/) {
+  const int64_t dim = head_size(backward.call), width = dim > 64                               ? 128
+                                                        : dim > 32 || orders_dq(backward.call) ? 64
+                                                                                               : 32;
+  return scratch_with(backward, round_up(backward.call.q.size(2), 128) * width, suits_tma);
+}
+
+// The results are laid out as the layers have them, so that their calls find cuDNN's plans ready.
+AttentionKernel report(const AttentionCall& call, bool has_d_lse, const TierTarget& target) {
+  const auto dense = [](const Shape& shape, DType dtype) {
+    return Tensor::borrow(nullptr, shape, contiguous_strides(shape), dtype, Device::cuda);
+  };
+  const auto gradient = [&](const Tensor& x) { return !x || suits_tma(x) ? x : dense(x.shape(), x.dtype()); };
+  const Tensor& q = call.q;
+  const Tensor out = dense({q.size(0), q.size(2), q.size(1), call.v.size(3)}, q.dtype()).transpose(1, 2);
+  const Tensor lse = dense({q.size(0), q.size(1), q.size(2)}, DType::f32);
+  const Backward backward = {gradient(q),
+                             gradient(call.k),
+                             gradient(call.v),
+                             gradient(call.bias),
+                             call.relative_bias,
+                             out,
+                             has_d_lse ? lse : Tensor(),
+                             out,
+                             lse,
+                             call};
+  return kTiers.report({out, lse, call}, call.training ? &backward : nullptr, target);
+}
+
+}  // namespace heed::flash
