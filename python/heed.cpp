@@ -7,7 +7,7 @@
 
 #include "core/portable.h"
 #include "core/stream.h"
-#include "kernels/attention/lightning/lightning.h"
+#include "kernels/attention/linear/lightning.h"
 #include "kernels/attention/neighborhood/neighborhood.h"
 #include "kernels/attention/softmax/attention.h"
 

@@ -64,7 +64,7 @@ heed_status heed_attention_forward(const heed_context* context,
 heed_status heed_attention_backward(const heed_context* context,
                                     const heed_attention_backward_arguments* arguments);
 
-/* kernels/attention/lightning/lightning.h gives the shapes and dtypes. */
+/* kernels/attention/linear/lightning.h gives the shapes and dtypes. */
 typedef struct {
   heed_tensor q, k, v, slopes, initial_state, documents;
   int64_t causal;

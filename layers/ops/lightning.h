@@ -1,6 +1,6 @@
 #pragma once
 
-#include "kernels/attention/lightning/lightning.h"
+#include "kernels/attention/linear/lightning.h"
 #include "layers/ops/attention.h"
 
 namespace heed {

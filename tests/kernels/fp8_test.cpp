@@ -150,7 +150,7 @@ TEST_P(Fp8Kernels, MultiplyWithABiasOrIntoASum) {
 }
 
 // On a GPU the shapes are those of fused_test.cpp.
-TEST_P(Fp8Kernels, StoreTheActivationOfAProductAndItsGradient) {
+TEST_P(Fp8Kernels, StoreTheActivationOfAMatmulAndItsGradient) {
   if (device() == Device::cuda && gpu_info().arch < 89) GTEST_SKIP() << "this GPU has no fp8";
   const int64_t side = device() == Device::cpu ? 32 : 2112, depth = 400;
   const auto factor = [&](int64_t rows, Fp8 format, float deviation) {

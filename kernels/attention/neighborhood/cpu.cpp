@@ -11,6 +11,7 @@
 #include "kernels/attention/neighborhood/problem.h"
 
 namespace heed {
+namespace neighborhood {
 namespace {
 
 constexpr int kLanes = kTileRows;
@@ -138,7 +139,8 @@ struct Tile : Patch {
     for (int j = 0; j < columns.count; ++j) {
       if (table != nullptr) {
         for_lanes<kLanes>([&](int i) {
-          scores[j][i] += table[static_cast<int32_t>(columns.entry[j] + entry[i]) & -columns.seen[j][i]];
+          const int32_t all_if_seen = -columns.seen[j][i];  // A hidden pair reads entry 0.
+          scores[j][i] += table[static_cast<int32_t>(columns.entry[j] + entry[i]) & all_if_seen];
         });
       }
       for_lanes<kLanes>([&](int i) { scores[j][i] = columns.seen[j][i] != 0 ? scores[j][i] : -kInfinity; });
@@ -291,6 +293,9 @@ void backward_tile(const Tile& tile, const GridGradients& g, TableShare& share) 
 }
 
 }  // namespace
+}  // namespace neighborhood
+
+using namespace neighborhood;
 
 void NeighborhoodForward::cpu() const {
   const NeighborhoodCall inputs = with_plain_table(call);

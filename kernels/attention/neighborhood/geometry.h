@@ -8,7 +8,7 @@
 
 #include "kernels/attention/heads.h"
 
-namespace heed {
+namespace heed::neighborhood {
 
 inline constexpr int kAxes = 3;  // a grid with fewer has leading axes of length 1
 using Point = std::array<int, kAxes>;
@@ -185,4 +185,4 @@ struct Tiling {
   }
 };
 
-}  // namespace heed
+}  // namespace heed::neighborhood

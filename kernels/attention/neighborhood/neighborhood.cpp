@@ -5,6 +5,7 @@
 #include "kernels/sum.h"
 
 namespace heed {
+namespace neighborhood {
 namespace {
 
 constexpr const char* kOp = "neighborhood attention: ";
@@ -107,70 +108,6 @@ double keys_seen(const NeighborhoodCall& call) {
 
 }  // namespace
 
-Neighborhood Neighborhood::on(const Shape& grid) const {
-  require(!grid.empty() && grid.size() <= kAxes, kOp, "the grid must have 1 to 3 axes, got ", grid);
-  Neighborhood each = {for_each_axis("window", window, grid), for_each_axis("dilation", dilation, grid),
-                       for_each_axis("stride", stride, grid), for_each_axis("causal", causal, grid)};
-  int64_t tokens = 1, keys = 1;
-  for (size_t i = 0; i < grid.size(); ++i) {
-    const int64_t k = each.window[i], d = each.dilation[i], s = each.stride[i];
-    require(k >= 1 && d >= 1, kOp, "window and dilation must be at least 1, got ", window, " and ", dilation);
-    require(s >= 1 && s <= k, kOp, "stride must be from 1 to the window, ", k, ", got ", s);
-    require(each.causal[i] || k <= grid[i] / d, kOp, "window ", k, " with dilation ", d,
-            " does not fit an axis of length ", grid[i], " in the grid ", grid,
-            "; window × dilation must be at most that length");
-    require(grid[i] <= kLongestSequence / tokens && k <= kLongestSequence / keys, kOp,
-            "the grid and the window must each hold at most ", kLongestSequence, " tokens, got ", grid,
-            " and ", each.window);
-    tokens *= std::max<int64_t>(grid[i], 1);
-    keys *= k;
-  }
-  return each;
-}
-
-Device NeighborhoodForward::check() const { return check_results(call, out, lse); }
-
-Device NeighborhoodBackward::check() const {
-  const Device device = check_results(call, out, lse);
-  check_softmax_gradients(*this);
-  check_gradient("the gradient of relative_bias", d_relative_bias, call.relative_bias);
-  if constexpr (kHasCuda) {
-    if (device == Device::cuda && is_dry_run()) cuda();  // which then only takes its scratch
-  }
-  return device;
-}
-
-Cost NeighborhoodForward::cost() const { return forward_cost(*this, keys_seen(call)); }
-Cost NeighborhoodBackward::cost() const { return backward_cost(*this, keys_seen(call)); }
-
-Device NeighborhoodScores::check() const {
-  const Shape window = check_scores(q, k, relative_bias, neighborhood);
-  require_like("the scores", out, with_width(q.shape(), count_of(window)), q);
-  return q.device();
-}
-
-Device NeighborhoodSum::check() const {
-  check_tokens("weights", weights, weights);
-  check_features(to_keys ? "q" : "v", x, weights);
-  const Shape window = neighborhood.on(grid_of(weights)).window;
-  require(weights.size(-1) == count_of(window), kOp, "weights must have a slot for each of the ",
-          count_of(window), " keys of the window ", window, ", got ", weights);
-  check_features("out", out, weights);
-  require(out.size(-1) == x.size(-1) && (to_keys ? x : out).size(1) == weights.size(1), kOp, "weights ",
-          weights, " cannot turn ", x, " into ", out);
-  require(!table || !to_keys, kOp, "a sum to the keys gives no table");
-  check_table(table, weights, window);
-  return weights.device();
-}
-
-AttentionKernel neighborhood_kernel(const NeighborhoodCall& call) {
-  const Device device = check_call(call);
-  if constexpr (kHasCuda) {
-    if (device == Device::cuda) return gpu_neighborhood_kernel(call);
-  }
-  return {"cpu", "the tensors are on the CPU"};
-}
-
 GridTokens::GridTokens(const Tensor& x) {
   if (!x) return;
   const auto step = [&](int axis) { return x.size(axis) == 1 ? 0 : x.stride(axis); };
@@ -245,6 +182,74 @@ void with_gradients(const NeighborhoodBackward& backward,
                             GridTokens(backward.d_out), GridTokens(backward.out), backward.lse.data<float>(),
                             d_lse.data<float>(), static_cast<QueryTerms*>(terms.raw()), d_table});
   });
+}
+
+}  // namespace neighborhood
+
+using namespace neighborhood;
+
+Neighborhood Neighborhood::on(const Shape& grid) const {
+  require(!grid.empty() && grid.size() <= kAxes, kOp, "the grid must have 1 to 3 axes, got ", grid);
+  Neighborhood each = {for_each_axis("window", window, grid), for_each_axis("dilation", dilation, grid),
+                       for_each_axis("stride", stride, grid), for_each_axis("causal", causal, grid)};
+  int64_t tokens = 1, keys = 1;
+  for (size_t i = 0; i < grid.size(); ++i) {
+    const int64_t k = each.window[i], d = each.dilation[i], s = each.stride[i];
+    require(k >= 1 && d >= 1, kOp, "window and dilation must be at least 1, got ", window, " and ", dilation);
+    require(s >= 1 && s <= k, kOp, "stride must be from 1 to the window, ", k, ", got ", s);
+    require(each.causal[i] || k <= grid[i] / d, kOp, "window ", k, " with dilation ", d,
+            " does not fit an axis of length ", grid[i], " in the grid ", grid,
+            "; window × dilation must be at most that length");
+    require(grid[i] <= kLongestSequence / tokens && k <= kLongestSequence / keys, kOp,
+            "the grid and the window must each hold at most ", kLongestSequence, " tokens, got ", grid,
+            " and ", each.window);
+    tokens *= std::max<int64_t>(grid[i], 1);
+    keys *= k;
+  }
+  return each;
+}
+
+Device NeighborhoodForward::check() const { return check_results(call, out, lse); }
+
+Device NeighborhoodBackward::check() const {
+  const Device device = check_results(call, out, lse);
+  check_softmax_gradients(*this);
+  check_gradient("the gradient of relative_bias", d_relative_bias, call.relative_bias);
+  return device;
+}
+
+Cost NeighborhoodForward::cost() const { return forward_cost(*this, keys_seen(call)); }
+Cost NeighborhoodBackward::cost() const { return backward_cost(*this, keys_seen(call)); }
+
+void NeighborhoodForward::cuda() const { kTiers.forward(*this); }
+void NeighborhoodBackward::cuda() const { kTiers.backward(*this); }
+
+int64_t NeighborhoodBackward::scratch() const {
+  return out.device() == Device::cpu ? 0 : kTiers.scratch(*this, TierTarget::current());
+}
+
+Device NeighborhoodScores::check() const {
+  const Shape window = check_scores(q, k, relative_bias, neighborhood);
+  require_like("the scores", out, with_width(q.shape(), count_of(window)), q);
+  return q.device();
+}
+
+Device NeighborhoodSum::check() const {
+  check_tokens("weights", weights, weights);
+  check_features(to_keys ? "q" : "v", x, weights);
+  const Shape window = neighborhood.on(grid_of(weights)).window;
+  require(weights.size(-1) == count_of(window), kOp, "weights must have a slot for each of the ",
+          count_of(window), " keys of the window ", window, ", got ", weights);
+  check_features("out", out, weights);
+  require(out.size(-1) == x.size(-1) && (to_keys ? x : out).size(1) == weights.size(1), kOp, "weights ",
+          weights, " cannot turn ", x, " into ", out);
+  require(!table || !to_keys, kOp, "a sum to the keys gives no table");
+  check_table(table, weights, window);
+  return weights.device();
+}
+
+AttentionKernel neighborhood_kernel(const NeighborhoodCall& call) {
+  return check_call(call) == Device::cpu ? cpu_kernel() : report(call, TierTarget::current());
 }
 
 }  // namespace heed

@@ -2,7 +2,8 @@
 // B is the batch, H and Hkv the query and key heads, D and Dv the head sizes, and K the keys in a window.
 #pragma once
 
-#include "kernels/attention/softmax/attention.h"
+#include "kernels/attention/tier.h"
+#include "kernels/dropout.h"
 
 namespace heed {
 
@@ -53,6 +54,7 @@ struct NeighborhoodBackward {
   void cpu() const;
   void cuda() const;
   Cost cost() const;
+  int64_t scratch() const;
 };
 
 // The unfused pair. Each is also the other's gradient. A window's slots run row-major from its first key.
@@ -83,7 +85,7 @@ struct NeighborhoodSum {
   void cuda() const;
 };
 
-// The kernel that the call would get: cpu, hopper, portable, split or plain. It reads no element.
+// The kernels that the call would get: cpu, hopper, portable, split or plain. It reads no element.
 AttentionKernel neighborhood_kernel(const NeighborhoodCall& call);
 
 }  // namespace heed

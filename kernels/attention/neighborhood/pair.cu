@@ -2,18 +2,19 @@
 #include "kernels/attention/neighborhood/walk.cuh"
 
 namespace heed {
+namespace neighborhood {
 namespace {
 
 constexpr int kResidentWarps = 16;
-using Tile = FloatProducts<32>::Scores;
+using Tile = FloatMatmuls<32>::Scores;
 
 // A row's columns in a step have consecutive slots, so the warp writes a row at a time.
-template <class Products>
+template <class Matmuls>
 __global__ void __launch_bounds__(32 * kResidentWarps, 1)
     scores_kernel(const __grid_constant__ GridProblem p, const __grid_constant__ BlockLayout layout,
                   const __grid_constant__ GridTokens out) {
   extern __shared__ uint4 memory[];
-  GridWalk<Products, false> walk(p, layout, memory);
+  GridWalk<Matmuls, false> walk(p, layout, memory);
   if (!walk.patch.exists()) return;
   const Row row = walk.row();
   walk.fetch_rows(0, p.q, row);
@@ -41,22 +42,22 @@ __global__ void __launch_bounds__(32 * kResidentWarps, 1)
       });
 }
 
-template <class Products, bool kToKeys>
+template <class Matmuls, bool kToKeys>
 __global__ void __launch_bounds__(32 * kResidentWarps, 1)
     sum_kernel(const __grid_constant__ GridProblem p, const __grid_constant__ BlockLayout layout,
                const __grid_constant__ GridTokens slots, GridTableSums table) {
   extern __shared__ uint4 memory[];
-  GridWalk<Products, kToKeys> walk(p, layout, memory);
+  GridWalk<Matmuls, kToKeys> walk(p, layout, memory);
   if (!walk.patch.exists()) return;
   const int64_t of_own = p.slot_offset(slots, walk.patch, walk.patch.h, walk.row().at, kToKeys);
   const int64_t of_rows[2] = {of_row(of_own, 0), of_row(of_own, 1)};
-  typename Products::Sums sums;
+  typename Matmuls::Sums sums;
   const GridTokens& x = kToKeys ? p.q : p.k;
   walk.template for_each_step<1, 0>(
       x, x, nullptr, [] {},
       [&](auto) {
         const int64_t own = p.slot_offset(slots, walk.patch, walk.column.head, walk.column.at, !kToKeys);
-        const auto sees = walk.sights();
+        const auto sees = walk.visible();
         Tile weights;
         // With the dtype decided outside, all the loads are under way before the first is needed.
         with_element(slots.dtype, [&]<class T>(T) {
@@ -67,42 +68,40 @@ __global__ void __launch_bounds__(32 * kResidentWarps, 1)
           });
           weights.for_each([&](float& value, int i, int j) { value = static_cast<float>(stored[j][i]); });
         });
-        walk.products.add_weighted(sums, weights, 0);
+        walk.matmuls.add_weighted(sums, weights, 0);
         if (!kToKeys) walk.add_to_table(table, weights);
       });
   walk.write(kToKeys ? p.k : p.q, sums, walk.row());
 }
 
-// Calls run(std::type_identity<Products>).
-template <class Run>
-void with_products(const GridProblem& p, const Run& run) {
-  p.q.width <= 32 ? run(std::type_identity<FloatProducts<32>>())
-                  : run(std::type_identity<FloatProducts<64>>());
-}
-
 }  // namespace
+}  // namespace neighborhood
+
+using namespace neighborhood;
 
 void NeighborhoodScores::cuda() const {
   fill_unused_slots(*this);
   const NeighborhoodCall call = call_of(*this);
   const GridProblem p(call);
-  with_products(p, [&]<class Products>(std::type_identity<Products>) {
-    const BlockLayout layout = block_layout<Products>(
-        p, {.resident_warps = kResidentWarps, .widths = {p.q.width}, .result_width = 1, .stages = true});
-    start("neighborhood attention", scores_kernel<Products>, layout.grid, p, layout, GridTokens(out));
+  with_float_matmuls(p.q.width, [&]<class Matmuls>(std::type_identity<Matmuls>) {
+    const BlockLayout layout = block_layout<Matmuls>(
+        p, pair_arithmetic(),
+        {.resident_warps = kResidentWarps, .widths = {p.q.width}, .result_width = 1, .stages = true});
+    start("neighborhood attention", scores_kernel<Matmuls>, layout.grid, p, layout, GridTokens(out));
   });
 }
 
 void NeighborhoodSum::cuda() const {
   const GridProblem p(call_of(*this));
-  with_products(p, [&]<class Products>(std::type_identity<Products>) {
-    const BlockLayout layout = block_layout<Products>(p, {.by_keys = to_keys,
-                                                          .resident_warps = kResidentWarps,
-                                                          .widths = {p.q.width},
-                                                          .result_width = p.q.width,
-                                                          .sums_table = static_cast<bool>(table)});
+  with_float_matmuls(p.q.width, [&]<class Matmuls>(std::type_identity<Matmuls>) {
+    const BlockLayout layout = block_layout<Matmuls>(p, pair_arithmetic(),
+                                                     {.by_keys = to_keys,
+                                                      .resident_warps = kResidentWarps,
+                                                      .widths = {p.q.width},
+                                                      .result_width = p.q.width,
+                                                      .sums_table = static_cast<bool>(table)});
     sum_into_table(table, true, [&](const GridTableSums& sums) {
-      start("neighborhood attention", to_keys ? sum_kernel<Products, true> : sum_kernel<Products, false>,
+      start("neighborhood attention", to_keys ? sum_kernel<Matmuls, true> : sum_kernel<Matmuls, false>,
             layout.grid, p, layout, GridTokens(weights), sums);
     });
   });

@@ -2,14 +2,14 @@
 
 #include <cmath>
 
-namespace heed {
+namespace heed::neighborhood {
 namespace {
 
 // The cycles that a warp waits or works, fitted to the times of an H100 on many plans for six windows.
 constexpr double kChunkCycles = 1500;  // for a chunk to arrive
 constexpr double kPlaceCycles = 50;    // to start the copies down a plane's lines at one place
-constexpr double kStepCycles = 20;     // besides the products
-constexpr double kProductCyclesPerByte = 0.3, kCopyCyclesPerByte = 0.03;
+constexpr double kStepCycles = 20;     // besides the matmuls
+constexpr double kMatmulCyclesPerByte = 0.3, kCopyCyclesPerByte = 0.03;
 constexpr int kBankBytes = 128;
 
 int divided_up(int64_t value, int64_t divisor) { return static_cast<int>(ceil_div(value, divisor)); }
@@ -74,9 +74,8 @@ double block_cycles(const BlockPlan& plan, const Point& halo, const Point& tile_
   const double steps = steps_over(point_of([&](int a) { return std::min(tile_halo[a], plan.chunk[a]); }));
   const double bytes = token_bytes * static_cast<double>(volume_of(halo)) + chunks * plan.table_bytes;
   const double copies = kCopyCyclesPerByte * bytes + kPlaceCycles * chunks * plan.chunk[0] * plan.chunk[2];
-  const double cycles =
-      chunks * (kChunkCycles + steps * (kStepCycles + kProductCyclesPerByte * token_bytes)) +
-      copies / static_cast<double>(volume_of(plan.warps));
+  const double cycles = chunks * (kChunkCycles + steps * (kStepCycles + kMatmulCyclesPerByte * token_bytes)) +
+                        copies / static_cast<double>(volume_of(plan.warps));
   return footprint.keeps_table && plan.table_bytes == 0 ? 1.2 * cycles : cycles;
 }
 
@@ -144,4 +143,4 @@ BlockPlan plan_block(const Geometry& geometry, bool by_keys, const Footprint& fo
   return best;
 }
 
-}  // namespace heed
+}  // namespace heed::neighborhood

@@ -3,7 +3,7 @@
 
 #include "kernels/attention/neighborhood/geometry.h"
 
-namespace heed {
+namespace heed::neighborhood {
 
 inline constexpr int kTileRows = 16;     // tokens that a warp, or the CPU's vector lanes, own
 inline constexpr int kStepColumns = 32;  // tokens of their halo that a warp meets at a time
@@ -13,7 +13,8 @@ inline constexpr int kLongestChunk = 480;  // on an axis
 inline constexpr int kLargestChunk = 2047;
 inline constexpr int kLargestTable = 4096;  // entries of a relative bias in shared memory
 
-// Numbers the points of a box of at most a chunk's size, row-major, with products in place of divisions.
+// Numbers the points of a box of at most a chunk's size, row-major, with multiplications in place of
+// divisions.
 struct SmallBox {
   Point size;
   int volume;
@@ -69,4 +70,4 @@ struct BlockPlan {
 BlockPlan plan_block(const Geometry& geometry, bool by_keys, const Footprint& footprint,
                      int64_t shared_memory);
 
-}  // namespace heed
+}  // namespace heed::neighborhood

@@ -6,9 +6,9 @@
 #include "kernels/attention/exact_sum.h"
 #include "kernels/attention/neighborhood/geometry.h"
 #include "kernels/attention/neighborhood/neighborhood.h"
-#include "kernels/math.h"
+#include "kernels/attention/score.h"
 
-namespace heed {
+namespace heed::neighborhood {
 
 // [B, heads, *grid, width] in any strides. As a Strided, its rows lie along the grid's last axis.
 struct GridTokens : Strided {
@@ -27,10 +27,8 @@ struct GridTokens : Strided {
   }
 };
 
-// What backward needs of a query: weight = exp(score - lse), and d_score = weight · (d_weight - delta).
-struct alignas(16) QueryTerms {
-  float lse = kInfinity;  // so that the weights of a query that does not exist, or sees only -∞, are 0
-  float delta = 0;
+// What backward needs of a query.
+struct alignas(16) QueryTerms : RowTerms {
   uint32_t seed = 0, unused = 0;
 };
 
@@ -124,8 +122,7 @@ struct GridGradients {
 
   // `dot` is the query's sum of d_out · out.
   HEED_HOST_DEVICE QueryTerms terms_of(const GridProblem& p, int64_t query, float own_lse, float dot) const {
-    if (own_lse == -kInfinity) return {};
-    return {own_lse, d_lse != nullptr ? dot - d_lse[query] : dot, p.dropout.seed(query)};
+    return {row_terms(own_lse, dot, d_lse != nullptr ? d_lse + query : nullptr), p.dropout.seed(query)};
   }
 };
 
@@ -133,6 +130,17 @@ struct GridGradients {
 void with_gradients(const NeighborhoodBackward& backward,
                     const std::function<void(const GridProblem&, const GridGradients&)>& run);
 
-AttentionKernel gpu_neighborhood_kernel(const NeighborhoodCall& call);
+// How a GPU's walk multiplies: in 16 bits or as three tf32 matmuls on tensor cores, or in fp32 without them.
+enum class Arithmetic : uint8_t { half, split, plain };
 
-}  // namespace heed
+// In 16 bits the inputs' rows must be aligned.
+void start_forward(const GridProblem& p, const NeighborhoodForward& forward, Arithmetic arithmetic);
+void start_backward(const GridProblem& p, const GridGradients& g, Arithmetic arithmetic);
+
+// These are in tiers.cpp.
+extern const TierTable<NeighborhoodForward, NeighborhoodBackward> kTiers;
+Arithmetic pair_arithmetic();
+// neighborhood_kernel() for any GPU.
+AttentionKernel report(const NeighborhoodCall& call, const TierTarget& target);
+
+}  // namespace heed::neighborhood

@@ -1,11 +1,23 @@
-// What the GPU's neighborhood kernels share. A warp owns a small box of tokens, its rows: queries, or keys.
-// It steps through just its own part of the block's halo, its columns.
+// The walk that the GPU's neighborhood kernels share. A block takes a patch of the grid, and copies its halo,
+// the tokens that the patch meets, to shared memory by cp.async, a chunk at a time.
+//
+// Warps    Up to eight, all alike. Each owns a box of up to 16 tokens, its rows: queries, or keys. All help
+// to copy
+//          a chunk, and the last three map an axis each, for the tiles' reach and the visible rows. Then each
+//          steps through just its own part of the chunk, its columns, 32 at a time.
+// Barriers __syncthreads() follows the finding of the patch, each chunk's arrival, and the steps through it.
+// Within
+//          a step __syncwarp() guards the warp's own board and stage.
+// Shared   In this order (BlockLayout in halo.cuh): the header; each warp's ColumnBoard, its RowStage if it
+// needs
+//          one, and the slots of its rows; the entries of a relative bias; the visible rows of each position;
+//          and the chunk. plan_block() chooses their sizes.
 #pragma once
 
 #include "kernels/attention/neighborhood/halo.cuh"
 #include "kernels/attention/online_softmax.cuh"
 
-namespace heed {
+namespace heed::neighborhood {
 
 // The row that a lane finds for the warp: lane() % kTileRows. One that does not exist repeats one that does.
 struct Row {
@@ -47,20 +59,20 @@ struct Column {
 };
 
 // The whole block makes one, and leaves if its patch does not exist.
-template <class Products, bool kByKeys>
+template <class Matmuls, bool kByKeys>
 class GridWalk : public Halo {
  public:
-  using Tile = typename Products::Scores;
+  using Tile = typename Matmuls::Scores;
   struct Scores : Tile {
     float unit, shift = 0;  // as OnlineSoftmax takes them
   };
 
-  Products products;
+  Matmuls matmuls;
   Column column;
 
   HEED_DEVICE GridWalk(const GridProblem& p, const BlockLayout& layout, void* memory)
       : Halo(p, layout, memory),
-        products(
+        matmuls(
             {layout.slot, static_cast<char*>(memory), layout.rows + warp() * kTileRows * layout.slot.bytes}),
         warp_(warp()) {}
 
@@ -78,15 +90,14 @@ class GridWalk : public Halo {
 
   HEED_DEVICE void fetch_rows(int part, const GridTokens& x, const Row& row) const {
     unrolled<2>([&](int i) {
-      products.template fetch<4>(
-          threadIdx.x, part, x,
-          {products.rows + Tile::row(i) * layout_.slot.bytes, of_row(row.offset(x), i)});
+      matmuls.template fetch<4>(threadIdx.x, part, x,
+                                {matmuls.rows + Tile::row(i) * layout_.slot.bytes, of_row(row.offset(x), i)});
     });
   }
 
-  HEED_DEVICE void write(const GridTokens& x, typename Products::Sums& sums, const Row& row) const {
+  HEED_DEVICE void write(const GridTokens& x, typename Matmuls::Sums& sums, const Row& row) const {
     const int64_t offset = row.exists ? row.offset(x) : kNoRow;
-    products.write(x, sums, {of_row(offset, 0), of_row(offset, 1)});
+    matmuls.write(x, sums, {of_row(offset, 0), of_row(offset, 1)});
   }
 
   // Calls step(StepOptions) for each kStepColumns of the warp's halo, and meanwhile() once, while the first
@@ -103,7 +114,7 @@ class GridWalk : public Halo {
           point_of([&](int a) { return min(patch.halo_size[a] - done[a], layout_.plan.chunk[a]); })};
       // What the copies need is found again for each chunk, and leaves its registers to the steps.
       asm volatile("mov.u32 %0, %%tid.x;" : "=r"(thread_));
-      fetch_chunk<kParts>(products, chunk, column.head, first, second);
+      fetch_chunk<kParts>(matmuls, chunk, column.head, first, second);
       if (kByKeys && kParts == 2) fetch_terms(chunk, column.head, terms);
       for (int a = layout_.warps.volume - 1 - warp_; a < kAxes; a += layout_.warps.volume)
         map_axis<kByKeys>(chunk, a);
@@ -112,7 +123,7 @@ class GridWalk : public Halo {
       if (is_first) meanwhile();
       await_copies();
       if (is_first) {
-        unrolled<kRowParts>([&](int part) { products.hold_rows(part); });
+        unrolled<kRowParts>([&](int part) { matmuls.hold_rows(part); });
         if (!kByKeys && layout_.run > 1) clear_margins();
       }
 
@@ -128,7 +139,7 @@ class GridWalk : public Halo {
   }
 
   // These give functions of this lane's i-th row and j-th column, within a step.
-  HEED_DEVICE auto sights() const {
+  HEED_DEVICE auto visible() const {
     const auto pairs = own_columns<4>(board().rows);
     uint32_t bits = 0;
     unrolled<4>(
@@ -143,7 +154,7 @@ class GridWalk : public Halo {
     return [&of_rows, lse = own_columns<8>(board().lse, kByKeys),
             delta = own_columns<8>(board().delta, kByKeys),
             seed = own_columns<8>(board().seed, kByKeys && has_seeds)](int i, int j) {
-      return kByKeys ? QueryTerms{__uint_as_float(lse[j]), __uint_as_float(delta[j]), seed[j]} : of_rows[i];
+      return kByKeys ? QueryTerms{{__uint_as_float(lse[j]), __uint_as_float(delta[j])}, seed[j]} : of_rows[i];
     };
   }
 
@@ -152,13 +163,13 @@ class GridWalk : public Halo {
   HEED_DEVICE Scores scores(StepOptions<kExtras>) const {
     Scores s;
     if constexpr (kExtras == Extras::none) {
-      const auto sees = sights();
-      products.find_dots(s, 0);
+      const auto sees = visible();
+      matmuls.find_dots(s, 0);
       s.for_each([&](float& value, int i, int j) { value = sees(i, j) ? value : -kInfinity; });
       s.unit = p_.scale * kLog2E;
     } else {
       Tile biases = kExtras == Extras::table ? kept_biases() : any_biases();
-      products.find_dots(s, 0);
+      matmuls.find_dots(s, 0);
       s.for_each([&](float& value, int i, int j) { value = fmaf(value, p_.scale, biases(i, j)); });
       s.unit = kLog2E;
     }
@@ -180,8 +191,8 @@ class GridWalk : public Halo {
   HEED_DEVICE void add_to_table(const GridTableSums& target, Tile& terms) const {
     if (!target || blockIdx.y > 0) return;
     staged(terms);
-    const uint32_t first =
-        ((blockIdx.x * kMostWarps + warp_ & target.copies - 1) * p_.heads + patch.h) * layout_.entries;
+    const uint32_t copy = (blockIdx.x * kMostWarps + warp_) & (target.copies - 1);  // modulo a power of two
+    const uint32_t first = (copy * p_.heads + patch.h) * layout_.entries;
     const auto add_runs = [&]<int kRun>() {
       unrolled<kTileRows / kRun>([&](int n) {
         const auto [entry, sum] = diagonal(kRun * n, kRun);
@@ -198,8 +209,8 @@ class GridWalk : public Halo {
 #pragma unroll 1
       for (int r = 0; r < layout_.tile.volume; r += layout_.run) {
         const auto [entry, sum] = diagonal(r, layout_.run);
-        if (sum == 0 || entry >= layout_.entries)
-          continue;  // An input that is not finite can make any term NaN.
+        // An input that is not finite can make any term NaN, even one that has no entry.
+        if (sum == 0 || entry >= layout_.entries) continue;
         if (target.is_exact) {
           static_cast<ExactSum*>(target.sums)[first + entry].add(sum);
         } else {
@@ -272,7 +283,7 @@ class GridWalk : public Halo {
   }
 
   HEED_DEVICE Tile any_biases() const {
-    const auto sees = sights();
+    const auto sees = visible();
     Tile biases;
     biases.for_each([&](float& value, int i, int j) { value = sees(i, j) ? 0 : -kInfinity; });
     if (p_.table == nullptr) return biases;
@@ -311,7 +322,7 @@ class GridWalk : public Halo {
       unrolled<kAxes>(
           [&](int a) { column.rows &= reinterpret_cast<const uint16_t*>(memory_ + reach[a].rows)[at[a]]; });
       column.entry = first_entry + kSign * entries_ahead(at);
-      products.take_column(slot);
+      matmuls.take_column(slot);
       __syncwarp();
       if (kExtras != Extras::table) board().rows[own] = column.rows;
       if (kExtras == Extras::table) board().entry[own] = (column.entry - first_kept) * 4 << 16 | column.rows;
@@ -330,4 +341,4 @@ class GridWalk : public Halo {
   uint32_t kept_rows_[2];
 };
 
-}  // namespace heed
+}  // namespace heed::neighborhood

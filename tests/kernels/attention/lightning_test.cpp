@@ -1,5 +1,5 @@
 // HEED_SWEEP_CASES and HEED_SWEEP_SEED steer the sweep, as they do that of softmax attention.
-#include "kernels/attention/lightning/lightning.h"
+#include "kernels/attention/linear/lightning.h"
 
 #include <array>
 #include <numeric>
@@ -315,6 +315,32 @@ TEST_P(Lightning, NamesItsKernel) {
   EXPECT_EQ(lightning_kernel(call).name, is_cpu ? "cpu" : "portable");
   const ScopedVariable plain("HEED_ATTENTION", "plain");
   EXPECT_EQ(lightning_kernel(call).name, is_cpu ? "cpu" : "plain");
+}
+
+// Each tier rounds in its own way, so a result's bits tell which one made it.
+TEST_P(Lightning, RunsTheTiersThatItNames) {
+  if (device() == Device::cpu) GTEST_SKIP() << "the CPU has no tiers";
+  const ScopedVariable any("HEED_ATTENTION", "");
+  for (const DType dtype : float_dtypes(device())) {
+    for (const Layout layout : {Layout::bthd, Layout::odd_offset}) {
+      LightningTrial trial({1, 2, 2, 300, 300, 64, 64}, dtype, device());
+      trial.call.q = laid_out(trial.call.q, layout);
+      trial.set_slopes({0.01F});
+      trial.d_slopes = {};
+      const AttentionKernel named = lightning_kernel(trial.call);
+      EXPECT_EQ(named.backward, "");
+      const std::vector<Values> found = trial.run();
+      for (const char* tier : {"portable", "plain"}) {
+        const ScopedVariable first("HEED_ATTENTION", tier);
+        const bool is_same_tier = lightning_kernel(trial.call).name == named.name;
+        const std::vector<Values> forced = trial.run();
+        for (size_t i = 0; i < found.size(); ++i) {
+          if (found[i].empty()) continue;
+          EXPECT_EQ(found[i] == forced[i], is_same_tier) << named.name << " and " << tier << ", result " << i;
+        }
+      }
+    }
+  }
 }
 
 Sizes random_sizes(Dice& dice) {

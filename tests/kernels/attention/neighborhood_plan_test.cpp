@@ -5,6 +5,8 @@
 namespace heed::test {
 namespace {
 
+using namespace neighborhood;
+
 TEST(NeighborhoodGeometry, SpansAndTheirInverseHoldExactlyWhatIsSeen) {
   for (unsigned seed = 0; seed < 3000; ++seed) {
     Dice dice(seed);

@@ -9,6 +9,7 @@
 namespace heed::test {
 namespace {
 
+using neighborhood::PairDropout;
 using Axes = std::vector<reference::GridAxis>;
 
 Shape each(const Axes& axes, int64_t reference::GridAxis::*field) {
@@ -347,6 +348,63 @@ TEST_P(NeighborhoodKernel, ADryRunCountsThePaddedCopies) {
   launch(NeighborhoodBackward{x, x, x, {}, x, {}, x, lse, {.q = x, .k = x, .v = x, .neighborhood = {{9}}}});
   // The GPU pads the rows of q, k, v, out and d_out to 16 bytes.
   EXPECT_EQ(pool.reserved_bytes(device()), device() == Device::cpu ? 0 : 5 * lse.count() * 16);
+}
+
+// Each tier rounds in its own way, so a result's bits tell which one made it.
+TEST_P(NeighborhoodKernel, RunsTheTiersThatItNames) {
+  if (device() == Device::cpu) GTEST_SKIP() << "the CPU has no tiers";
+  const ScopedVariable any("HEED_ATTENTION", "");
+  for (const DType dtype : float_dtypes(device())) {
+    for (const int64_t window : {31, 201}) {
+      const GridTrial trial({{600, window, 1, 1, false}}, {1, 2, 2, 0, 0, 64, 64}, dtype, device());
+      const auto run = [&] {
+        trial.run_on_grid();
+        return std::array{values_of(trial.out), values_of(trial.dq), values_of(trial.dk)};
+      };
+      const AttentionKernel named = neighborhood_kernel(trial.grid_call());
+      EXPECT_EQ(named.backward, "");
+      const std::array found = run();
+      for (const char* tier : {"portable", "plain"}) {
+        const ScopedVariable first("HEED_ATTENTION", tier);
+        const bool is_same_tier = neighborhood_kernel(trial.grid_call()).name == named.name;
+        const std::array forced = run();
+        for (size_t i = 0; i < found.size(); ++i)
+          EXPECT_EQ(found[i] == forced[i], is_same_tier) << named.name << " and " << tier << ", result " << i;
+      }
+    }
+  }
+}
+
+TEST(Neighborhood, EachCallTakesItsTiers) {
+  struct Case {
+    const char* tiers;  // forward's and backward's
+    DType dtype = DType::bf16;
+    int64_t window = 31, dim = 64;
+    int arch = 90;
+    const char* first = "";
+    bool deterministic = false;
+  };
+  Pool pool(Pool::Mode::dry);
+  const AllocatorScope dry(pool);
+  for (const Case& c : {Case{"portable / portable"},
+                        {.tiers = "hopper / hopper", .window = 96},
+                        {.tiers = "hopper / portable", .window = 96, .dim = 128, .deterministic = true},
+                        {.tiers = "portable / portable", .window = 95},
+                        {.tiers = "portable / portable", .window = 96, .arch = 80},
+                        {.tiers = "portable / portable", .window = 96, .first = "cudnn"},
+                        {.tiers = "portable / split", .window = 7},
+                        {.tiers = "portable / plain", .dtype = DType::f16, .window = 7, .arch = 75},
+                        {.tiers = "split / split", .dtype = DType::f32},
+                        {.tiers = "split / split", .dim = 136},
+                        {.tiers = "plain / plain", .arch = 75},
+                        {.tiers = "plain / plain", .first = "plain"}}) {
+    const Tensor x = Tensor::empty({2, 4, 512, c.dim}, c.dtype, Device::cuda);
+    const AttentionKernel kernel = neighborhood::report(
+        {.q = x, .k = x, .v = x, .neighborhood = {{c.window}}, .deterministic = c.deterministic},
+        {{"", c.arch, 132, 232448}, c.arch == 90, c.first});
+    EXPECT_EQ(kernel.name + " / " + (kernel.backward.empty() ? kernel.name : kernel.backward), c.tiers)
+        << c.dtype << ", window " << c.window << ", head size " << c.dim << ", sm_" << c.arch;
+  }
 }
 
 TEST(Neighborhood, RefusesWhatDoesNotFit) {

@@ -1,13 +1,13 @@
 // The scan on tensor cores. A warp owns some columns of the state and of the output, and works on their
-// transposes: the state is then a left factor, which a product takes straight from the fp32 registers that
+// transposes: the state is then a left operand, which mma takes straight from the fp32 registers that
 // summed it. The warps share the chunk's q, k and weights, and later chunks arrive while they work.
 #include <utility>
 
-#include "kernels/attention/lightning/segment.cuh"
+#include "kernels/attention/linear/segment.cuh"
 #include "kernels/attention/strided.cuh"
 #include "kernels/gpu/mma.cuh"
 
-namespace heed {
+namespace heed::lightning {
 namespace {
 
 constexpr int kChunk = ScanProblem::kChunk;
@@ -65,7 +65,7 @@ class Scanner {
 
     // The first rounds only fetch, and the last one only writes.
     const int stages = segment_.work.stages, lead = (stages - 1) * kChunk;
-    unsigned weighed_starts = 0;
+    unsigned known_starts = 0;
     bool is_broken = false;
     for (int first = segment_.begin - lead, slot = 0;; first += kChunk) {
       __syncthreads();  // The last chunk's stage has been read, and its sums are complete.
@@ -77,8 +77,8 @@ class Scanner {
       if (first < segment_.begin) continue;
 
       const Chunk chunk = segment_.chunk(first, shared_.decays);
-      if (first == segment_.begin || chunk.starts != weighed_starts || chunk.rows < kChunk) weigh(chunk);
-      weighed_starts = chunk.starts;
+      if (first == segment_.begin || chunk.starts != known_starts || chunk.rows < kChunk) set_factors(chunk);
+      known_starts = chunk.starts;
       is_broken |= chunk.starts != 0;
       await_chunk(stages);
       if (segment_.answers) answer(shared_.stages[slot], chunk);
@@ -144,7 +144,7 @@ class Scanner {
   }
 
   // Without documents, all whole chunks have the same factors.
-  HEED_DEVICE void weigh(const Chunk& chunk) {
+  HEED_DEVICE void set_factors(const Chunk& chunk) {
     const float by = 1 / sum_scale();
     unrolled<kQuarters>([&](int n) {
       const int quarter = (warp_ + n * S::kWarps) % 4;
@@ -308,4 +308,4 @@ void start_portable_scans(const ScanWork& work, dim3 blocks, const ScanPlan& pla
   start("lightning scan", kernel, {blocks, threads, plan.shared_bytes}, work);
 }
 
-}  // namespace heed
+}  // namespace heed::lightning

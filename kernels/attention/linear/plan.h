@@ -1,12 +1,13 @@
-// How a GPU runs a scan: on which kernel, with which tile, and cut into how many blocks.
+// How a GPU runs a scan: on which tier, with which tile, and cut into how many blocks.
 #pragma once
 
 #include <array>
-#include <string>
+#include <vector>
 
-#include "kernels/attention/lightning/scan.h"
+#include "kernels/attention/linear/scan.h"
+#include "kernels/attention/tier.h"
 
-namespace heed {
+namespace heed::lightning {
 
 // A shape of the tensor-core kernel. A warp keeps `warp_columns` columns of the state in its registers.
 struct ScanTile {
@@ -59,17 +60,32 @@ struct ScanSizes {
   bool by_distance = false;
   bool suits_hopper = false;
 
+  int planes() const {
+    return by_distance ? 2 : 1;
+  }  // of a state: the second has each term times its distance
   bool operator==(const ScanSizes&) const = default;
 };
 
 ScanSizes sizes_of(const Scan& scan);
 
+// The scans of one launch.
+struct ScanGroup {
+  static constexpr int kMostScans = 3;
+
+  ScanSizes sizes;
+  int count = 1;
+  const Scan* scans = nullptr;
+};
+
+std::vector<ScanGroup> groups_of(const Scans& scans);
+
+enum class ScanKernel : uint8_t { hopper, portable, plain };
+
 struct ScanPlan {
-  static constexpr int kPlain = -1, kHopper = -2;
   static constexpr int kPlainColumns = 64;
 
-  int tile = kPlain;   // one of those, or an index of kScanTiles
-  std::string reason;  // why it is plain
+  ScanKernel kernel = ScanKernel::plain;
+  int tile = 0;  // the portable kernel's, in kScanTiles
   int stages = 1;
   int64_t shared_bytes = 0;     // The plain kernel's, under 48 KiB, are static.
   int columns = kPlainColumns;  // of a block
@@ -78,9 +94,11 @@ struct ScanPlan {
   int segment_length = 0;       // a multiple of the chunk
 };
 
-// The plan for `count` scans in one launch.
-ScanPlan plan_scans(const ScanSizes& sizes, int count, const GpuInfo& gpu, bool wants_plain);
-// The same for the current GPU and HEED_ATTENTION.
-ScanPlan plan_scans(ScanSizes sizes, int count);
+// For a kernel whose tier takes the group.
+ScanPlan plan_scans(ScanKernel kernel, const ScanGroup& group, const GpuInfo& gpu);
+void start_scans(const ScanGroup& group, const ScanPlan& plan);
 
-}  // namespace heed
+// Gradients are scans too, so a tier does the same in both directions.
+extern const TierTable<ScanGroup, ScanGroup> kTiers;
+
+}  // namespace heed::lightning

@@ -1,11 +1,11 @@
 // The scan without tensor cores. A block takes 64 columns of one head through its segment, and keeps their
 // state in registers. Operands pass through shared memory 64 features at a time, so any head size fits. A
 // thread owns four columns: in two rows of the chunk, and in four of every 64 rows of the state.
-#include "kernels/attention/lightning/segment.cuh"
+#include "kernels/attention/linear/segment.cuh"
 #include "kernels/attention/strided.cuh"
 #include "kernels/gpu/mma.cuh"
 
-namespace heed {
+namespace heed::lightning {
 namespace {
 
 constexpr int kChunk = ScanProblem::kChunk, kSide = ScanPlan::kPlainColumns;
@@ -206,4 +206,4 @@ void start_plain_scans(const ScanWork& work, dim3 blocks) {
   start("lightning scan", kernel, {blocks, kThreads}, work);
 }
 
-}  // namespace heed
+}  // namespace heed::lightning

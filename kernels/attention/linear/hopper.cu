@@ -1,12 +1,25 @@
-// The scan on warpgroup products, 64 tokens at a time. A warpgroup owns 64 columns of the
-// state and of the output. As in portable.cu it works on their transposes, so that the state stays in
-// registers. The copy engine cannot turn rows over, so a reverse scan counts a tile's tokens from its end.
-#include "kernels/attention/lightning/segment.cuh"
+// The scan on wgmma, 64 tokens at a time. As in portable.cu it works on the transposes of the state and the
+// output, so that the state stays in registers. TMA cannot reverse rows, so a reverse scan counts a tile's
+// tokens from its end.
+//
+// Warps    One or two warpgroups, which each own 64 columns of the state and of the output. All are
+// consumers,
+//          and one lane of some also issues TMA: a warpgroup's first warp stores its output and its second
+//          loads its v, and warps 2 and 3 load k and q.
+// Barriers `full`, for each stage, completes when its loads have arrived. The __syncthreads() after a chunk
+// frees
+//          the stage and completes the output. Named barrier 1 + warpgroup comes between the writing of a
+//          warpgroup's weights and the matmul that reads them.
+// Shared   For each 64 of depth, 8 KiB of output and 2 to 4 stages of 24 KiB with q, k and v. The weights
+// take
+//          the place of v once it is in registers. 2 KiB hold the barriers and the decays.
+#include "kernels/attention/linear/segment.cuh"
 #include "kernels/gpu/hopper.cuh"
 
-namespace heed {
-namespace hopper {
+namespace heed::lightning {
 namespace {
+
+using namespace hopper;
 
 constexpr int kSide = HopperTile::kSide;
 static_assert(kSide == kGroupRows);
@@ -14,7 +27,7 @@ static_assert(kSide == kGroupRows);
 struct ScanMaps {
   struct {
     TileMap q, k, v, out;
-  } of[ScanWork::kMostScans];
+  } of[ScanGroup::kMostScans];
 };
 
 template <int kDepth>
@@ -34,6 +47,15 @@ struct Shared {
   float pairs[2 * kSide];  // by a query's row less a key's, plus kSide
   Stage<kDepth> stages[HopperTile::kMostStages];
 };
+
+// Calls body(element, view, row) for a lane's share of a warp's transposed tile of a state.
+template <class Tile, class Body>
+HEED_DEVICE void for_each_element(Tile& tile, const StateView& state, const Body& body) {
+  if (state.columns <= 0) return;
+  const StateView own[2] = {state.from(Tile::column(0), Tile::row(0)),
+                            state.from(Tile::column(0), Tile::row(1))};
+  tile.for_each([&](float& x, int i, int j) { body(x, own[i], j / 2 * 8 + j % 2); });
+}
 
 template <int kDepth, bool kAnswers>
 class Scanner {
@@ -63,13 +85,13 @@ class Scanner {
                      [](float& x, const StateView& view, int row) { x = view.load(row, 0); });
     __syncthreads();
 
-    int weighed_rows = 0;
-    uint64_t weighed_starts = 0;
+    int known_rows = 0;
+    uint64_t known_starts = 0;
     bool is_broken = false;
     for (int top = segment_.begin, slot = 0, phase = 0; top < segment_.end; top += kSide) {
       const Chunk chunk = segment_.chunk<kSide>(top, shared_.decays);
-      if (chunk.rows != weighed_rows || chunk.starts != weighed_starts) weigh(chunk);
-      weighed_rows = chunk.rows, weighed_starts = chunk.starts;
+      if (chunk.rows != known_rows || chunk.starts != known_starts) set_factors(chunk);
+      known_rows = chunk.rows, known_starts = chunk.starts;
       is_broken |= chunk.starts != 0;
 
       shared_.full[slot].wait(phase);
@@ -113,7 +135,7 @@ class Scanner {
   }
 
   // Rows past the chunk's lie outside the tensors: they read as 0 and are not written.
-  HEED_DEVICE void weigh(const Chunk& chunk) {
+  HEED_DEVICE void set_factors(const Chunk& chunk) {
     if (const int row = threadIdx.x; row < kSide) {
       const int token = p_.is_reverse() && row < chunk.rows ? chunk.rows - 1 - row : row;
       shared_.reads[row] = chunk.read(token);
@@ -159,7 +181,7 @@ class Scanner {
     if constexpr (kAnswers) {
       if (is_writer()) wait_for_stores();
       // The warpgroup's weights are complete, and its last output has left.
-      asm volatile("bar.sync %0, %1;" ::"r"(1 + group_), "n"(kGroupThreads) : "memory");
+      named_sync<kGroupThreads>(1 + group_);
       start_sum(sums, values, stage.v[group_]);
     }
     start_sum(state_, written, stage.k);
@@ -220,10 +242,8 @@ __global__ void __launch_bounds__(kDepth / kSide * kGroupThreads, HopperTile{kDe
 }
 
 }  // namespace
-}  // namespace hopper
 
 void start_hopper_scans(const Scan* scans, const ScanWork& work, dim3 blocks, const ScanPlan& plan) {
-  using namespace hopper;
   ScanMaps maps;
   const auto map = [](const Tensor& x) { return TileMap(x, kSide, kSide); };
   for (int i = 0; i < work.count; ++i)
@@ -234,4 +254,4 @@ void start_hopper_scans(const Scan* scans, const ScanWork& work, dim3 blocks, co
         {blocks, static_cast<unsigned>(plan.columns / kSide * kGroupThreads), plan.shared_bytes}, work, maps);
 }
 
-}  // namespace heed
+}  // namespace heed::lightning

@@ -1,6 +1,6 @@
 // The one kernel of lightning attention:
 //   out[t] = addend[t] + scale · Σ over u ≤ t of exp(−slope · (t − u)) · (q[t]·k[u]) · v[u]
-// It takes a chunk of tokens at a time. Pairs within the chunk are a small product of matrices, and all
+// It takes a chunk of tokens at a time. Pairs within the chunk are a small matmul, and all
 // earlier tokens come through a state of [depth, width]. Every exponent is at most 0, so nothing overflows.
 #pragma once
 
@@ -10,7 +10,7 @@
 #include "kernels/launch.h"
 #include "kernels/strided.h"
 
-namespace heed {
+namespace heed::lightning {
 
 // Tensors have any strides and float dtypes, and the heads of q, k and v each divide H. The queries and the
 // keys are equally many, unless one of the two is none. On a GPU, 16-bit q, k and v have aligned rows.
@@ -41,6 +41,7 @@ struct Scans {
   void cpu() const;
   void cuda() const;
   Cost cost() const;
+  int64_t scratch() const;
 };
 
 // A scan as its bodies take it: always forward, because a reverse one has had its strides negated.
@@ -79,7 +80,7 @@ struct ScanProblem {
   }
 };
 
-// Past this exponent a decay is below 1e-26 and counts as 0, which keeps slow subnormals out of the products.
+// Past this exponent a decay is below 1e-26 and counts as 0, which keeps slow subnormals out of the matmuls.
 inline constexpr float kForgotten = 60;
 
 // What is left after `distance` tokens.
@@ -121,4 +122,4 @@ struct Chunk {
   }
 };
 
-}  // namespace heed
+}  // namespace heed::lightning

@@ -1,4 +1,4 @@
-#include "kernels/attention/lightning/scan.h"
+#include "kernels/attention/linear/scan.h"
 
 #include <algorithm>
 #include <span>
@@ -7,7 +7,7 @@
 #include "kernels/attention/cpu_tile.h"
 #include "kernels/cpu.h"
 
-namespace heed {
+namespace heed::lightning {
 namespace {
 
 constexpr int kChunk = ScanProblem::kChunk;
@@ -52,15 +52,15 @@ class Scanner {
     for (int distance = 0; distance <= kChunk; ++distance)
       decays[distance] = decay_over(distance, p_.slope(h));
 
-    uint64_t weighed_starts = 0;
+    uint64_t known_starts = 0;
     for (int64_t first = 0; first < p_.length; first += kChunk) {
       Chunk chunk = {p_, decays, static_cast<int>(std::min<int64_t>(kChunk, p_.length - first)), 0};
       for (int i = 0; p_.documents && i < chunk.rows; ++i)
         chunk.starts |= static_cast<uint64_t>(p_.starts_document(b, first + i)) << i;
-      for (int i = 0; i < chunk.rows && (first == 0 || chunk.starts != weighed_starts); ++i) {
+      for (int i = 0; i < chunk.rows && (first == 0 || chunk.starts != known_starts); ++i) {
         for (int j = 0; j <= i; ++j) pairs_[i][j] = chunk.pair(i, j);
       }
-      weighed_starts = chunk.starts;
+      known_starts = chunk.starts;
 
       if (p_.k.rows > 0) {
         load(k_, p_.k, first, chunk.rows, 0, depth_);
@@ -99,7 +99,7 @@ class Scanner {
   }
 
   // out = a · b, or out += a · b, for `rows` rows of a.
-  static void product(Tile& out, Tile& a, Tile& b, int rows, int depth, bool accumulate) {
+  static void matmul(Tile& out, Tile& a, Tile& b, int rows, int depth, bool accumulate) {
     multiply({out[0], out.width, a[0], a.width, 1, b[0], b.width, rows, out.width, depth, accumulate});
   }
 
@@ -118,23 +118,23 @@ class Scanner {
   void answer(const Chunk& chunk, int64_t first) {
     const int rows = chunk.rows;
     load(q_, p_.q, first, rows, 0, depth_);
-    product(out_, q_, state_, rows, first > 0 || p_.first_state ? depth_ : 0, false);
+    matmul(out_, q_, state_, rows, first > 0 || p_.first_state ? depth_ : 0, false);
     if (p_.by_distance) {
       scale_rows(out_, rows, [&](int i) { return chunk.read_distance(i); });
-      product(out_, q_, far_state_, rows, depth_, true);
+      matmul(out_, q_, far_state_, rows, depth_, true);
     }
     scale_rows(out_, rows, [&](int i) { return chunk.read(i); });
     if (p_.k.rows > 0) {
       for (int d = 0; d < depth_; ++d) {
         for (int j = 0; j < rows; ++j) k_columns_[d][j] = k_[j][d];
       }
-      product(scores_, q_, k_columns_, rows, depth_, false);
+      matmul(scores_, q_, k_columns_, rows, depth_, false);
       // Not a plain product: columns past the last key hold what another chunk, or head, left there.
       for (int i = 0; i < rows * kChunk; ++i) {
         const float weight = pairs_.values[i];
         scores_.values[i] = weight == 0 ? 0 : weight * scores_.values[i];
       }
-      product(out_, scores_, v_, rows, rows, true);
+      matmul(out_, scores_, v_, rows, rows, true);
     }
     if (p_.addend) {
       load(spare_, p_.addend, first, rows, first_column_, columns_);
@@ -238,4 +238,4 @@ void Scans::cpu() const {
   for (const Scan& scan : all) scan_on_threads(ScanProblem(scan));
 }
 
-}  // namespace heed
+}  // namespace heed::lightning

@@ -1,15 +1,17 @@
 // The output and every gradient of lightning attention, each as the same scan of other operands.
-#include "kernels/attention/lightning/lightning.h"
+#include "kernels/attention/linear/lightning.h"
 
 #include <cmath>
+#include <functional>
 
 #include "kernels/attention/gpu.h"
 #include "kernels/attention/heads.h"
-#include "kernels/attention/lightning/plan.h"
+#include "kernels/attention/linear/plan.h"
 #include "kernels/map.h"
 #include "kernels/sum.h"
 
 namespace heed {
+namespace lightning {
 namespace {
 
 constexpr float kDivisorFloor = 1e-6F;
@@ -25,10 +27,15 @@ Tensor operand(const Tensor& x) {
   return x.device() == Device::cpu || x.dtype() == DType::f32 ? x : with_aligned_rows(x);
 }
 
-LightningCall with_operands(LightningCall call) {
-  for (Tensor* x : {&call.q, &call.k, &call.v}) *x = operand(*x);
-  return call;
-}
+// A call whose q, k and v are operands, and what to do with its scans: launch them, or note their tiers.
+using Run = std::function<void(const Scans&)>;
+struct Call : LightningCall {
+  Run run;
+
+  Call(const LightningCall& given, Run use) : LightningCall(given), run(std::move(use)) {
+    for (Tensor* x : {&q, &k, &v}) *x = operand(*x);
+  }
+};
 
 // Without `causal` a scan has two halves. This returns the first, and makes `scan` the second.
 Scan split_off_first_half(const LightningCall& call, Scan& scan) {
@@ -46,7 +53,7 @@ Scan split_off_first_half(const LightningCall& call, Scan& scan) {
 }
 
 // Runs scans over the keys that the call's options show to each query.
-void attend(const LightningCall& call, std::vector<Scan> scans) {
+void attend(const Call& call, std::vector<Scan> scans) {
   Scans first_halves;
   for (Scan& scan : scans) {
     scan.slopes = call.slopes;
@@ -54,8 +61,8 @@ void attend(const LightningCall& call, std::vector<Scan> scans) {
     scan.scale = call.scale;
     if (!call.causal) first_halves.all.push_back(split_off_first_half(call, scan));
   }
-  if (!first_halves.all.empty()) launch(first_halves);
-  if (!scans.empty()) launch(Scans{std::move(scans)});
+  if (!first_halves.all.empty()) call.run(first_halves);
+  if (!scans.empty()) call.run({std::move(scans)});
 }
 
 // Under `normalize`, a column of ones beside v makes the scan sum the divisor too.
@@ -71,7 +78,7 @@ Tensor scanned_values(const LightningCall& call, DType dtype) {
 struct Quotient {
   Tensor both, dividend, divisor;  // the last two are the columns of the first
 
-  Quotient(const LightningCall& call, const Tensor& values, const Tensor& state)
+  Quotient(const Call& call, const Tensor& values, const Tensor& state)
       : both(scratch(with_width(call.q.shape(), values.size(3)), call)),
         dividend(both.slice(3, 0, call.v.size(3))),
         divisor(both.slice(3, call.v.size(3), values.size(3))) {
@@ -109,7 +116,7 @@ void gather_key_gradient(const LightningCall& call, const Tensor& gradient, cons
 
 // A weight's derivative by the slope is minus its distance times itself. The shorter way, a sum of
 // position × (k·dk − q·dq), loses all its digits to cancellation on a long sequence.
-void slope_gradient(const LightningBackward& kernel, const LightningCall& call, const Tensor& values,
+void slope_gradient(const LightningBackward& kernel, const Call& call, const Tensor& values,
                     const Tensor& d_sums) {
   const Tensor sums = scratch(d_sums.shape(), call);
   const Tensor state = kernel.d_state ? scratch(call.state_shape(), call) : Tensor();
@@ -127,68 +134,17 @@ void slope_gradient(const LightningBackward& kernel, const LightningCall& call, 
              .scale = -1});
 }
 
-void check_state(const char* name, const Tensor& state, const LightningCall& call) {
-  if (!state) return;
-  require(call.causal, "attention: ", name, " needs causal attention: a two-sided one has no state to carry");
-  require(
-      state.shape() == call.state_shape() && state.dtype() == DType::f32 && state.device() == call.q.device(),
-      "attention: ", name, " must be fp32 ", call.state_shape(), " on ", call.q.device(),
-      call.normalize ? ", the last column for normalize" : "", ", got ", state);
-}
-
-// A pass on a GPU cannot wait for the answer.
-void check_signs(const Tensor& slopes) {
-  if (slopes.device() != Device::cpu || is_dry_run()) return;
-  for (const float slope : contiguous(cast(slopes, DType::f32)).to_vector<float>())
-    require(slope >= 0 || std::isnan(slope), "attention: slopes must be at least 0, got ", slope);
-}
-
-}  // namespace
-
-void LightningCall::check() const {
-  check_heads(q, k, v);
-  const char* option = causal ? "causal" : slopes ? "slopes" : "documents";
-  require(q.size(2) == k.size(2) || (!causal && !slopes && !documents), "attention: lightning with ", option,
-          " needs as many queries as keys, got ", q.size(2), " and ", k.size(2),
-          "; cross-attention is not causal and has no slopes or documents");
-  if (slopes) {
-    require(slopes.shape() == Shape{q.size(1)} && is_float(slopes.dtype()) && slopes.device() == q.device(),
-            "attention: slopes must be [", q.size(1), "] on ", q.device(), ": a float for each head, got ",
-            slopes);
-    check_signs(slopes);
-  }
-  const Shape tokens = {k.size(0), k.size(2)};
-  require(!documents ||
-              (documents.shape() == tokens && holds_integers(documents) && documents.device() == q.device()),
-          "attention: documents must be int32 or int64 ", tokens, " on ", q.device(), ", got ", documents);
-  check_state("initial_state", initial_state, *this);
-  require(std::isfinite(scale), "attention: scale must be finite, got ", scale);
-}
-
-void launch(const LightningForward& kernel) {
+void forward(const LightningForward& kernel, const Run& run) {
   const auto& [out, state, given] = kernel;
-  given.check();
-  require_like("out", out, given.out_shape(), given.q);
-  check_state("return_state", state, given);
-
-  const LightningCall call = with_operands(given);
+  const Call call(given, run);
   if (!call.normalize) return attend(call, {Scan{out, state, call.q, call.k, call.v, call.initial_state}});
   const Quotient quotient(call, scanned_values(call, call.v.dtype()), state);
   launch(Map{.op = MapOp::divide, .out = out, .a = quotient.dividend, .b = quotient.divisor});
 }
 
-void launch(const LightningBackward& kernel) {
+void backward(const LightningBackward& kernel, const Run& run) {
   const auto& [dq, dk, dv, d_slopes, d_initial_state, d_out, d_state, given] = kernel;
-  given.check();
-  require_like("the gradient of out", d_out, given.out_shape(), given.q);
-  check_state("the gradient of the state", d_state, given);
-  check_gradient("the gradient of q", dq, given.q);
-  check_gradient("the gradient of k", dk, given.k);
-  check_gradient("the gradient of v", dv, given.v);
-  check_gradient("the gradient of slopes", d_slopes, given.slopes);
-  check_gradient("the gradient of initial_state", d_initial_state, given.initial_state);
-
-  const LightningCall call = with_operands(given);
+  const Call call(given, run);
   // The terms of a quotient's gradients nearly cancel, so fp32 keeps all their scans off the tensor cores.
   const Tensor values = scanned_values(call, DType::f32);
   const Tensor d_sums = call.normalize ? Quotient(call, values, {}).differentiate(d_out) : operand(d_out);
@@ -213,13 +169,98 @@ void launch(const LightningBackward& kernel) {
   if (d_slopes) slope_gradient(kernel, call, values, d_sums);
 }
 
-AttentionKernel lightning_kernel(const LightningCall& call) {
-  if (call.q.device() == Device::cpu) return {"cpu", "the tensors are on the CPU"};
-  ScanSizes sizes = sizes_of({.out = call.q, .q = call.q, .k = call.k, .v = call.v});
-  sizes.suits_hopper &= call.causal && !call.normalize;
-  const ScanPlan plan = plan_scans(sizes, 1);
-  if (plan.tile == ScanPlan::kHopper) return {"hopper", plan.reason};
-  return {plan.tile == ScanPlan::kPlain ? "plain" : "portable", plan.reason};
+void check_state(const char* name, const Tensor& state, const LightningCall& call) {
+  if (!state) return;
+  require(call.causal, "attention: ", name, " needs causal attention: a two-sided one has no state to carry");
+  require(
+      state.shape() == call.state_shape() && state.dtype() == DType::f32 && state.device() == call.q.device(),
+      "attention: ", name, " must be fp32 ", call.state_shape(), " on ", call.q.device(),
+      call.normalize ? ", the last column for normalize" : "", ", got ", state);
+}
+
+// A pass on a GPU cannot wait for the answer.
+void check_signs(const Tensor& slopes) {
+  if (slopes.device() != Device::cpu || is_dry_run()) return;
+  for (const float slope : contiguous(cast(slopes, DType::f32)).to_vector<float>())
+    require(slope >= 0 || std::isnan(slope), "attention: slopes must be at least 0, got ", slope);
+}
+
+// Adds the tier of each scan to `found`, once.
+Run note_tiers(AttentionKernel& found, const TierTarget& target) {
+  return [&](const Scans& scans) {
+    for (const ScanGroup& group : groups_of(scans)) {
+      const AttentionKernel tier = kTiers.report(group, nullptr, target);
+      if (found.name.find(tier.name) != std::string::npos) continue;
+      found.name += (found.name.empty() ? "" : " and ") + tier.name;
+      found.reason = tier.reason;
+    }
+  };
+}
+
+}  // namespace
+
+// It goes through both directions in a dry run, and so meets the very scans that they would launch.
+AttentionKernel report(const LightningCall& call, bool learns_slopes, const TierTarget& target) {
+  Pool pool(Pool::Mode::dry);
+  const AllocatorScope dry(pool);
+  const Tensor out = Tensor::empty(call.out_shape(), call.q.dtype(), call.q.device());
+  const Tensor d_slopes = learns_slopes ? empty_like(call.slopes) : Tensor();
+  AttentionKernel kernel, of_backward;
+  forward({.out = out, .call = call}, note_tiers(kernel, target));
+  backward({empty_like(call.q), empty_like(call.k), empty_like(call.v), d_slopes, {}, out, {}, call},
+           note_tiers(of_backward, target));
+  if (of_backward.name != kernel.name) kernel.backward = of_backward.name;
+  return kernel;
+}
+
+}  // namespace lightning
+
+using lightning::check_state;
+
+void LightningCall::check() const {
+  check_heads(q, k, v);
+  const char* option = causal ? "causal" : slopes ? "slopes" : "documents";
+  require(q.size(2) == k.size(2) || (!causal && !slopes && !documents), "attention: lightning with ", option,
+          " needs as many queries as keys, got ", q.size(2), " and ", k.size(2),
+          "; cross-attention is not causal and has no slopes or documents");
+  if (slopes) {
+    require(slopes.shape() == Shape{q.size(1)} && is_float(slopes.dtype()) && slopes.device() == q.device(),
+            "attention: slopes must be [", q.size(1), "] on ", q.device(), ": a float for each head, got ",
+            slopes);
+    lightning::check_signs(slopes);
+  }
+  const Shape tokens = {k.size(0), k.size(2)};
+  require(!documents ||
+              (documents.shape() == tokens && holds_integers(documents) && documents.device() == q.device()),
+          "attention: documents must be int32 or int64 ", tokens, " on ", q.device(), ", got ", documents);
+  check_state("initial_state", initial_state, *this);
+  require(std::isfinite(scale), "attention: scale must be finite, got ", scale);
+}
+
+void launch(const LightningForward& kernel) {
+  const auto& [out, state, given] = kernel;
+  given.check();
+  require_like("out", out, given.out_shape(), given.q);
+  check_state("return_state", state, given);
+  lightning::forward(kernel, launch<lightning::Scans>);
+}
+
+void launch(const LightningBackward& kernel) {
+  const auto& [dq, dk, dv, d_slopes, d_initial_state, d_out, d_state, given] = kernel;
+  given.check();
+  require_like("the gradient of out", d_out, given.out_shape(), given.q);
+  check_state("the gradient of the state", d_state, given);
+  check_gradient("the gradient of q", dq, given.q);
+  check_gradient("the gradient of k", dk, given.k);
+  check_gradient("the gradient of v", dv, given.v);
+  check_gradient("the gradient of slopes", d_slopes, given.slopes);
+  check_gradient("the gradient of initial_state", d_initial_state, given.initial_state);
+  lightning::backward(kernel, launch<lightning::Scans>);
+}
+
+AttentionKernel lightning_kernel(const LightningCall& call, bool learns_slopes) {
+  if (call.q.device() == Device::cpu) return cpu_kernel();
+  return lightning::report(call, learns_slopes, TierTarget::current());
 }
 
 }  // namespace heed

@@ -1,8 +1,7 @@
 // Starts scans on the GPU, as their plan says.
-#include "kernels/attention/gpu.h"
-#include "kernels/attention/lightning/segment.cuh"
+#include "kernels/attention/linear/segment.cuh"
 
-namespace heed {
+namespace heed::lightning {
 namespace {
 
 // Turns what each segment added into the state after it. A thread owns one element of a sequence's state.
@@ -23,21 +22,24 @@ __global__ void carry_states(const __grid_constant__ ScanWork work, int size) {
   }
 }
 
-void start_alike(const Scan* scans, int count, const ScanSizes& sizes) {
-  const ScanPlan plan = plan_scans(sizes, count);
-  const int64_t sequences = sizes.sequences * count;
-  ScanWork work = {.count = count,
+}  // namespace
+
+void start_scans(const ScanGroup& group, const ScanPlan& plan) {
+  const ScanSizes& sizes = group.sizes;
+  const int64_t sequences = sizes.sequences * group.count;
+  if (sequences == 0) return;
+  ScanWork work = {.count = group.count,
                    .parts = plan.parts,
                    .segments = plan.segments,
                    .segment_length = plan.segment_length,
                    .stages = plan.stages,
-                   .planes = sizes.by_distance ? 2 : 1};
-  for (int i = 0; i < count; ++i) work.scans[i] = ScanProblem(scans[i]);
+                   .planes = sizes.planes()};
+  for (int i = 0; i < group.count; ++i) work.scans[i] = ScanProblem(group.scans[i]);
   const auto scan_segments = [&](int segments, bool is_summing) {
     const dim3 blocks(block_count(sequences * plan.parts), segments);
     work.is_summing = is_summing;
-    if (plan.tile == ScanPlan::kPlain) return start_plain_scans(work, blocks);
-    if (plan.tile == ScanPlan::kHopper) return start_hopper_scans(scans, work, blocks, plan);
+    if (plan.kernel == ScanKernel::plain) return start_plain_scans(work, blocks);
+    if (plan.kernel == ScanKernel::hopper) return start_hopper_scans(group.scans, work, blocks, plan);
     start_portable_scans(work, blocks, plan);
   };
   if (plan.segments == 1) return scan_segments(1, false);
@@ -53,18 +55,8 @@ void start_alike(const Scan* scans, int count, const ScanSizes& sizes) {
   scan_segments(plan.segments, false);
 }
 
-}  // namespace
-
 void Scans::cuda() const {
-  for (size_t first = 0; first < all.size();) {
-    const ScanSizes sizes = sizes_of(all[first]);
-    int count = 1;
-    while (count < ScanWork::kMostScans && first + count < all.size() &&
-           sizes_of(all[first + count]) == sizes)
-      ++count;
-    if (sizes.sequences > 0) start_alike(&all[first], count, sizes);
-    first += count;
-  }
+  for (const ScanGroup& group : groups_of(*this)) kTiers.forward(group);
 }
 
-}  // namespace heed
+}  // namespace heed::lightning

@@ -3,18 +3,15 @@
 // the second carries those sums along, and the third scans each segment from the state before it.
 #pragma once
 
-#include "kernels/attention/lightning/plan.h"
+#include "kernels/attention/linear/plan.h"
 #include "kernels/gpu/cuda.cuh"
 
-namespace heed {
+namespace heed::lightning {
 
 // One launch, of scans that have the same sizes.
 struct ScanWork {
-  static constexpr int kMostScans = 3;
-
-  ScanProblem scans[kMostScans];
-  int count, parts, segments, segment_length, stages;
-  int planes;     // of a state: the second has each term times its distance
+  ScanProblem scans[ScanGroup::kMostScans];
+  int count, parts, segments, segment_length, stages, planes;
   float* states;  // [sequences, segments - 1, planes, depth, width], after each segment but the last
   float* losses;  // [sequences, segments - 1]: the share of the state that each of those takes away
   bool is_summing;
@@ -38,15 +35,6 @@ struct StateView {
     if (row < rows && column < columns) data[row * row_stride + column * column_stride] = value;
   }
 };
-
-// Calls body(element, view, row) for a lane's share of a warp's transposed tile of a state.
-template <class Tile, class Body>
-__device__ __forceinline__ void for_each_element(Tile& tile, const StateView& state, const Body& body) {
-  if (state.columns <= 0) return;
-  const StateView own[2] = {state.from(Tile::column(0), Tile::row(0)),
-                            state.from(Tile::column(0), Tile::row(1))};
-  tile.for_each([&](float& x, int i, int j) { body(x, own[i], j / 2 * 8 + j % 2); });
-}
 
 // Neighbouring blocks differ in their columns or their scan, so that they find each other's reads in the
 // cache.
@@ -131,4 +119,4 @@ void start_plain_scans(const ScanWork& work, dim3 blocks);
 void start_portable_scans(const ScanWork& work, dim3 blocks, const ScanPlan& plan);
 void start_hopper_scans(const Scan* scans, const ScanWork& work, dim3 blocks, const ScanPlan& plan);
 
-}  // namespace heed
+}  // namespace heed::lightning

@@ -1,4 +1,4 @@
-// A warp's two products, rows · columnsᵀ and weights · columns, on tokens anywhere in shared memory. A
+// A warp's two matmuls, rows · columnsᵀ and weights · columns, on tokens anywhere in shared memory. A
 // token's slot there holds its part of one or two tensors, then 16 bytes that keep neighbours in different
 // banks.
 #pragma once
@@ -8,14 +8,14 @@
 #include "kernels/attention/strided.cuh"
 #include "kernels/gpu/mma.cuh"
 
-namespace heed {
+namespace heed::neighborhood {
 
 inline constexpr uint32_t kTf32Bits = 0xffffe000;
 
 struct SlotLayout {
   int bytes;
   int widths[2];  // of the two parts, in floats
-  // kTf32Bits if FloatProducts splits, or 0. The compiler drops a constant mask, and then moves each factor
+  // kTf32Bits if FloatMatmuls splits, or 0. The compiler drops a constant mask, and then moves each factor
   // to the register where the mask would have put it.
   uint32_t high_bits;
 };
@@ -43,7 +43,7 @@ struct TokenRun {
 // On tensor cores, for bf16 or fp16 in aligned rows. Each lane gives ldmatrix the address of its own token,
 // so the columns need no order.
 template <class T, int kWidth>
-struct HalfProducts : Operands {
+struct HalfMatmuls : Operands {
   using Element = T;
   using Scores = WarpTile<T, kTileRows, kStepColumns>;
   using Sums = WarpTile<T, kTileRows, kWidth>;
@@ -53,7 +53,7 @@ struct HalfProducts : Operands {
   static constexpr bool kExists = kHasTensorCores<T>;
   static int part_bytes(int) { return kPartBytes; }
 
-  HEED_DEVICE explicit HalfProducts(const Operands& operands) : Operands(operands) {}
+  HEED_DEVICE explicit HalfMatmuls(const Operands& operands) : Operands(operands) {}
 
   template <int kLanes>
   HEED_DEVICE void fetch(unsigned thread, int part, const GridTokens& x, const TokenRun& run) const {
@@ -166,20 +166,7 @@ struct HalfProducts : Operands {
 
   template <bool kTransposed>
   HEED_DEVICE Fragment load(int place) const {
-    Fragment f;
-    auto& [a, b, c, d] = f.quarter;
-    if constexpr (kTransposed) {
-      asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0,%1,%2,%3}, [%4];"
-                   : "=r"(a), "=r"(b), "=r"(c), "=r"(d)
-                   : "r"(shared_address(memory) + place)
-                   : "memory");
-    } else {
-      asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0,%1,%2,%3}, [%4];"
-                   : "=r"(a), "=r"(b), "=r"(c), "=r"(d)
-                   : "r"(shared_address(memory) + place)
-                   : "memory");
-    }
-    return f;
+    return ldmatrix<kTransposed>(shared_address(memory) + place);
   }
   HEED_DEVICE Fragment row_fragment(int part, int step) const {
     return reinterpret_cast<Tile*>(memory + rows)->template load<Order::down>(0, part * kWidth + 16 * step);
@@ -195,9 +182,10 @@ HEED_DEVICE void with_element(DType dtype, const Use& use) {
 }
 
 // In fp32, for any dtype, strides and head size. With `splits` each factor is the sum of two tf32 numbers,
-// and three products on tensor cores give all but the last few bits. Otherwise it takes plain multiply-adds.
+// and three matmuls on tensor cores (3xTF32) give all but the last few bits. Otherwise it takes plain
+// multiply-adds.
 template <int kWidth>
-struct FloatProducts : Operands {
+struct FloatMatmuls : Operands {
   using Element = float;
   static constexpr int kSlice = kWidth;  // 32 takes no larger head
   static constexpr int kCopiers = 8;
@@ -206,7 +194,7 @@ struct FloatProducts : Operands {
   static constexpr bool kHoldsRows = false, kExists = true;
   static int part_bytes(int width) { return static_cast<int>(round_up(width, 32) * sizeof(float)); }
 
-  HEED_DEVICE explicit FloatProducts(const Operands& operands) : Operands(operands) {}
+  HEED_DEVICE explicit FloatMatmuls(const Operands& operands) : Operands(operands) {}
 
   template <int kLanes>
   HEED_DEVICE void fetch(unsigned thread, int part, const GridTokens& x, const TokenRun& run) const {
@@ -361,16 +349,17 @@ struct FloatProducts : Operands {
       const uint32_t high = __float_as_uint(x) & layout.high_bits;
       return is_low ? __float_as_uint(x - __uint_as_float(high)) : high;
     };
-    if constexpr (kArch >= 80) {
-      unrolled<3>([&](int n) {
-        asm("mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, "
-            "{%0,%1,%2,%3};"
-            : "+f"(sum[0]), "+f"(sum[1]), "+f"(sum[2]), "+f"(sum[3])
-            : "r"(piece(a.x, n == 0)), "r"(piece(a.y, n == 0)), "r"(piece(a.z, n == 0)),
-              "r"(piece(a.w, n == 0)), "r"(piece(b0, n == 1)), "r"(piece(b1, n == 1)));
-      });
-    }
+    unrolled<3>([&](int n) {
+      mma_tf32(sum, {piece(a.x, n == 0), piece(a.y, n == 0), piece(a.z, n == 0), piece(a.w, n == 0)},
+               {piece(b0, n == 1), piece(b1, n == 1)});
+    });
   }
 };
 
-}  // namespace heed
+// Calls run(std::type_identity<Matmuls>) with the FloatMatmuls for heads of this size.
+template <class Run>
+void with_float_matmuls(int width, const Run& run) {
+  width <= 32 ? run(std::type_identity<FloatMatmuls<32>>()) : run(std::type_identity<FloatMatmuls<64>>());
+}
+
+}  // namespace heed::neighborhood

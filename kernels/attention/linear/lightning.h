@@ -2,7 +2,8 @@
 // B is the batch, H and Hkv the query and key heads, M and N the queries and keys, D and Dv the head sizes.
 #pragma once
 
-#include "kernels/attention/softmax/attention.h"
+#include "kernels/attention/tier.h"
+#include "kernels/launch.h"
 
 namespace heed {
 
@@ -42,7 +43,13 @@ struct LightningBackward {
 void launch(const LightningForward& kernel);
 void launch(const LightningBackward& kernel);
 
-// The kernel that the call's forward would get. It reads no element, so the tensors may come from a dry run.
-AttentionKernel lightning_kernel(const LightningCall& call);
+// The kernels that the call would get. The scans of backward may go to several, as in "hopper and portable".
+// It reads no element, so the tensors may come from a dry run.
+AttentionKernel lightning_kernel(const LightningCall& call, bool learns_slopes = false);
+
+namespace lightning {
+// The same for any GPU.
+AttentionKernel report(const LightningCall& call, bool learns_slopes, const TierTarget& target);
+}  // namespace lightning
 
 }  // namespace heed
