@@ -10,9 +10,19 @@ endif()
 # Parsing these takes a third of the time to compile the trainer and the tests.
 set(HEED_COMMON_HEADERS <algorithm> <filesystem> <fstream> <functional> <map> <memory> <optional> <sstream> <vector>)
 
+# Lets a target and those that link it include a folder's headers. They are reached through a link in an
+# include directory of its own, so an include in the wrong direction does not compile.
+function(heed_expose target folder)
+  string(REPLACE heed_ "" name ${target})
+  set(root ${PROJECT_BINARY_DIR}/include/${name})
+  cmake_path(GET folder PARENT_PATH parent)
+  file(MAKE_DIRECTORY ${root}/${parent})
+  file(CREATE_LINK ${PROJECT_SOURCE_DIR}/${folder} ${root}/${folder} SYMBOLIC)
+  target_include_directories(${target} PUBLIC $<BUILD_INTERFACE:${root}>)
+  target_compile_features(${target} INTERFACE cxx_std_20)
+endfunction()
+
 # Makes the library heed_NAME of the sources under the current folder, less those named after EXCLUDE.
-# Its headers are reached through a link in an include directory of its own, so a target sees only the
-# folders that it links, and an include in the wrong direction does not compile.
 function(heed_folder name)
   cmake_parse_arguments(PARSE_ARGV 1 arg "" "" EXCLUDE)
   set(patterns *.cpp)
@@ -22,10 +32,29 @@ function(heed_folder name)
   file(GLOB_RECURSE sources CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} ${patterns})
   list(REMOVE_ITEM sources "" ${arg_EXCLUDE})
   add_library(heed_${name} STATIC ${sources})
+  heed_expose(heed_${name} ${name})
+endfunction()
 
-  set(include_root ${PROJECT_BINARY_DIR}/include/${name})
-  file(MAKE_DIRECTORY ${include_root})
-  file(CREATE_LINK ${CMAKE_CURRENT_SOURCE_DIR} ${include_root}/${name} SYMBOLIC)
-  target_include_directories(heed_${name} PUBLIC $<BUILD_INTERFACE:${include_root}>)
-  target_compile_features(heed_${name} INTERFACE cxx_std_20)
+# Writes builtin_kinds() of core/registry.h for a type. It calls each `TYPE NAME_kind() {` that starts a line in
+# the folder, so a new entry is one new file. The files after FIRST come first.
+function(heed_builtins target type header folder)
+  cmake_parse_arguments(PARSE_ARGV 4 arg "" "" FIRST)
+  file(GLOB_RECURSE files CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} ${folder}/*.cpp)
+  set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${files})
+  list(REMOVE_ITEM files "" ${arg_FIRST})
+  foreach(file IN LISTS arg_FIRST files)
+    file(READ ${file} text)
+    string(REGEX MATCHALL "\n${type} [a-z0-9_]+_kind\\(\\) {" found "${text}")
+    list(APPEND calls ${found})
+  endforeach()
+  list(TRANSFORM calls REPLACE "\n${type} (.*) {" "\\1")
+  list(JOIN calls ", " calls)
+  file(CONFIGURE OUTPUT builtin_${type}.cpp CONTENT "#include \"${header}\"
+namespace heed {
+${type} ${calls};
+template <>
+std::vector<${type}> builtin_kinds() { return {${calls}}; }
+}
+")
+  target_sources(${target} PRIVATE ${CMAKE_CURRENT_BINARY_DIR}/builtin_${type}.cpp)
 endfunction()

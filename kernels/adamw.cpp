@@ -1,34 +1,14 @@
 #include "kernels/adamw.h"
 
-#include <numeric>
-#include <vector>
-
 #include "kernels/cpu.h"
 
 namespace heed {
-namespace {
-
-double sum_of_squares(const Tensor& x) {
-  const auto* values = x.data<float>();
-  std::vector<double> squares(ceil_div(x.count(), kGrain));
-  vector_for(x.count(), kGrain, [&](int64_t begin, int64_t end) {
-    float sum = 0;
-#pragma omp simd reduction(+ : sum)
-    for (int64_t i = begin; i < end; ++i) sum += values[i] * values[i];
-    squares[begin / kGrain] = sum;
-  });
-  return std::accumulate(squares.begin(), squares.end(), 0.0);
-}
-
-}  // namespace
 
 Device AdamW::check() const {
   const Device device = gradients.device();
   require_dense("adamw: gradients", gradients, {round_up(gradients.count(), kDecayGroup)}, DType::f32,
                 device);
-  require_dense("adamw: counters", counters, {kCounters}, DType::i64, device);
-  require_dense("adamw: numbers", numbers, {kNumbers}, DType::f32, device);
-  if (stage == Stage::decide) return device;
+  require(guard.check() == device, "adamw: the guard must be on ", device);
   require_dense_like("adamw: master", master, gradients);
   require_activations("adamw: working", working);
   require_dense("adamw: working", working, master.shape(), working.dtype(), device);
@@ -42,12 +22,11 @@ Device AdamW::check() const {
 
 void AdamW::cpu() const {
   auto* gradient = gradients.data<float>();
-  auto& decided = *static_cast<StepNumbers*>(numbers.raw());
-  if (stage != Stage::update)
-    settings.decide(decided, *static_cast<UpdateCounters*>(counters.raw()), sum_of_squares(gradients));
-  if (stage == Stage::decide) return;
+  const auto& decided = *static_cast<const StepNumbers*>(guard.numbers.raw());
   if (decided.skipped != 0) return gradients.zero();
 
+  const BiasCorrection corrected =
+      settings.correction(*static_cast<const UpdateCounters*>(guard.counters.raw()));
   auto* weight = master.data<float>();
   auto* first = first_moment.data<float>();
   auto* second = second_moment.data<float>();
@@ -55,11 +34,12 @@ void AdamW::cpu() const {
   vector_for(decay_flags.count(), kGrain / kDecayGroup, [&](int64_t begin, int64_t end) {
     const StepNumbers step = decided;  // Local copies, which the stores below cannot alias.
     const AdamWSettings rule = settings;
+    const BiasCorrection correction = corrected;
     for (int64_t group = begin; group < end; ++group) {
       const bool decays = flags[group] != 0;
 #pragma omp simd
       for (int64_t i = group * kDecayGroup; i < (group + 1) * kDecayGroup; ++i) {
-        rule.update(weight[i], first[i], second[i], gradient[i], decays, step);
+        rule.update(weight[i], first[i], second[i], gradient[i], decays, step, correction);
         gradient[i] = 0;
       }
     }

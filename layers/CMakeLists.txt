@@ -1,2 +1,5 @@
+find_package(fmt REQUIRED)
+
 heed_folder(layers)
-target_link_libraries(heed_layers PUBLIC heed_kernels)
+heed_builtins(heed_layers AttentionKind layers/attention/registry.h attention FIRST attention/softmax.cpp)
+target_link_libraries(heed_layers PUBLIC heed_kernels PRIVATE fmt::fmt)

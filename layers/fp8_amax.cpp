@@ -8,7 +8,7 @@
 namespace heed {
 namespace {
 
-// A step starts from this share of the last peak, so the memory of a rare large value halves in 34 steps.
+// A step starts from this share of the last amax, so the memory of a rare large value halves in 34 steps.
 void let_fade(const Tensor& seen, const Tensor& expected) {
   launch(Map{.op = MapOp::affine, .out = seen, .a = expected, .scale = 0.98F});
 }
@@ -16,7 +16,7 @@ void let_fade(const Tensor& seen, const Tensor& expected) {
 }  // namespace
 
 Fp8Amax::Fp8Amax(const Parameters& parameters) {
-  for (const auto& [name, weight] : parameters.views(parameters.master())) {
+  for (const auto& [name, weight] : parameters.weights()) {
     if (weight.rank() == 2 && weight.size(0) % kFp8Multiple == 0 && weight.size(1) % kFp8Multiple == 0)
       rows_.emplace(name, std::ssize(rows_));
   }
@@ -45,7 +45,7 @@ NamedTensors Fp8Amax::state() const {
 
 void Fp8Amax::restore() {
   let_fade(seen_, expected_);
-  measures_first_ = std::ranges::all_of(expected_.to_vector<float>(), [](float peak) { return peak == 0; });
+  measures_first_ = std::ranges::all_of(expected_.to_vector<float>(), [](float amax) { return amax == 0; });
 }
 
 }  // namespace heed

@@ -13,7 +13,7 @@ struct Score {
   Tensor sums;   // in evaluation, if the task has metrics besides the loss: an fp32 vector of their sums
 };
 
-// What the training step needs of a task's network.
+// What the training step needs of a task's model.
 class Model {
  public:
   virtual ~Model() = default;

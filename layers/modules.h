@@ -24,10 +24,10 @@ inline float weight_deviation(int64_t inputs) {
 class Linear {
  public:
   Linear(Parameters& parameters, const std::string& name, int64_t inputs, int64_t outputs, bool has_bias,
-         float gain = 1)
+         float gain = 1, Role role = Role::matrix)
       : weight_name_(name + ".weight"),
         weight_(
-            &parameters.add(weight_name_, {outputs, inputs}, {.deviation = gain * weight_deviation(inputs)})),
+            &parameters.add(weight_name_, {outputs, inputs}, {.deviation = gain * weight_deviation(inputs)}, role)),
         bias_(has_bias ? &parameters.add(name + ".bias", {outputs}, {}) : nullptr) {}
 
   Var operator()(const Var& x) const { return linear(x, *weight_, bias()); }

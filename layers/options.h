@@ -7,6 +7,7 @@
 #include <string>
 #include <vector>
 
+#include "core/registry.h"
 #include "kernels/activation.h"
 #include "kernels/norm.h"
 
@@ -18,6 +19,7 @@ enum class DecayKind : uint8_t { alibi, none, learned };
 // The tokens of a clip that a layer mixes: all, those of each frame, or those at each place.
 enum class AttentionSpan : uint8_t { grid, space, time };
 
+// A kind takes those of these options that it lists or declares. It keeps any new ones in `own`.
 struct AttentionOptions {
   std::string kind = "flash";
   bool causal = true;
@@ -31,6 +33,7 @@ struct AttentionOptions {
   std::vector<int64_t> stride = {1};
   std::vector<bool> causal_axes;  // if set, it refines `causal`, which then says whether all axes are
   AttentionSpan span = AttentionSpan::grid;  // set by a model, and never by a config
+  OwnOptions own;
 };
 
 // Wavelengths, in tokens, from `ramp_end` on are stretched by `factor`, those up to `ramp_start` are not, and

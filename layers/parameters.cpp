@@ -10,78 +10,96 @@
 namespace heed {
 namespace {
 
-void write_pattern(const Tensor& out, const std::function<float(int64_t)>& pattern) {
+void initialize(const Tensor& out, const Parameter& parameter, uint64_t seed) {
+  const Init& init = parameter.init;
+  if (out.dtype() != DType::f32) {
+    const Tensor exact = Tensor::empty(out.shape(), DType::f32, out.device());
+    initialize(exact, parameter, seed);
+    return copy(out, exact);
+  }
+  if (!init.pattern) return launch(Generate{out, Normal{seed, random_site(parameter.name), init.mean, init.deviation}});
   if (is_dry_run()) return;
   std::vector<float> values(out.count());
-  for (int64_t i = 0; i < out.count(); ++i) values[i] = pattern(i);
+  for (int64_t i = 0; i < out.count(); ++i) values[i] = init.pattern(i);
   out.copy_from(Tensor::borrow(values.data(), out.shape(), out.strides(), DType::f32, Device::cpu));
   synchronize(out.device());
 }
 
 }  // namespace
 
-Tensor Parameters::Entry::part_of(const Tensor& buffer) const {
-  return buffer.slice(0, offset, offset + count_of(shape)).view(shape);
-}
-
-const Var& Parameters::add(const std::string& name, const Shape& shape, Init init) {
+const Var& Parameters::add(const std::string& name, const Shape& shape, Init init, std::optional<Role> role) {
   require(!master_, "parameter ", name, " was added after the others were allocated");
   require(names_.insert(name).second, "two parameters are named ", name);
-  entries_.push_back({name, shape, std::move(init), length_, {}});
-  // Whole decay groups also keep each parameter aligned for vector loads.
-  length_ += round_up(count_of(shape), kDecayGroup);
-  return entries_.back().var;
+  const Role usual = shape.size() >= 2 && !init.pattern ? Role::matrix : Role::vector;
+  return all_.emplace_back(Parameter{name, shape, std::move(init), role.value_or(usual)}).var;
 }
 
-void Parameters::allocate(Device device, DType dtype, std::optional<uint64_t> seed, int64_t parts) {
-  length_ = round_up(length_, parts * kDecayGroup);
-  master_ = Tensor::zeros({length_}, DType::f32, device);
-  working_ = dtype == DType::f32 ? master_ : Tensor::empty({length_}, dtype, device);
-  for (Entry& entry : entries_) {
-    if (seed && entry.init.pattern) {
-      write_pattern(entry.part_of(master_), entry.init.pattern);
-    } else if (seed) {
-      launch(Generate{entry.part_of(master_),
-                      Normal{*seed, random_site(entry.name), entry.init.mean, entry.init.deviation}});
+void Parameters::freeze(const std::function<bool(const Parameter&)>& which) {
+  require(!master_, "parameters were frozen after they were allocated");
+  for (Parameter& parameter : all_) parameter.is_frozen |= which(parameter);
+}
+
+void Parameters::allocate(Device device, DType dtype, std::optional<uint64_t> seed) {
+  // Whole decay groups also keep each parameter aligned for vector loads.
+  const auto lay_out = [this](bool frozen, int64_t end) {
+    for (Parameter& parameter : all_) {
+      if (parameter.is_frozen != frozen) continue;
+      parameter.offset = end;
+      end = round_up(parameter.end(), kDecayGroup);
     }
-    entry.var = entry.part_of(working_);
+    return end;
+  };
+  const int64_t trained = lay_out(false, 0);
+  working_ = Tensor::zeros({lay_out(true, trained)}, dtype, device);
+  master_ = dtype == DType::f32 ? working_.slice(0, 0, trained) : Tensor::zeros({trained}, DType::f32, device);
+  for (Parameter& parameter : all_) {
+    parameter.var = parameter.part_of(working_);
+    if (seed) initialize(parameter.part_of(parameter.is_frozen ? working_ : master_), parameter, *seed);
   }
   for (Tensor& constant : constants_) constant = constant.to(device);
   refresh_working_copy();
 }
 
 void Parameters::allocate_gradients() {
-  gradients_ = Tensor::zeros({length_}, DType::f32, master_.device());
-  for (Entry& entry : entries_) {
-    entry.var = Var::with_gradient(entry.var.value);
-    entry.var.grad->sum = entry.part_of(gradients_);
-    entry.var.grad->is_fixed = true;
+  gradients_ = Tensor::zeros(master_.shape(), DType::f32, master_.device());
+  for (Parameter& parameter : all_) {
+    if (parameter.is_frozen) continue;
+    parameter.var = Var::with_gradient(parameter.var.value);
+    parameter.var.grad->sum = parameter.part_of(gradients_);
+    parameter.var.grad->is_fixed = true;
   }
 }
 
 void Parameters::refresh_working_copy() const {
-  if (working_.dtype() != DType::f32) copy(working_, master_);
+  if (working_.dtype() != DType::f32) copy(working_.slice(0, 0, master_.count()), master_);
 }
 
 int64_t Parameters::count() const {
   int64_t total = 0;
-  for (const Entry& entry : entries_) total += count_of(entry.shape);
+  for (const Parameter& parameter : all_) total += count_of(parameter.shape);
   return total;
 }
 
 Tensor Parameters::decay_flags() const {
-  Tensor flags = Tensor::zeros({length_ / kDecayGroup}, DType::u8, master_.device());
-  for (const Entry& entry : entries_) {
-    const int64_t first = entry.offset / kDecayGroup;
-    if (entry.shape.size() >= 2 && !entry.init.pattern)
-      fill(flags.slice(0, first, first + ceil_div(count_of(entry.shape), kDecayGroup)), 1);
+  Tensor flags = Tensor::zeros({master_.count() / kDecayGroup}, DType::u8, master_.device());
+  for (const Parameter& parameter : all_) {
+    if (parameter.decays() && !parameter.is_frozen)
+      fill(flags.slice(0, parameter.offset / kDecayGroup, ceil_div(parameter.end(), kDecayGroup)), 1);
   }
   return flags;
 }
 
 NamedTensors Parameters::views(const Tensor& buffer, const std::string& prefix) const {
   NamedTensors named;
-  for (const Entry& entry : entries_) named[prefix + entry.name] = entry.part_of(buffer);
+  for (const Parameter& parameter : all_) {
+    if (parameter.end() <= buffer.count()) named[prefix + parameter.name] = parameter.part_of(buffer);
+  }
+  return named;
+}
+
+NamedTensors Parameters::weights() const {
+  NamedTensors named = views(master_);
+  named.merge(views(working_));
   return named;
 }
 

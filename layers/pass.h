@@ -4,6 +4,7 @@
 #include <string>
 #include <vector>
 
+#include "kernels/attention/tier.h"
 #include "kernels/dropout.h"
 #include "layers/options.h"
 
@@ -11,11 +12,12 @@ namespace heed {
 
 class Fp8Amax;
 
+// How one layer's attention runs, for `train check`.
 struct AttentionReport {
+  std::string name;
   AttentionOptions options;
-  std::string kernel;
-  std::string reason;
-  std::string name;  // the layer's
+  std::string note;  // on the layer's place in the model, such as "over time"
+  AttentionKernel kernel;
 };
 
 struct KeyValueCache {
@@ -39,8 +41,8 @@ struct Pass {
   std::vector<AttentionReport>* reports = nullptr;  // if set, each attention layer adds how it runs
   Tensor documents;            // if set, int32 [examples, length]: a token sees only those with its own id
   Carried* carried = nullptr;  // if set, the pass continues it; for inference within one document only
-  // If set, each `full` layer adds its [examples, heads, queries, keys] under its name.
-  std::map<std::string, Tensor>* attention_weights = nullptr;
+  // If set, each layer that shows its weights adds them under its name: [examples, heads, queries, keys].
+  NamedTensors* attention_weights = nullptr;
   bool recompute = false;        // as TransformerOptions::recompute, for a model that was built without it
   const Fp8Amax* fp8 = nullptr;  // if set, the blocks multiply in fp8
 

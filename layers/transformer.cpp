@@ -61,20 +61,11 @@ std::vector<Block> make_blocks(Parameters& parameters, const TransformerOptions&
 
 Block::Block(Parameters& parameters, const std::string& name, const TransformerOptions& model,
              const AttentionOptions& attention, const Shape& grid, bool crosses)
-    : name_(name),
-      heads_(model.heads),
-      kv_heads_(model.kv_heads),
-      activation_(model.activation),
-      attention_options_(with_default_window(attention, grid)),
-      attention_norm_(parameters, name + ".attention_norm", model),
-      qkv_(parameters, name + ".attention.qkv", model.width, (heads_ + 2 * kv_heads_) * model.head_size(),
-           model.has_qkv_bias()),
-      attention_(make_attention({parameters, name + ".attention", model, attention, grid})),
-      attention_out_(parameters, name + ".attention.out", model.attention_width(), model.width,
-                     model.has_out_bias(), residual_gain(model)),
-      cross_(crosses ? std::make_unique<CrossAttention>(parameters, name + ".cross", model, attention,
-                                                        residual_gain(model))
-                     : nullptr),
+    : activation_(model.activation),
+      attention_({parameters, name + ".attention", model, attention, grid}, false, residual_gain(model)),
+      cross_(crosses ? std::make_optional<AttentionSublayer>(
+                           AttentionSetup{parameters, name + ".cross", model, attention}, true, residual_gain(model))
+                     : std::nullopt),
       mlp_norm_(parameters, name + ".mlp_norm", model),
       up_(parameters, name + ".mlp.up", model.width, model.mlp_width * inputs_per_output(activation_),
           model.linear_bias),
@@ -83,22 +74,10 @@ Block::Block(Parameters& parameters, const std::string& name, const TransformerO
 
 Residual Block::operator()(const Residual& x, const Var& source, const Tensor& rotary,
                            const Pass& pass) const {
-  const Normalized first = attention_norm_(x, pass);
-  Residual attended = {first.sum, attend(first.out, rotary, pass)};
-  if (cross_) attended = (*cross_)(attended, source, pass);
-  const Normalized second = mlp_norm_(std::exchange(attended, {}), pass);
-  return {second.sum, mlp(second.out, up_, activation_, down_, pass)};
-}
-
-Var Block::attend(const Var& x, const Tensor& rotary, const Pass& pass) const {
-  const Heads heads = attention_->prepare(
-      reshape(qkv_(x, pass), {x.size(0), x.size(1), heads_ + 2 * kv_heads_, -1}), kv_heads_, rotary);
-  if (pass.reports != nullptr) {
-    const AttentionKernel kernel = attention_->kernel(heads, pass);
-    pass.reports->push_back({attention_options_, kernel.name, kernel.reason, name_ + ".attention"});
-  }
-  const Var joined = reshape(transpose(attention_->attend(heads, pass), 1, 2), {x.size(0), x.size(1), -1});
-  return attention_out_(attention_->finish(joined, x), pass);
+  Residual attended = attention_(x, {}, rotary, pass);
+  if (cross_) attended = (*cross_)(attended, source, {}, pass);
+  const Normalized input = mlp_norm_(std::exchange(attended, {}), pass);
+  return {input.sum, mlp(input.out, up_, activation_, down_, pass)};
 }
 
 Transformer::Transformer(Parameters& parameters, const TransformerOptions& model, const Shape& grid,
@@ -107,7 +86,7 @@ Transformer::Transformer(Parameters& parameters, const TransformerOptions& model
       grid_(grid),
       positions_(model.positions == PositionKind::learned
                      ? &parameters.add(prefix + "positions", {count_of(grid), model.width},
-                                       {.deviation = kEmbeddingDeviation})
+                                       {.deviation = kEmbeddingDeviation}, Role::embedding)
                      : nullptr),
       class_token_(model.class_token ? &parameters.add(prefix + "class_token", {model.width},
                                                        {.deviation = kEmbeddingDeviation})

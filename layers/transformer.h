@@ -1,11 +1,9 @@
 #pragma once
 
-#include <memory>
 #include <string>
 #include <vector>
 
-#include "layers/attention/attention.h"
-#include "layers/cross_attention.h"
+#include "layers/attention/sublayer.h"
 #include "layers/modules.h"
 
 namespace heed {
@@ -16,23 +14,15 @@ class Block {
   Block(Parameters& parameters, const std::string& name, const TransformerOptions& model,
         const AttentionOptions& attention, const Shape& grid, bool crosses);
 
-  // `rotary` holds the sinusoids of rotary positions, if the model has those.
+  // `rotary` holds the sinusoids of RoPE, if the model has those.
   Residual operator()(const Residual& x, const Var& source, const Tensor& rotary, const Pass& pass) const;
-  std::optional<int64_t> carried_tokens() const { return attention_->carried_tokens(); }
+  std::optional<int64_t> carried_tokens() const { return attention_.carried_tokens(); }
 
  private:
-  Var attend(const Var& x, const Tensor& rotary, const Pass& pass) const;
-
-  std::string name_;
-  int64_t heads_, kv_heads_;
   ActivationKind activation_;
-  AttentionOptions attention_options_;
   // In the order of use, which is then the order in the flat buffers.
-  Norm attention_norm_;
-  Linear qkv_;
-  std::unique_ptr<Attention> attention_;
-  Linear attention_out_;
-  std::unique_ptr<CrossAttention> cross_;
+  AttentionSublayer attention_;
+  std::optional<AttentionSublayer> cross_;
   Norm mlp_norm_;
   Linear up_, down_;
 };

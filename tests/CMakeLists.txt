@@ -28,12 +28,17 @@ if(TARGET heed)
                        ENVIRONMENT "HEED_LIBRARY=$<TARGET_FILE:heed>;HEED_TRAIN=$<TARGET_FILE:train>")
 endif()
 
+# tests/install_test.sh builds this against an installed heed. As a target here it serves the linters.
+add_library(released OBJECT EXCLUDE_FROM_ALL released/released.cpp)
+target_include_directories(released PRIVATE ${PROJECT_SOURCE_DIR}/compat)
+target_link_libraries(released PRIVATE heed_train)
+
 add_executable(train_double double/train.cpp)
 target_include_directories(train_double PRIVATE ${CMAKE_CURRENT_SOURCE_DIR})
 target_link_libraries(train_double PRIVATE heed_train)
-add_dependencies(train_tests train train_double)  # some of its tests run the programs
+add_dependencies(train_tests train train_double train-lion)  # some of its tests run the programs
 
-# The tests of the picture readers write their own files.
+# The tests of the image readers write their own files.
 find_package(JPEG REQUIRED)
 find_package(PNG REQUIRED)
 target_link_libraries(data_tests PRIVATE JPEG::JPEG PNG::PNG)

@@ -1,4 +1,4 @@
-// What a kind of attention implements. The block around it makes the queries, keys and values.
+// What a kind of attention implements. The sublayer around it projects to the queries, keys and values.
 #pragma once
 
 #include <string>
@@ -21,24 +21,43 @@ struct AttentionSetup {
   int64_t length() const { return count_of(grid); }
 };
 
+// A layer that spans only the space or only the time of a clip attends within shorter sequences, as if the
+// other axes were part of the batch. split() and join() go between the two, so a kind need not care.
+struct AttentionInput {
+  Var x;         // the block's input after its norm: [batch, length, width]
+  Var packed;    // in self-attention, q, k and v: [sequences, their length, heads + 2 × kv_heads, head size]
+  Heads across;  // in cross-attention, they are here instead
+  int64_t kv_heads = 0;
+  Tensor rotary;  // the sinusoids of RoPE, if the model has those
+  AttentionSpan span = AttentionSpan::grid;
+  int64_t frames = 1;
+
+  // From [batch, length, heads × size] to [sequences, heads, their length, size], and back.
+  Var split(const Var& tokens, int64_t heads) const;
+  Var join(const Var& heads) const;
+};
+
+// A kind overrides attend() and any of the steps around it, or else the whole call.
 class Attention {
  public:
   virtual ~Attention() = default;
 
-  // Makes the heads of a packed [batch, length, heads + 2 × kv_heads, head size]. `rotary` holds the
-  // sinusoids of rotary positions, if the model has those.
+  // Returns [batch, length, heads × head size], which goes to the output projection. By default it runs
+  // prepare() or prepare_cross(), attend() and finish().
+  virtual Var operator()(const AttentionInput& input, const Pass& pass) const;
+
+  // Makes the heads of AttentionInput::packed.
   virtual Heads prepare(const Var& packed, int64_t kv_heads, const Tensor& rotary) const {
     return split_heads(rotary ? rotate(packed, rotary, packed.size(2) - kv_heads) : packed, kv_heads);
   }
 
-  // Its counterpart in cross-attention, which has no rotary positions.
+  // Its counterpart in cross-attention, which has no RoPE.
   virtual Heads prepare_cross(const Heads& heads) const { return heads; }
 
   // The result is shaped like heads.q.
-  virtual Var attend(const Heads& heads, const Pass& pass) const = 0;
+  virtual Var attend(const Heads& heads, const Pass& pass) const;
 
-  // What goes to the output projection. The joined heads are [batch, length, heads × head size], and the
-  // block's input is [batch, length, width].
+  // Gets the joined heads and the block's input, and gives the call's result.
   virtual Var finish(const Var& joined, const Var& /*input*/) const { return joined; }
 
   // Of how many earlier tokens attend() keeps something in Pass::carried: 0 if its state has a fixed size,
@@ -49,6 +68,10 @@ class Attention {
   virtual AttentionKernel kernel(const Heads& /*heads*/, const Pass& /*pass*/) const {
     return {"general ops", ""};
   }
+
+ protected:
+  // The first step of the default call. It also reports the kernel, if the pass asks for that.
+  Heads heads_of(const AttentionInput& input, const Pass& pass) const;
 };
 
 }  // namespace heed

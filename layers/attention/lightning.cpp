@@ -32,7 +32,7 @@ class LightningAttention : public Attention {
     }
   }
 
-  // The turn comes after the activation, so that q·k depends on the distance and not on the position.
+  // RoPE comes after the activation, so that q·k depends on the distance and not on the position.
   Heads prepare(const Var& packed, int64_t kv_heads, const Tensor& rotary) const override {
     const auto features = [&](const Var& heads) {
       const Var x = activate(transpose(heads, 1, 2), ActivationKind::silu);
@@ -91,13 +91,19 @@ class LightningAttention : public Attention {
   const Var* log_slopes_ = nullptr;  // so that no update can make a slope negative
 };
 
+config::Keys keys(AttentionOptions& options) {
+  using namespace config;
+  return {key("model.attention.decay", options.decay, Choice<DecayKind>{{{"alibi", "none", "learned"}}})};
+}
+
 }  // namespace
 
 AttentionKind lightning_kind() {
-  return {"lightning",
-          {"causal", "decay"},
-          [](const AttentionSetup& setup) { return std::make_unique<LightningAttention>(setup); },
-          /*crosses=*/true};
+  return {.name = "lightning",
+          .keys = {"causal"},
+          .make = [](const AttentionSetup& setup) { return std::make_unique<LightningAttention>(setup); },
+          .crosses = true,
+          .own_keys = keys};
 }
 
 }  // namespace heed

@@ -22,7 +22,7 @@ class LearnedMemory {
   static const Var* add(const AttentionSetup& setup, const char* name) {
     if (setup.options.memory == 0) return nullptr;
     const Shape shape = {setup.model.kv_heads, setup.options.memory, setup.model.head_size()};
-    return &setup.parameters.add(setup.name + name, shape, {.deviation = kEmbeddingDeviation});
+    return &setup.parameters.add(setup.name + name, shape, {.deviation = kEmbeddingDeviation}, Role::embedding);
   }
 
   const Var *keys_, *values_;

@@ -197,15 +197,22 @@ std::unique_ptr<Attention> make(const AttentionSetup& setup) {
   return make_attention({setup.parameters, setup.name, setup.model, flash, setup.grid});
 }
 
+config::Keys keys(AttentionOptions& options) {
+  using namespace config;
+  return {key("model.attention.dilation", options.dilation, PerAxis{{1, kMaxContext}}),
+          key("model.attention.stride", options.stride, PerAxis{{1, kMaxContext}})};
+}
+
 }  // namespace
 
 AttentionKind neighborhood_kind() {
   return {.name = "neighborhood",
-          .keys = {"causal", "dropout", "scale", "window", "dilation", "stride", "bias", "memory"},
+          .keys = {"causal", "dropout", "scale", "window", "bias", "memory"},
           .make = make,
           .default_window = [](const auto& options,
                                const Shape& grid) { return neighborhood_of(options, grid).window; },
-          .is_causal_by_axis = true};
+          .is_causal_by_axis = true,
+.own_keys = keys};
 }
 
 }  // namespace heed

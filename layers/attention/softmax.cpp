@@ -1,10 +1,9 @@
 // `full` and `flash`: the same attention, with and without its weights in memory.
 #include <cmath>
 
-#include "layers/attention/grid_bias.h"
+#include "layers/attention/position_bias.h"
 #include "layers/attention/key_value_cache.h"
 #include "layers/attention/memory.h"
-#include "layers/attention/position_bias.h"
 #include "layers/ops/general.h"
 
 namespace heed {
@@ -109,11 +108,49 @@ class SoftmaxAttention : public Attention {
   uint32_t site_, memory_site_;
 };
 
+// One flag, or for a kind that knows the axes of a grid, one for each.
+config::Key causal_key(AttentionOptions& options) {
+  using namespace config;
+  const Key single = key("model.attention.causal", options.causal, Flag{});
+  Key result = single;
+  result.read = [&options, single](const Value& value) {
+    options.causal_axes.clear();
+    if (value.kind != Value::Kind::list || !kind_of_attention(options.kind).is_causal_by_axis)
+      return single.read(value);
+    for (const Value& item : value.items) {
+      if (!single.read(item)) return false;
+      options.causal_axes.push_back(options.causal);
+    }
+    options.causal = std::ranges::count(options.causal_axes, false) == 0;
+    return !value.items.empty();
+  };
+  result.write = [&options, single] {
+    Value list{.kind = Value::Kind::list};
+    for (const bool flag : options.causal_axes) list.items.push_back(Flag::write(flag));
+    return list.items.empty() ? single.write() : list;
+  };
+  return result;
+}
+
+config::Keys keys(AttentionOptions& options) {
+  using namespace config;
+  return {
+      causal_key(options),
+      key("model.attention.dropout", options.dropout, kShare, kNoTraits),
+      key("model.attention.scale", options.scale, Optional<Number>{kPositive}),
+      key("model.attention.window", options.window, PerAxis{{1, kMaxContext}}),
+      key("model.attention.bias", options.bias,
+          Choice<BiasKind>{{{"none", "alibi", "relative", "t5", "learned"}}}),
+      key("model.attention.memory", options.memory, Count{0, 65536}),
+  };
+}
+
 AttentionKind softmax_kind(const char* name, AttentionOp op) {
-  return {name,
-          {"causal", "dropout", "scale", "window", "bias", "memory"},
-          [op](const AttentionSetup& setup) { return std::make_unique<SoftmaxAttention>(setup, op); },
-          /*crosses=*/true};
+  return {.name = name,
+          .make = [op](const AttentionSetup& setup) { return std::make_unique<SoftmaxAttention>(setup, op); },
+          .crosses = true,
+          .own_keys = keys,
+          .shows_weights = op == full_attention};
 }
 
 }  // namespace

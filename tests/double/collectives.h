@@ -17,25 +17,22 @@ class CollectivesDouble : public Collectives {
   void all_max(const Tensor& x) override { combine(x, std::ranges::max); }
 
   // The other parts are left as they were, so that whoever takes them for sums is found out.
-  void reduce_scatter(const Tensor& x) override {
-    const Tensor sum = x.copied_to(Device::cpu);
-    CollectivesDouble::all_reduce(sum);
-    own(x).copy_from(own(sum));
+  void reduce_scatter(const std::vector<Tensor>& parts) override {
+    for (int rank = 0; rank < std::ssize(parts); ++rank) {
+      const Tensor sum = parts[rank].copied_to(Device::cpu);
+      CollectivesDouble::all_reduce(sum);
+      if (rank == channel_.place().rank) parts[rank].copy_from(sum);
+    }
   }
 
-  void all_gather(const Tensor& x) override {
-    exchange(x, [&](const std::vector<std::string>& by_rank) {
-      std::string whole;
-      for (const std::string& bytes : by_rank) whole += bytes.substr(whole.size(), own(x).bytes());
-      return whole;
-    });
+  void all_gather(const std::vector<Tensor>& parts) override {
+    for (size_t rank = 0; rank < parts.size(); ++rank)
+      exchange(parts[rank], [&](const std::vector<std::string>& by_rank) { return by_rank[rank]; });
   }
 
   void broadcast(const Tensor& x) override { exchange(x, nullptr); }
 
  private:
-  Tensor own(const Tensor& x) const { return part_of(x, channel_.place().rank, channel_.place().size); }
-
   void combine(const Tensor& x, const std::function<float(float, float)>& how) {
     exchange(x, [&](const std::vector<std::string>& by_rank) {
       std::vector<float> result, part(x.count());
@@ -50,6 +47,7 @@ class CollectivesDouble : public Collectives {
   }
 
   void exchange(const Tensor& x, const Channel::Combine& combine) {
+    if (x.count() == 0) return;
     auto* bytes = static_cast<char*>(x.raw());
     channel_.agree(std::string(bytes, x.bytes()), combine).copy(bytes, x.bytes());
   }

@@ -1,15 +1,14 @@
-// The examples of docs/extending.md.
+// New layers and kinds of attention, as docs/extending.md describes them.
 #include <fstream>
 #include <mutex>
 #include <sstream>
 
-#include "layers/language_model.h"
+#include "layers/models/language_model.h"
 #include "support/gradients.h"
 
 namespace heed::test {
 namespace {
 
-// docs: begin
 // Dynamic tanh, a stand-in for a norm: tanh(alpha · x) · weight.
 class DynamicTanh {
  public:
@@ -23,9 +22,7 @@ class DynamicTanh {
   const Var* alpha_;
   const Var* weight_;
 };
-// docs: end
 
-// docs: begin
 // Each token keeps its own value, as far as its query agrees with its key.
 struct GatedValues : Attention {
   Var attend(const Heads& heads, const Pass& /*pass*/) const override {
@@ -36,7 +33,6 @@ struct GatedValues : Attention {
 void register_gated_values() {
   register_attention({"gated", {}, [](const AttentionSetup&) { return std::make_unique<GatedValues>(); }});
 }
-// docs: end
 
 using Extension = OnEachDevice;
 HEED_ON_EACH_DEVICE(Extension);
@@ -71,19 +67,51 @@ TEST_P(Extension, ARegisteredKindRunsInATransformer) {
   EXPECT_TRUE(has_right_gradients([&](const Inputs& x) { return body(x[0], {}); }, {{1, 3, 8}}, device()));
 }
 
-TEST(ExtensionDocs, ShowTheseExamples) {
-  const auto read = [](const char* path) {
+// It overrides the whole call, and weighs the values by a number for each token that it gets from the input.
+struct Weighted : Attention {
+  Var operator()(const AttentionInput& input, const Pass& pass) const override {
+    const Heads heads = heads_of(input, pass);
+    const Var weights = input.split(sum(input.x, -1), 1);
+    return input.join(flash_attention({heads.q, heads.k, heads.v * weights}, {}).out);
+  }
+};
+
+TEST_P(Extension, AKindSeesTheInputOfItsOwnTokensOnAnySpan) {
+  static std::once_flag once;
+  std::call_once(once, register_attention, AttentionKind{"weighted", {}, [](const AttentionSetup&) {
+                                                           return std::make_unique<Weighted>();
+                                                         }});
+  const TransformerOptions model = {.width = 8, .heads = 2, .kv_heads = 1, .norm = NormKind::rms};
+  const Tensor clip = random_tensor({2, 3, 5, 8}, DType::f32, device(), 1);  // 3 frames of 5 places
+  const auto attend = [&](AttentionSpan span, const Tensor& x) {
+    Parameters parameters;
+    const AttentionSublayer layer({parameters, "layer", model, {.kind = "weighted", .span = span}, {3, 5}},
+                                  false, 1);
+    parameters.allocate(device(), DType::f32, 0);
+    return layer({.branch = x}, {}, {}, {}).branch.value;
+  };
+  const Tensor tokens = clip.view({2, 15, 8}), by_place = contiguous(clip.transpose(1, 2)).view({10, 3, 8});
+  EXPECT_TRUE(is_close(attend(AttentionSpan::space, tokens),
+                       values_of(attend(AttentionSpan::grid, clip.view({6, 5, 8})))));
+  EXPECT_TRUE(is_close(attend(AttentionSpan::time, tokens),
+                       values_of(attend(AttentionSpan::grid, by_place).view({2, 5, 3, 8}).transpose(1, 2))));
+}
+
+TEST(ExtensionDocs, ShowOnlyCodeThatIsCompiled) {
+  const auto read = [](const std::string& path) {
     return (std::ostringstream() << std::ifstream(path).rdbuf()).str();
   };
-  const std::string source = read("tests/layers/extension_test.cpp");
-  const std::string page = read("docs/extending.md");
-  const std::string begin = "\n// docs: begin\n";
-  int examples = 0;
-  for (size_t at = source.find(begin); at != std::string::npos; at = source.find(begin, at), ++examples) {
-    at += begin.size();
-    EXPECT_NE(page.find(source.substr(at, source.find("// docs: end", at) - at)), std::string::npos);
+  std::string programs = read("tests/layers/extension_test.cpp");
+  for (const char* name : {"gated", "lion", "median"})
+    programs += read(message("examples/", name, '/', name, ".cpp"));
+  const std::string page = read("docs/extending.md"), fence = "```cpp\n";
+  int blocks = 0;
+  for (size_t at = page.find(fence); at != std::string::npos; at = page.find(fence, at), ++blocks) {
+    at += fence.size();
+    const std::string block = page.substr(at, page.find("```", at) - at);
+    EXPECT_NE(programs.find(block), std::string::npos) << block;
   }
-  EXPECT_EQ(examples, 2);
+  EXPECT_GT(blocks, 0);
 }
 
 }  // namespace

@@ -1,4 +1,4 @@
-#include "layers/language_model.h"
+#include "layers/models/language_model.h"
 
 #include "reference/rows.h"
 #include "support/tensors.h"
@@ -19,8 +19,10 @@ struct Subject {
   LanguageModel model;
   Device device;
 
-  Subject(const TransformerOptions& options, Device where, DType dtype = DType::f32)
+  Subject(const TransformerOptions& options, Device where, DType dtype = DType::f32,
+          const std::function<bool(const Parameter&)>& is_frozen = {})
       : model(parameters, options, kVocabulary, kLength), device(where) {
+    if (is_frozen) parameters.freeze(is_frozen);
     parameters.allocate(device, dtype, 0);
     // Away from the start, where biases are 0 and attention is uniform, which would hide faults.
     const Tensor& master = parameters.master();
@@ -94,6 +96,44 @@ TEST_P(Language, EachParametersGradientPredictsTheChangeOfTheLoss) {
       copy(weights, start);
     }
   }
+}
+
+TEST_P(Language, FreezingParametersChangesNoOtherGradient) {
+  for (const TransformerOptions& options : variants()) {
+    const Subject whole(options, device());
+    const double loss = whole.train().loss;
+    const NamedTensors weights = whole.parameters.weights(),
+                       gradients = whole.parameters.views(whole.parameters.gradients());
+    for (const Role role : {Role::matrix, Role::embedding, Role::vector}) {
+      const Subject part(options, device(), DType::f32,
+                         [&](const Parameter& parameter) { return parameter.role == role; });
+      for (const auto& [name, weight] : part.parameters.weights()) copy(weight, weights.at(name));
+      EXPECT_NEAR(part.train().loss, loss, 1e-5 * loss);
+      const NamedTensors left = part.parameters.views(part.parameters.gradients());
+      for (const Parameter& parameter : part.parameters.all()) {
+        ASSERT_EQ(left.contains(parameter.name), parameter.role != role) << parameter.name;
+        if (parameter.role == role) continue;
+        EXPECT_TRUE(is_close(left.at(parameter.name), values_of(gradients.at(parameter.name))))
+            << parameter.name;
+      }
+    }
+  }
+}
+
+TEST(LanguageModel, DeclaresEachParametersRole) {
+  Parameters parameters;
+  const LanguageModel model(
+      parameters, {.layers = 1, .tie_embeddings = false, .attention = {{.bias = BiasKind::t5, .memory = 1}}},
+      9, 9);
+  std::map<Role, std::string> names;
+  for (const Parameter& parameter : parameters.all()) names[parameter.role] += parameter.name + ' ';
+  EXPECT_EQ(names[Role::matrix],
+            "blocks.0.attention.qkv.weight blocks.0.attention.out.weight blocks.0.mlp.up.weight "
+            "blocks.0.mlp.down.weight ");
+  EXPECT_EQ(names[Role::embedding],
+            "tokens positions blocks.0.attention.memory_keys blocks.0.attention.memory_values ");
+  EXPECT_EQ(names[Role::output], "head ");
+  EXPECT_NE(names[Role::vector].find("t5_bias"), std::string::npos);
 }
 
 TEST_P(Language, FullAttentionAndTheCpuAgreeWithFlash) {

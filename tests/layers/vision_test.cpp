@@ -1,9 +1,8 @@
 #include <numeric>
 
-#include "layers/attention/grid_bias.h"
 #include "layers/attention/position_bias.h"
-#include "layers/vision/autoencoder.h"
-#include "layers/vision/classifier.h"
+#include "layers/models/autoencoder.h"
+#include "layers/models/classifier.h"
 #include "support/gradients.h"
 
 namespace heed::test {

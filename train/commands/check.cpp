@@ -12,8 +12,7 @@ int check_command(const Arguments& arguments) {
   using nlohmann::ordered_json;
   Config config = load_config(arguments.target, arguments.overrides);
   const Hardware hardware = choose_hardware(config.run);
-  const std::unique_ptr<Task> task = task_for_training(config);
-  config.train.steps = total_steps(config.train, *task->dataset(Split::train));
+  const std::unique_ptr<Task> task = prepare_training(config);
   const MemoryPlan plan = plan_memory(config, hardware, task->model_spec(), Purpose::training);
   if (!config.from.empty()) check_pretrained(config, *task);
 
@@ -21,8 +20,10 @@ int check_command(const Arguments& arguments) {
   for (const AttentionReport& report : plan.attention) {
     ordered_json layer = attention_json(report.options);
     layer["name"] = report.name;
-    layer["kernel"] = report.kernel;
-    layer["reason"] = report.reason;
+    const auto& [forward, reason, backward] = report.kernel;
+    layer["kernel"] = forward;
+    layer["backward_kernel"] = backward.empty() ? forward : backward;
+    layer["reason"] = report.note + (report.note.empty() || reason.empty() ? "" : "; ") + reason;
     attention.push_back(layer);
   }
   note("Training would run on " + hardware.description);

@@ -1,4 +1,4 @@
-// The commands, one in each file. They write results to std::cout and all else through core/log.h, throw on
+// The commands. They write results to std::cout and all else through core/log.h, throw on
 // a fault, and return the exit status. docs/commands.md describes them.
 #pragma once
 
@@ -47,7 +47,7 @@ struct Ending {
 // As run_command_line, but it prints a fault instead of throwing it.
 Ending run_to_the_end(std::vector<std::string> words);
 
-// All of `train`, for a main() that may first register its own kinds of attention.
+// All of `train`, for a main() that may first register its own kinds of attention, optimizers and tasks.
 int run_program(int argc, char** argv);
 
 }  // namespace heed

@@ -6,7 +6,7 @@
 #include "train/commands/commands.h"
 #include "train/run/folder.h"
 #include "train/run/pretrained/pretrained.h"
-#include "train/tasks/language_assets.h"
+#include "train/tasks/language/language.h"
 
 namespace heed {
 namespace {
@@ -71,11 +71,12 @@ int export_command(const Arguments& arguments) try {
           " has no counterpart in Hugging Face's GPT-2, Llama or Qwen2");
 
   const nlohmann::ordered_json assets = checkpoint.assets();
-  const Vocabulary vocabulary = stored_vocabulary(assets, config.data.tokenizer);
+  const auto& text = config.own.get<TextOptions>();
+  const Vocabulary vocabulary = stored_vocabulary(assets, text.tokenizer);
   const HubModel model = counterpart_of(config.model, vocabulary.size, assets.at("context"));
   write_folder(folder, hub_weights_of(checkpoint.weights(), model),
                texts_of(model, vocabulary, assets.value("published", nlohmann::ordered_json::object())));
-  if (config.data.separator)
+  if (text.separator)
     warn(
         "transformers does not keep documents apart at data.separator, so its loss on packed text will "
         "differ");

@@ -6,12 +6,12 @@
 #include "core/log.h"
 #include "core/process.h"
 #include "train/commands/commands.h"
+#include "train/commands/join.h"
 #include "train/loop/loop.h"
-#include "train/ranks/join.h"
+#include "train/optimizers/optimizer.h"
 #include "train/ranks/supervisor.h"
 #include "train/report/profile.h"
 #include "train/run/pretrained/pretrained.h"
-#include "train/step/schedule.h"
 
 namespace heed {
 namespace {
@@ -49,8 +49,7 @@ std::optional<std::string> finished_summary(const Config& config, const RunFolde
 int profile_command(const Arguments& arguments) {
   Config config = load_config(arguments.target, arguments.overrides);
   const Hardware hardware = take_hardware({}, config, arguments);
-  const std::unique_ptr<Task> task = task_for_training(config);
-  config.train.steps = total_steps(config.train, *task->dataset(Split::train));
+  const std::unique_ptr<Task> task = prepare_training(config);
   std::cout << profile_step(config, hardware, *task);
   return 0;
 }
@@ -82,9 +81,8 @@ int train_in(const ProcessGroup& group, const Arguments& arguments) {
   Config config = load_config(arguments.target, arguments.overrides);
   const Hardware hardware = take_hardware(group, config, arguments);
   const auto folder = group.is_leader() ? std::make_unique<RunFolder>(config.run.dir) : nullptr;
-  const std::unique_ptr<Task> task = task_for_training(config);
+  const std::unique_ptr<Task> task = prepare_training(config);
   require_same_data(group, *task);
-  config.train.steps = total_steps(config.train, *task->dataset(Split::train));
 
   Opening opening = folder && !arguments.overwrite ? open_run(config, *task, *folder) : Opening();
   if (group.highest(opening.summary ? 1 : 0) == 1) {
@@ -119,8 +117,8 @@ int train_in(const ProcessGroup& group, const Arguments& arguments) {
   if (!group.is_leader()) return 0;
   std::cout << summary << std::flush;
   std::ostringstream sample;
-  task->sample(loop.engine(), sample);
-  note("A sample from the best checkpoint:\n" + sample.str());
+  loop.engine().with_model([&](const LoadedModel& loaded) { task->sample(loaded, sample); });
+  if (!sample.view().empty()) note("A sample from the best checkpoint:\n" + sample.str());
   return 0;
 }
 

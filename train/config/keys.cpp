@@ -1,13 +1,21 @@
 #include "train/config/keys.h"
 
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+
 #include <algorithm>
 #include <limits>
 
-#include "core/error.h"
-#include "core/text.h"
 #include "layers/attention/registry.h"
 #include "train/config/load.h"
-#include "train/config/task_kind.h"
+#include "train/config/types.h"
+
+namespace heed {
+
+std::string default_task() { return Registry<TaskKind>::all().front().name; }
+std::string default_optimizer() { return Registry<OptimizerKind>::all().front().name; }
+
+}  // namespace heed
 
 namespace heed::config {
 namespace {
@@ -17,65 +25,42 @@ using Kind = Value::Kind;
 constexpr int64_t kMaxSteps = 1'000'000'000;
 constexpr int64_t kMaxBatch = 1 << 20;
 constexpr int64_t kMaxWidth = 32768;
-constexpr Number kNonNegative{0, 1e38};  // fits a float
-constexpr Number kPositive{.min = 0, .max = 1e6, .with_min = false};
 
-// A key with a single valid value, which no field needs to hold.
-Key fixed(const std::string& name, const Value& only) {
-  const auto read = [name, only](const Value& value) {
-    const std::optional<bool> flag = Flag::read(value);
-    if (lowercase(flow_yaml(flag ? Flag::write(*flag) : value)) != flow_yaml(only)) {
-      refuse_value(name, value, flow_yaml(only) + ", as nothing else is supported");
-    }
-  };
-  return {name, Effect::result, read, [only] { return only; }};
+void read_key(const Key& key, const Value& value) {
+  if (key.read(value)) return;
+  const bool guess = value.is_scalar() && key.words.size() > 1;
+  refuse(value.origin(), ": ", key.name, " is ", value.kind == Kind::null ? "empty" : shown(flow_yaml(value)),
+         ", but must be ", key.expected(),
+         guess ? message("; did you mean ", nearest_word(value.text, key.words), '?') : "");
 }
 
-// One flag, or for a kind that knows the axes of a grid, one for each.
-Key causal_key(AttentionOptions& options) {
-  const Key single = key("model.attention.causal", options.causal, Flag{});
-  const auto read = [&options, single](const Value& value) {
-    options.causal_axes.clear();
-    if (value.items.empty() || value.kind != Kind::list || !kind_of_attention(options.kind).is_causal_by_axis)
-      return single.read(value);
-    for (const Value& item : value.items) {
-      single.read(item);
-      options.causal_axes.push_back(options.causal);
-    }
-    options.causal = std::ranges::count(options.causal_axes, false) == 0;
-  };
-  const auto write = [&options, single] {
-    Value list{.kind = Kind::list};
-    for (const bool flag : options.causal_axes) list.items.push_back(Flag::write(flag));
-    return list.items.empty() ? single.write() : list;
-  };
-  return {single.name, single.effect, read, write};
+// The key that selects an entry of a registry.
+template <class Entry>
+Key name_key(const std::string& name, std::string& field, std::optional<Traits> traits = {}) {
+  Word names;
+  for (const Entry& entry : Registry<Entry>::all()) names.words.push_back(entry.name);
+  return key(name, field, names, traits);
 }
 
-std::vector<Key> all_keys_of(AttentionOptions& options) {
-  Word kinds;
-  for (const AttentionKind& kind : attention_kinds()) kinds.words.push_back(kind.name);
-  return {
-      key("model.attention.kind", options.kind, kinds),
-      causal_key(options),
-      key("model.attention.dropout", options.dropout, kShare),
-      key("model.attention.scale", options.scale, Optional<Number>{kPositive}),
-      key("model.attention.window", options.window, PerAxis{{1, kMaxContext}}),
-      key("model.attention.dilation", options.dilation, PerAxis{{1, kMaxContext}}),
-      key("model.attention.stride", options.stride, PerAxis{{1, kMaxContext}}),
-      key("model.attention.bias", options.bias,
-          Choice<BiasKind>{{{"none", "alibi", "relative", "t5", "learned"}}}),
-      key("model.attention.memory", options.memory, Count{0, 65536}),
-      key("model.attention.decay", options.decay, Choice<DecayKind>{{{"alibi", "none", "learned"}}}),
-  };
+template <class Entry>
+Keys own_keys_of(const std::string& name, Config& config) {
+  const Entry& entry = Registry<Entry>::at(name);
+  return entry.own_keys ? entry.own_keys(config) : Keys();
+}
+
+// `kind`, and then the options that it takes.
+Keys layer_keys(AttentionOptions& options) {
+  Keys keys = attention_keys(options);
+  keys.insert(keys.begin(), name_key<AttentionKind>("model.attention.kind", options.kind));
+  return keys;
 }
 
 std::string option_name(const Key& option) { return option.name.substr(kAttention.size() + 1); }
 
-AttentionOptions read_attention(const Value& value, AttentionOptions options) {
+AttentionOptions read_layer(const Value& value, AttentionOptions options) {
   const Value* kind = value.kind == Kind::map ? value.find("kind") : &value;
-  if (kind != nullptr) all_keys_of(options).front().read(*kind);
-  const std::vector<Key> keys = keys_of(options);
+  if (kind != nullptr) read_key(layer_keys(options).front(), *kind);
+  const Keys keys = layer_keys(options);
   Word names;
   for (const Key& option : keys) names.words.push_back(option_name(option));
   for (const Value& item : value.items) {
@@ -83,7 +68,7 @@ AttentionOptions read_attention(const Value& value, AttentionOptions options) {
     require(option != keys.end(), item.origin(), ": ", options.kind, " attention has no option '",
             shown(item.key), "'; did you mean ", nearest_word(item.key, names.words), "? It takes ",
             names.expected());
-    option->read(item);
+    read_key(*option, item);
   }
   return options;
 }
@@ -94,25 +79,24 @@ Key attention_key(TransformerOptions& model, bool causal) {
   };
   const auto read = [&model, defaults](const Value& value) {
     model.attention.clear();
-    for (const Value& item : value.as_list()) model.attention.push_back(read_attention(item, defaults()));
-    if (model.attention.empty()) refuse_value("model.attention", value, "a name, a map or a list of them");
+    for (const Value& item : value.as_list()) model.attention.push_back(read_layer(item, defaults()));
+    return !model.attention.empty();
   };
-  const auto write = [&model] {
-    Value list{.kind = Kind::list};
-    for (const AttentionOptions& options : model.attention) list.items.push_back(attention_value(options));
-    return list.items.size() == 1 ? list.items[0] : list;
-  };
-  return {"model.attention", Effect::result, read, write,
-          [&model, defaults] { model.attention = {defaults()}; }};
+  return {.name = std::string(kAttention),
+          .traits = kInherited,
+          .read = read,
+          .write = [&model] { return attention_value(model.attention); },
+          .expected = [] { return "a name, a map or a list of them"; },
+          .derive = [&model, defaults] { model.attention = {defaults()}; }};
 }
 
 // Sets an option in each layer whose kind takes it.
 void set_attention_option(TransformerOptions& model, const std::string& name, const Value& value) {
   bool taken = false;
   for (AttentionOptions& options : model.attention) {
-    for (const Key& option : keys_of(options)) {
+    for (const Key& option : layer_keys(options)) {
       if (option.name != name) continue;
-      option.read(value);
+      read_key(option, value);
       taken = true;
     }
   }
@@ -120,89 +104,101 @@ void set_attention_option(TransformerOptions& model, const std::string& name, co
           "; remove it or change the kind");
 }
 
-Key from_key(std::string& folder) {
-  const Key path = key("model.from", folder, Path{});
-  const auto read = [path](const Value& value) {
-    if (value.kind != Kind::null) path.read(value);
-  };
-  return {path.name, path.effect, read, [&folder] { return folder.empty() ? Value{} : Path::write(folder); }};
-}
+// A path, which null leaves empty.
+struct PathOrNull : Path {
+  static std::optional<std::string> read(const Value& value) {
+    return value.kind == Kind::null ? "" : Path::read(value);
+  }
+  static Value write(const std::string& path) { return path.empty() ? Value{} : Path::write(path); }
+};
 
-Key task_key(Config& config) {
-  Word names;
-  for (const TaskKind& kind : task_kinds()) names.words.push_back(kind.name);
-  return key("task", config.task, names);
-}
-
-Config defaults_of(const TaskKind& kind) {
-  Config config{.task = kind.name};
-  kind.set_defaults(config);
-  return config;
-}
-
-void refuse_keys_of_other_tasks(const Settings& settings, Config config) {
-  const std::vector<Key> keys = keys_of(config);
+void refuse_keys_of_others(const Settings& settings, const Config& config, const Keys& keys) {
   for (const auto& [name, value] : settings) {
     if (name.starts_with(kAttention) || std::ranges::count(keys, name, &Key::name) > 0) continue;
-    std::string takers;
-    for (const TaskKind& kind : task_kinds()) {
-      Config other = defaults_of(kind);
-      if (std::ranges::count(kind.keys(other), name, &Key::name) > 0)
-        takers += (takers.empty() ? "" : " or ") + kind.name;
-    }
-    refuse(value.origin(), ": ", name, " has no meaning for task ", config.task,
-           "; remove it, or set task to ", takers);
+    const KnownKey& known = *std::ranges::find(known_keys(), name, &KnownKey::name);
+    const bool of_tasks = known.optimizers.empty();
+    refuse(fmt::format("{}: {} has no meaning for {}; remove it, or set {} to {}", value.origin(), name,
+                       of_tasks ? "task " + config.task : "optimizer " + config.optimizer.name,
+                       of_tasks ? "task" : "optimizer.name",
+                       fmt::join(of_tasks ? known.tasks : known.optimizers, " or ")));
   }
+}
+
+std::vector<KnownKey> gather_known_keys() {
+  std::vector<KnownKey> known;
+  const auto add = [&]<class Entry>(const Key& key, const Entry& owner) -> KnownKey& {
+    const auto found = std::ranges::find(known, key.name, &KnownKey::name);
+    KnownKey& entry =
+        found != known.end() ? *found : known.emplace_back(KnownKey{key.name, key.traits, false});
+    entry.is_builtin |= Registry<Entry>::is_builtin(owner);
+    return entry;
+  };
+  for (const TaskKind& task : Registry<TaskKind>::all()) {
+    Config config{.task = task.name};
+    for (const Key& key : keys_of(config)) add(key, task).tasks.push_back(task.name);
+  }
+  for (const OptimizerKind& optimizer : Registry<OptimizerKind>::all()) {
+    Config config;
+    for (const Key& key : own_keys_of<OptimizerKind>(optimizer.name, config))
+      add(key, optimizer).optimizers.push_back(optimizer.name);
+  }
+  for (const AttentionKind& kind : attention_kinds()) {
+    AttentionOptions options{.kind = kind.name};
+    for (const Key& key : layer_keys(options)) add(key, kind);
+  }
+  return known;
 }
 
 }  // namespace
 
-[[noreturn]] void refuse_value(const std::string& name, const Value& value, const std::string& expected,
-                               const std::vector<std::string>& words) {
-  const bool guess = value.is_scalar() && words.size() > 1;
-  refuse(value.origin(), ": ", name, " is ", value.kind == Kind::null ? "empty" : shown(flow_yaml(value)),
-         ", but must be ", expected,
-         guess ? message("; did you mean ", nearest_word(value.text, words), '?') : "");
-}
-
-std::vector<Key> held_out_keys(DataConfig& input) {
-  return {key("data.validation", input.validation, Split{}, Effect::data),
-          key("data.test", input.test, Split{}, Effect::data)};
-}
-
-std::vector<Key> keys_of(Config& config) {
-  using enum Effect;
+Keys keys_of(Config& config) {
   RunConfig& run = config.run;
-  DataConfig& input = config.data;
+  DataConfig& data = config.data;
   TransformerOptions& model = config.model;
   OptimizerConfig& optimizer = config.optimizer;
   TrainConfig& train = config.train;
-  const TaskKind& task = kind_of_task(config.task);
-  std::vector<Key> keys = {
-      task_key(config),
+  const TaskKind& task = Registry<TaskKind>::at(config.task);
+  constexpr Traits kOfWeights = kOfModel | kLocked;
+  Keys keys;
+  const auto add = [&keys](const Keys& more) {
+    for (const Key& key : more) {
+      require(std::ranges::count(keys, key.name, &Key::name) == 0, "the key ", key.name,
+              " is declared twice");
+      keys.push_back(key);
+    }
+  };
+  add({
+      name_key<TaskKind>("task", config.task, kStructural),
 
-      key("run.dir", run.dir, Path{}, none),
+      key("run.dir", run.dir, Path{}, kIncidental),
       key("run.seed", run.seed, Count{0, std::numeric_limits<int64_t>::max()}),
-      key("run.device", run.device, Choice<DeviceChoice>{{{"auto", "cpu", "cuda"}}}, none),
+      key("run.device", run.device, Choice<DeviceChoice>{{{"auto", "cpu", "cuda"}}}, kIncidental | kPerRank),
       key("run.precision", run.precision,
           Choice<Precision>{{{"auto", "fp32", "tf32", "bf16", "fp16", "fp8"}}}),
       key("run.deterministic", run.deterministic, Flag{}),
-      key("run.memory", run.memory, Optional<Bytes>{}, none),
+      key("run.memory", run.memory, Optional<Bytes>{}, kIncidental | kPerRank),
+  });
+  if (task.reads_files) {
+    add({key("data.path", data.paths, Paths{}, kDataFiles),
+         key("data.download", data.download, Command{}, kIncidental | kPerRank | kTiedToData)});
+  }
+  add({
+      key("data.workers", data.workers, Count{0, 256}, kIncidental | kPerRank),
 
-      key("data.path", input.paths, Paths{}, data),
-      key("data.download", input.download, Command{}, none),
-      key("data.workers", input.workers, Count{0, 256}, none),
-
-      key("model.layers", model.layers, Count{1, 1024}),
-      key("model.width", model.width, Count{1, kMaxWidth}),
-      key("model.heads", model.heads, Count{1, kMaxWidth}),
-      derived("model.kv_heads", model.kv_heads, Count{1, kMaxWidth}, [&] { return model.heads; }),
-      derived("model.mlp_width", model.mlp_width, Count{1, 8 * kMaxWidth}, [&] { return 4 * model.width; }),
-      key("model.head_size", model.given_head_size, Optional<Count>{{1, kMaxWidth}}),
-      key("model.dropout", model.dropout, kShare),
-      key("model.norm", model.norm, Choice<NormKind>{{{"layer", "rms"}}}),
+      key("model.layers", model.layers, Count{1, 1024}, kOfWeights),
+      key("model.width", model.width, Count{1, kMaxWidth}, kOfWeights),
+      key("model.heads", model.heads, Count{1, kMaxWidth}, kOfWeights),
+      derived(
+          "model.kv_heads", model.kv_heads, Count{1, kMaxWidth}, [&] { return model.heads; }, kOfWeights),
+      derived(
+          "model.mlp_width", model.mlp_width, Count{1, 8 * kMaxWidth}, [&] { return 4 * model.width; },
+          kOfWeights),
+      key("model.head_size", model.given_head_size, Optional<Count>{{1, kMaxWidth}}, kOfWeights),
+      key("model.dropout", model.dropout, kShare, kNoTraits),
+      key("model.norm", model.norm, Choice<NormKind>{{{"layer", "rms"}}}, kOfWeights),
       key("model.norm_epsilon", model.norm_epsilon, Number{1e-30, 1}),
-      key("model.activation", model.activation, Choice<ActivationKind>{{{"gelu", "swiglu", "relu"}}}),
+      key("model.activation", model.activation, Choice<ActivationKind>{{{"gelu", "swiglu", "relu"}}},
+          kOfWeights),
       key("model.positions", model.positions,
           Choice<PositionKind>{{{"learned", "rotary", "sinusoidal", "none"}}}),
       key("model.rotary_base", model.rotary.base, Number{1, 1e15}),
@@ -212,81 +208,78 @@ std::vector<Key> keys_of(Config& config) {
       key("model.linear_bias", model.linear_bias, Flag{}),
       key("model.qkv_bias", model.qkv_bias, Optional<Flag>{}),
       key("model.out_bias", model.out_bias, Optional<Flag>{}),
-      key("model.recompute", model.recompute, Flag{}, none),
-      from_key(config.from),
+      key("model.recompute", model.recompute, Flag{}, kIncidental),
+      key("model.from", config.from, PathOrNull{}, kStructural),
       attention_key(model, task.causal),
 
-      fixed("optimizer.name", Word::write("adamw")),
+      name_key<OptimizerKind>("optimizer.name", optimizer.name),
       key("optimizer.lr", optimizer.lr, kNonNegative),
       derived("optimizer.min_lr", optimizer.min_lr, kNonNegative, [&] { return optimizer.lr / 10; }),
       key("optimizer.warmup", optimizer.warmup, Count{0, kMaxSteps}),
       key("optimizer.schedule", optimizer.schedule,
           Choice<Schedule>{{{"cosine", "linear", "constant", "wsd"}}}),
-      key("optimizer.betas", optimizer.betas, TwoShares{}),
+  });
+  add(own_keys_of<OptimizerKind>(optimizer.name, config));
+  add({
       key("optimizer.weight_decay", optimizer.weight_decay, kNonNegative),
       key("optimizer.clip", optimizer.clip, kNonNegative),
-      key("optimizer.shard", optimizer.shard, Flag{}, none),
+      key("optimizer.shard", optimizer.shard, Flag{}, kIncidental),
 
-      key("train.steps", train.steps, Count{1, kMaxSteps}, length),
-      key("train.epochs", train.epochs, Optional<Number>{kPositive}, length),
+      key("train.steps", train.steps, Count{1, kMaxSteps}, kResumable),
+      key("train.epochs", train.epochs, Optional<Number>{kPositive}, kResumable),
       key("train.batch", train.batch, Count{1, kMaxBatch}),
-      key("train.micro_batch", train.micro_batch, Optional<Count>{{1, kMaxBatch}, "auto"}, none),
+      key("train.micro_batch", train.micro_batch, Optional<Count>{{1, kMaxBatch}, "auto"}, kIncidental),
       key("train.validate_every", train.validate_every, Count{1, kMaxSteps}),
-      key("train.checkpoint_every", train.checkpoint_every, Count{1, kMaxSteps}, none),
-      key("train.log_every", train.log_every, Count{1, kMaxSteps}, none),
+      key("train.checkpoint_every", train.checkpoint_every, Count{1, kMaxSteps}, kIncidental),
+      key("train.log_every", train.log_every, Count{1, kMaxSteps}, kIncidental),
       key("train.patience", train.patience, Optional<Count>{{1, kMaxSteps}}),
-  };
-  std::ranges::move(task.keys(config), std::back_inserter(keys));
-  return keys;
-}
-
-std::vector<Key> keys_of(AttentionOptions& options) {
-  const AttentionKind& kind = kind_of_attention(options.kind);
-  std::vector<Key> keys = all_keys_of(options);
-  std::erase_if(keys, [&](const Key& option) {
-    return option_name(option) != "kind" && std::ranges::count(kind.keys, option_name(option)) == 0;
   });
+  add(own_keys_of<TaskKind>(config.task, config));
   return keys;
 }
 
-std::vector<std::string> setting_names() {
-  std::vector<std::string> names;
-  for (const TaskKind& kind : task_kinds()) {
-    Config config = defaults_of(kind);
-    for (const Key& entry : keys_of(config)) {
-      if (std::ranges::count(names, entry.name) == 0) names.push_back(entry.name);
-    }
-  }
-  AttentionOptions any;
-  for (const Key& option : all_keys_of(any)) names.push_back(option.name);
-  return names;
+const std::vector<KnownKey>& known_keys() {
+  static std::map<size_t, std::vector<KnownKey>> by_entries;  // A registry can only grow.
+  auto& known = by_entries[Registry<TaskKind>::all().size() + Registry<OptimizerKind>::all().size() +
+                           attention_kinds().size()];
+  if (known.empty()) known = gather_known_keys();
+  return known;
 }
 
 Config resolve(const Settings& settings) {
   Config config;
-  if (settings.contains("task")) task_key(config).read(settings.at("task"));
-  config = defaults_of(kind_of_task(config.task));
-  refuse_keys_of_other_tasks(settings, config);
-  for (const Key& entry : keys_of(config)) {
-    const auto setting = settings.find(entry.name);
-    if (entry.derive && (setting == settings.end() || setting->second.kind == Kind::null)) {
-      entry.derive();
-    } else if (setting != settings.end()) {
-      entry.read(setting->second);
-    }
+  const auto read_if_set = [&](const Key& key) {
+    const auto setting = settings.find(key.name);
+    if (key.derive && (setting == settings.end() || setting->second.kind == Kind::null)) return key.derive();
+    if (setting != settings.end()) read_key(key, setting->second);
+  };
+  // These two decide which keys there are, and their defaults.
+  read_if_set(name_key<TaskKind>("task", config.task));
+  read_if_set(name_key<OptimizerKind>("optimizer.name", config.optimizer.name));
+  for (const auto& set_defaults : {Registry<TaskKind>::at(config.task).set_defaults,
+                                   Registry<OptimizerKind>::at(config.optimizer.name).set_defaults}) {
+    if (set_defaults) set_defaults(config);
   }
-  AttentionOptions any;
-  for (const Key& option : all_keys_of(any)) {
-    if (settings.contains(option.name))
+  const Keys keys = keys_of(config);
+  refuse_keys_of_others(settings, config, keys);
+  std::ranges::for_each(keys, read_if_set);
+  for (const KnownKey& option : known_keys()) {  // which have `kind` before the other options
+    if (option.name.starts_with("model.attention.") && settings.contains(option.name))
       set_attention_option(config.model, option.name, settings.at(option.name));
   }
   return config;
 }
 
-Value attention_value(AttentionOptions options) {
-  Value map{.kind = Kind::map};
-  for (const Key& option : keys_of(options)) map.items.emplace_back(option.write()).key = option_name(option);
-  return map;
+Value attention_value(std::vector<AttentionOptions> layers, const std::function<bool(const Key&)>& keeps) {
+  Value list{.kind = Kind::list};
+  for (AttentionOptions& options : layers) {
+    Value map{.kind = Kind::map};
+    for (const Key& option : layer_keys(options)) {
+      if (!keeps || keeps(option)) map.items.emplace_back(option.write()).key = option_name(option);
+    }
+    if (!map.items.empty()) list.items.push_back(map);
+  }
+  return list.items.size() == 1 ? list.items[0] : list;
 }
 
 }  // namespace heed::config

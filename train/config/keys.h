@@ -1,47 +1,39 @@
-// The table of keys, which drives reading, printing, comparing and suggesting.
+// From what the user wrote to a Config. One table of keys drives reading, printing, comparing and suggesting.
 #pragma once
 
-#include <functional>
 #include <map>
-#include <string>
-#include <vector>
 
-#include "train/config/config.h"
+#include "train/config/registry.h"
 #include "train/config/yaml.h"
 
 namespace heed::config {
 
-// What the user set, by the key's full name.
+// What the user set, by the key's full name. An option for every layer's attention, such as
+// model.attention.dropout, is a setting of its own.
 using Settings = std::map<std::string, Value>;
 
-// An option of every layer's attention, such as model.attention.dropout, is a setting of its own.
-inline constexpr std::string_view kAttention = "model.attention";
-
-enum class Effect : uint8_t {
-  result,  // another value is another run
-  data,    // likewise, but paths are judged by what their files hold
-  length,  // changes the result, and yet may change on resume
-  none,    // changes only speed, rounding or what is printed
-};
-
-// One key, bound to the field that holds its value.
-struct Key {
-  std::string name;
-  Effect effect;
-  std::function<void(const Value&)> read;
-  std::function<Value()> write;
-  std::function<void()> derive;  // if set, gives the default from earlier keys; null then asks for it
-};
-
-std::vector<Key> keys_of(Config& config);
-std::vector<Key> keys_of(AttentionOptions& options);  // `kind` and the options that it takes
-
-// The full name of everything that can be set.
-std::vector<std::string> setting_names();
+// settings.cpp gathers them from a file and those that it extends, or from the command line.
+Settings read_settings(const std::filesystem::path& file);
+Settings read_overrides(const std::vector<std::string>& overrides);
+Settings overlay(Settings base, const Settings& top);  // `base` with each key that `top` sets replaced
 
 // Reads each setting and fills in the defaults. Whether the keys agree with each other is not checked.
 Config resolve(const Settings& settings);
 
-Value attention_value(AttentionOptions options);
+// The keys that this config's task and optimizer take, bound to its fields.
+Keys keys_of(Config& config);
+
+// A key that some config of this program can have.
+struct KnownKey {
+  std::string name;
+  Traits traits;
+  bool is_builtin;
+  std::vector<std::string> tasks, optimizers;  // that take it; no optimizer is listed if all do
+};
+const std::vector<KnownKey>& known_keys();
+
+// A map of the options for which `keeps` is true, or for several layers a list of them.
+Value attention_value(std::vector<AttentionOptions> layers,
+                      const std::function<bool(const Key&)>& keeps = {});
 
 }  // namespace heed::config

@@ -1,13 +1,14 @@
 #include "train/config/load.h"
 
+#include <fmt/format.h>
+
 #include <algorithm>
+#include <cctype>
 
 #include "core/error.h"
+#include "core/random.h"
 #include "core/text.h"
-#include "train/config/folder_name.h"
-#include "train/config/inherit.h"
-#include "train/config/settings.h"
-#include "train/config/task_kind.h"
+#include "train/config/keys.h"
 
 namespace heed {
 namespace {
@@ -27,7 +28,9 @@ void check_agreement(const Config& config, const Settings& settings, const fs::p
   const DataConfig& data = config.data;
   constexpr int64_t kMaxHeadSize = 256;
 
-  require(!data.paths.empty(), at({}), "data.path is not set; name a file, a folder or a glob there");
+  const TaskKind& task = Registry<TaskKind>::at(config.task);
+  require(!data.paths.empty() || !task.reads_files, at({}),
+          "data.path is not set; name a file, a folder or a glob there");
   require(data.validation.fraction + data.test.fraction < 1, at({"data.test"}), "data.validation ",
           data.validation.fraction, " and data.test ", data.test.fraction,
           " leave nothing to train on; lower one");
@@ -57,7 +60,7 @@ void check_agreement(const Config& config, const Settings& settings, const fs::p
   require(!config.train.patience || data.validation.fraction > 0 || !data.validation.paths.empty(),
           at({"train.patience"}),
           "train.patience counts validations, but data.validation is off; set it or remove patience");
-  kind_of_task(config.task).check(config, at);
+  if (task.check) task.check(config, at);
 }
 
 // Whether `config` would be another one without the override of `name`.
@@ -77,8 +80,9 @@ std::string run_name(const fs::path& file, Config config, const Settings& base, 
   for (const auto& [setting, typed] : overrides) {
     const bool attention = setting.starts_with(kAttention);
     const Key& key = *std::ranges::find(keys, attention ? kAttention : setting, &Key::name);
+    const Traits traits = std::ranges::find(known_keys(), setting, &KnownKey::name)->traits;
     // What model.from supplies must not change the name, which has to outlast that folder.
-    if (key.effect == Effect::none || (config.from.empty() && !matters(setting, config, base, overrides)))
+    if ((traits & kUnnamed) != 0 || (config.from.empty() && !matters(setting, config, base, overrides)))
       continue;
     const std::string label = message('-', setting.substr(setting.find('.') + 1), '_');
     const std::string value = attention ? lowercase(flow_yaml(typed)) : flow_yaml(key.write());
@@ -88,36 +92,72 @@ std::string run_name(const fs::path& file, Config config, const Settings& base, 
   return folder_name(name, exact);
 }
 
-OverriddenConfig load(const fs::path& file, const std::vector<std::string>& overrides, bool inherits) {
+// `settings` on top of those that `source`, the config of model.from, supplies.
+Settings with_inherited(const Settings& settings, const Config& own, Config source) {
+  require(source.task == own.task, settings.at("model.from").origin(), ": model.from is a model for task ",
+          source.task, ", but task is ", own.task);
+  const auto is_inherited = [](const Key& key) { return key.has(kInherited); };
+  const auto origin = std::make_shared<Source>(Source{"the model in " + shown(own.from), own.from, false});
+  Settings inherited;
+  for (const Key& key : keys_of(source)) {
+    if (!is_inherited(key)) continue;
+    const Value value =
+        key.name == kAttention ? attention_value(source.model.attention, is_inherited) : key.write();
+    inherited[key.name] = parse_yaml(flow_yaml(value), origin);
+    inherited[key.name].source = origin;
+  }
+  Settings all = overlay(inherited, settings);
+  for (const auto& [name, theirs, ours] : run_differences(source, resolve(all), kLocked)) {
+    // A file may stand in, as a tokenizer.json does for a missing one.
+    require(ours.find('/') != std::string::npos, all.at(all.contains(name) ? name : "model.from").origin(),
+            ": ", name, " is ", ours, ", but model.from has ", theirs, "; leave the key out");
+  }
+  return all;
+}
+
+}  // namespace
+
+LoadedConfig read_config(const fs::path& file, const std::vector<std::string>& overrides,
+                         const std::function<Config(const Config&)>& config_of_source) {
   const Settings base = read_settings(file), top = read_overrides(overrides);
   const auto default_folder = [&](const Config& config) {
     return fs::current_path() / "runs" / run_name(file, config, base, top);
   };
   Settings settings = overlay(base, top);
   std::string folder;
-  if (inherits && settings.contains("model.from") && settings.at("model.from").kind != Value::Kind::null) {
+  if (config_of_source && settings.contains("model.from") &&
+      settings.at("model.from").kind != Value::Kind::null) {
     Settings plain = settings;  // An option of attention may be for a kind that is yet to be inherited.
     std::erase_if(plain, [](const auto& setting) { return setting.first.starts_with(kAttention); });
     Config own = resolve(plain);
     folder = own.run.dir = own.run.dir.empty() ? default_folder(own).string() : own.run.dir;
-    settings = with_inherited(settings, own);
+    settings = with_inherited(settings, own, config_of_source(own));
   }
-  OverriddenConfig result{resolve(settings)};
+  LoadedConfig result{resolve(settings)};
   Config& config = result.config;
   check_agreement(config, settings, file);
   if (config.run.dir.empty()) config.run.dir = folder.empty() ? default_folder(config).string() : folder;
-  for (const auto& setting : top) result.keys.push_back(setting.first);
+  for (const auto& setting : top) result.overridden.push_back(setting.first);
   return result;
 }
 
-}  // namespace
-
-OverriddenConfig load_overridden_config(const fs::path& file, const std::vector<std::string>& overrides) {
-  return load(file, overrides, /*inherits=*/false);
+std::string file_name_safe(const std::string& text) {
+  std::string safe;
+  bool gap = false;
+  for (const char c : text) {
+    const auto byte = static_cast<unsigned char>(c);
+    const bool kept = std::isalnum(byte) != 0 || byte >= 0x80 ||
+                      (!safe.empty() && std::string_view("._-+").find(c) != std::string_view::npos);
+    if (kept) safe.append(gap && !safe.empty() ? "_" : "").push_back(c);
+    gap = !kept;
+  }
+  return safe;
 }
 
-Config load_config(const fs::path& file, const std::vector<std::string>& overrides) {
-  return load(file, overrides, /*inherits=*/true).config;
+std::string folder_name(const std::string& readable, const std::string& exact) {
+  const std::string name(cut_short(file_name_safe(readable), 100));
+  // random_site() is FNV-1a, which later releases will compute alike.
+  return name == exact ? name : fmt::format("{}-{:08x}", name.empty() ? "run" : name, random_site(exact));
 }
 
 }  // namespace heed

@@ -8,22 +8,20 @@
 #include <string_view>
 #include <vector>
 
+#include "layers/keys.h"
 #include "train/config/config.h"
 
 namespace heed {
 
-// An override is `key=value`, with the value in YAML. All paths of the result are absolute.
-Config load_config(const std::filesystem::path& file, const std::vector<std::string>& overrides = {});
-
-struct OverriddenConfig {
-  Config config;
-  std::vector<std::string> keys;  // the full name of each overridden key, such as "data.path"
+struct LoadedConfig {
+  Config config;                        // all its paths are absolute
+  std::vector<std::string> overridden;  // the keys' full names, such as "data.path"
 };
 
-// As load_config, for commands that must know what the user changed in a run's stored config. That has
-// every key, so model.from is not read.
-OverriddenConfig load_overridden_config(const std::filesystem::path& file,
-                                        const std::vector<std::string>& overrides);
+// An override is `key=value`, with the value in YAML. If there is a model.from, `config_of_source` opens it,
+// and the keys that it supplies are inherited. A run's stored config has every key, and so needs none.
+LoadedConfig read_config(const std::filesystem::path& file, const std::vector<std::string>& overrides = {},
+                         const std::function<Config(const Config&)>& config_of_source = {});
 
 // Loading this text gives `config` again. Where `epochs` is set, `steps` is written as null.
 std::string config_yaml(const Config& config);
@@ -36,10 +34,17 @@ struct ConfigDifference {
 };
 
 // The keys that make `after` another run than `before`. Those that may change on resume are left out, and so
-// are the data's paths: the data is judged by its content.
-std::vector<ConfigDifference> run_differences(const Config& before, const Config& after);
+// are data files that may only have moved. Given `traits`, it lists just the keys that have them.
+std::vector<ConfigDifference> run_differences(const Config& before, const Config& after,
+                                              config::Traits traits = config::kNoTraits);
 
 // The one of `words`, which is not empty, that is the fewest typing slips away from `word`.
 std::string nearest_word(std::string_view word, const std::vector<std::string>& words);
+
+// Keeps the characters that need no quotes in a shell, and joins their runs by underscores.
+std::string file_name_safe(const std::string& text);
+
+// `readable`, made safe and short. If that is not `exact`, a hash of `exact` stands in for the difference.
+std::string folder_name(const std::string& readable, const std::string& exact);
 
 }  // namespace heed

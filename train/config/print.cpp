@@ -39,7 +39,7 @@ Json json_of(const Value& value) {
 }
 
 bool holds_paths(const Key& key, const Value& value) {
-  return key.effect == Effect::data && (value.text.starts_with('/') || value.kind == Kind::list);
+  return key.has(kDataFiles) && (value.text.starts_with('/') || value.kind == Kind::list);
 }
 
 // As when a project's folder is moved: model.from is gone, and lies where it did as seen from the data.
@@ -66,18 +66,22 @@ std::string config_yaml(const Config& config) {
 
 Json config_json(const Config& config) { return json_of(config_value(config)); }
 
-Json attention_json(const AttentionOptions& options) { return json_of(attention_value(options)); }
+Json attention_json(const AttentionOptions& options) { return json_of(attention_value({options})); }
 
-std::vector<ConfigDifference> run_differences(const Config& before, const Config& after) {
+std::vector<ConfigDifference> run_differences(const Config& before, const Config& after, Traits traits) {
   if (before.task != after.task) return {{"task", before.task, after.task}};
+  const auto counts = [&](const Key& key) { return key.has(traits) && !key.has(kResumable); };
   Config first = before, second = after;
-  const std::vector<Key> old_keys = keys_of(first), new_keys = keys_of(second);
+  const Keys new_keys = keys_of(second);
   std::vector<ConfigDifference> differences;
-  for (size_t i = 0; i < old_keys.size(); ++i) {
-    const Key& key = old_keys[i];
-    if (key.effect == Effect::none || key.effect == Effect::length) continue;
-    const Value was = key.write(), is = new_keys[i].write();
-    if (holds_paths(key, was) && holds_paths(key, is)) continue;
+  for (const Key& key : keys_of(first)) {
+    const auto twin = std::ranges::find(new_keys, key.name, &Key::name);  // Another optimizer has other keys.
+    const bool is_attention = key.name == kAttention;                     // Each option has its own traits.
+    if (twin == new_keys.end() || (!is_attention && !counts(key))) continue;
+    const Value was = is_attention ? attention_value(before.model.attention, counts) : key.write();
+    const Value is = is_attention ? attention_value(after.model.attention, counts) : twin->write();
+    // A checkpoint holds its own copy of a file that defines the model, so no other path can mean that one.
+    if (holds_paths(key, was) && holds_paths(key, is) && traits != kStructural) continue;
     if (key.name == "model.from" && has_source_moved(before, after)) continue;
     if (flow_yaml(was) != flow_yaml(is)) differences.push_back({key.name, flow_yaml(was), flow_yaml(is)});
   }

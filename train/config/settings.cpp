@@ -1,11 +1,11 @@
-#include "train/config/settings.h"
-
+// Gathers what the user set, from a file, those that it extends, and the command line.
 #include <algorithm>
 #include <numeric>
 #include <utility>
 
 #include "core/error.h"
 #include "core/text.h"
+#include "train/config/keys.h"
 #include "train/config/load.h"
 #include "train/config/types.h"
 
@@ -19,28 +19,31 @@ constexpr size_t kMaxExtends = 16;
 
 std::string last_part(const std::string& name) { return name.substr(name.rfind('.') + 1); }
 
-bool is_key(const std::string& name) { return std::ranges::count(setting_names(), name) > 0; }
+bool is_key(const std::string& name) { return std::ranges::count(known_keys(), name, &KnownKey::name) > 0; }
 
 bool is_section(const std::string& name) {
-  return std::ranges::any_of(setting_names(),
-                             [&](const std::string& key) { return key.starts_with(name + '.'); });
+  return std::ranges::any_of(known_keys(),
+                             [&](const KnownKey& key) { return key.name.starts_with(name + '.'); });
 }
 
 // The key that `name` is short for, as `lr` is for optimizer.lr. `dropout` is the model's, not its
-// attention's.
+// attention's. What a program registers cannot take a name away from heed's own keys and sections.
 std::optional<std::string> completed(const std::string& name) {
-  std::vector<std::string> matches;
-  for (const std::string& key : setting_names()) {
-    const size_t dot = key.find('.');
-    if (dot != std::string::npos && key.substr(dot + 1) == name) matches.push_back(key);
+  std::vector<std::string> builtin, added;
+  for (const KnownKey& key : known_keys()) {
+    const size_t dot = key.name.find('.');
+    if (dot != std::string::npos && key.name.substr(dot + 1) == name)
+      (key.is_builtin ? builtin : added).push_back(key.name);
   }
+  const auto& matches = !builtin.empty() || is_key(name) || is_section(name) ? builtin : added;
   return matches.size() == 1 ? std::optional(matches[0]) : std::nullopt;
 }
 
 [[noreturn]] void refuse_unknown(const std::string& name, const Value& value) {
   // A word may be a slip for a section, for a key, or for a key without its section.
   std::vector<std::string> words = {"extends"};
-  for (const std::string& key : setting_names()) {
+  for (const KnownKey& known : known_keys()) {
+    const std::string& key = known.name;
     words.insert(words.end(), {key, key.substr(0, key.find('.')), key.substr(key.find('.') + 1)});
   }
   const std::string nearest = nearest_word(name, words);
@@ -143,9 +146,12 @@ Settings overlay(Settings base, const Settings& top) {
   if (top.contains("model.attention")) {
     std::erase_if(base, [](const auto& setting) { return setting.first.starts_with(kAttention); });
   }
-  if (top.contains("data.path")) {  // These two were about other files.
-    base.erase("data.download");
-    base.erase("data.labels");
+  // Likewise, other data or another optimizer drops the keys that were meant for the old one.
+  const auto optimizer = top.find("optimizer.name");
+  for (const KnownKey& key : known_keys()) {
+    if (top.contains("data.path") && (key.traits & kTiedToData) != 0) base.erase(key.name);
+    if (optimizer != top.end() && !key.optimizers.empty() && !Word{key.optimizers}.read(optimizer->second))
+      base.erase(key.name);
   }
   const auto gives = [&](const char* name) { return top.contains(name) && top.at(name).kind != Kind::null; };
   if (gives("train.steps") && gives("train.epochs")) {

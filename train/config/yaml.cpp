@@ -182,15 +182,6 @@ bool is_bare_word(const std::string& text) {
 
 }  // namespace
 
-const Value* Value::find(std::string_view name) const {
-  const auto item = std::ranges::find(items, name, &Value::key);
-  return item == items.end() ? nullptr : &*item;
-}
-
-std::string Value::origin() const {
-  return source->has_lines ? message(source->name, ':', line) : source->name;
-}
-
 Value read_yaml_file(const std::filesystem::path& file) {
   const std::string name = shown(file.string());
   std::ifstream in(file, std::ios::binary);

@@ -9,13 +9,13 @@
 #include "core/process.h"
 #include "data/files/json.h"
 #include "train/loop/progress.h"
+#include "train/run/pretrained/pretrained.h"
 
 namespace heed {
 namespace {
 
 using Json = nlohmann::ordered_json;
 
-constexpr int64_t kQueuedSteps = 2;
 constexpr int64_t kStepsForAMedian = 20;
 
 // The first example of a dataset alone.
@@ -47,12 +47,6 @@ bool has_same_weights(const ProcessGroup& group, const Engine& engine) {
   return group.is_same_on_all(std::to_string(sum));
 }
 
-bool is_out_of_patience(const TrainConfig& train, const TrainingState& state) {
-  return train.patience && state.stale_validations >= *train.patience;
-}
-
-}  // namespace
-
 int64_t total_steps(const TrainConfig& train, const Dataset& data) {
   if (!train.epochs) return train.steps;
   const double steps = *train.epochs * static_cast<double>(data.size()) / static_cast<double>(train.batch);
@@ -60,6 +54,20 @@ int64_t total_steps(const TrainConfig& train, const Dataset& data) {
           " steps, and the limit is 1e9");
   // 1.1 epochs of 100 steps are a hair over 110 in floating point.
   return std::max<int64_t>(1, static_cast<int64_t>(std::ceil(steps * (1 - 1e-12))));
+}
+
+bool is_out_of_patience(const TrainConfig& train, const TrainingState& state) {
+  return train.patience && state.stale_validations >= *train.patience;
+}
+
+}  // namespace
+
+std::unique_ptr<Task> prepare_training(Config& config) {
+  const std::optional<Pretrained> from =
+      config.from.empty() ? std::nullopt : std::optional(open_pretrained(config));
+  std::unique_ptr<Task> task = task_for_training(config, from ? &*from : nullptr);
+  config.train.steps = total_steps(config.train, *task->dataset(Split::train));
+  return task;
 }
 
 bool is_over(const TrainConfig& train, const TrainingState& state) {
@@ -127,7 +135,7 @@ int Loop::train(int64_t stop_after) {
   engine_.start_training(*task_.dataset(Split::train), state_.step);
   for (int64_t queued = state_.step; state_.step < last_step && !is_over(train, state_);) {
     // Nothing is queued behind a step whose weights will be validated or saved.
-    while (!is_stopping() && queued < state_.step + kQueuedSteps &&
+    while (!is_stopping() && queued < state_.step + Engine::kQueuedSteps &&
            (queued == state_.step || !(is_validation_due(queued) || is_save_due(queued)))) {
       engine_.queue_step(StopRequests::signal() != 0);
       ++queued;

@@ -7,8 +7,8 @@
 
 namespace heed {
 
-// train.steps, or as many as train.epochs takes.
-int64_t total_steps(const TrainConfig& train, const Dataset& data);
+// Reads the data, and fills in what follows from it, such as the steps that train.epochs takes.
+std::unique_ptr<Task> prepare_training(Config& config);
 
 // Whether the steps or the patience have run out.
 bool is_over(const TrainConfig& train, const TrainingState& state);

@@ -10,21 +10,17 @@
 namespace heed {
 
 // Every rank makes the same calls in the same order. They work in place, on contiguous tensors, and are
-// queued on the current stream. Rank r's part of a tensor is the r-th of as many equal slices as there are
-// ranks.
+// queued on the current stream. `parts` has a tensor for each rank, of any size.
 class Collectives {
  public:
   virtual ~Collectives() = default;
-  virtual void all_reduce(const Tensor& x) = 0;      // fp32: all get the sum
-  virtual void all_max(const Tensor& x) = 0;         // fp32: all get the largest
-  virtual void reduce_scatter(const Tensor& x) = 0;  // fp32: each gets the sum in its own part
-  virtual void all_gather(const Tensor& x) = 0;      // all get each rank's own part
-  virtual void broadcast(const Tensor& x) = 0;       // all get rank 0's
+  virtual void all_reduce(const Tensor& x) = 0;  // fp32: all get the sum
+  virtual void all_max(const Tensor& x) = 0;     // fp32: all get the largest
+  virtual void reduce_scatter(
+      const std::vector<Tensor>& parts) = 0;                      // fp32: each gets the sum in its own part
+  virtual void all_gather(const std::vector<Tensor>& parts) = 0;  // all get each rank's own part
+  virtual void broadcast(const Tensor& x) = 0;                    // all get rank 0's
 };
-
-inline Tensor part_of(const Tensor& x, int rank, int ranks) {
-  return x.slice(0, x.size(0) / ranks * rank, x.size(0) / ranks * (rank + 1));
-}
 
 class Channel;
 

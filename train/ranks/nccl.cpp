@@ -9,6 +9,8 @@
 #include <nccl.h>
 #include <unistd.h>
 
+#include <algorithm>
+
 #include "core/stream.h"
 
 namespace heed {
@@ -64,24 +66,50 @@ class Nccl : public Collectives {
   void all_reduce(const Tensor& x) override { combine(x, ncclSum); }
   void all_max(const Tensor& x) override { combine(x, ncclMax); }
 
-  void reduce_scatter(const Tensor& x) override {
-    const Tensor own = part_of(x, rank_, ranks_);
-    check(HEED_FROM_NCCL(ncclReduceScatter)(x.data<float>(), own.raw(), own.count(), ncclFloat32, ncclSum,
-                                            communicator_, current_stream()));
+  void reduce_scatter(const std::vector<Tensor>& parts) override {
+    const Tensor& own = parts[rank_];
+    if (are_even(parts)) {
+      return check(HEED_FROM_NCCL(ncclReduceScatter)(parts[0].raw(), own.raw(), own.count(), ncclFloat32,
+                                                     ncclSum, communicator_, current_stream()));
+    }
+    as_one_group(parts, [this](const Tensor& x, int root) {
+      check(HEED_FROM_NCCL(ncclReduce)(x.raw(), x.raw(), x.count(), ncclFloat32, ncclSum, root, communicator_,
+                                       current_stream()));
+    });
   }
 
-  void all_gather(const Tensor& x) override {
-    const Tensor own = part_of(x, rank_, ranks_);
-    check(HEED_FROM_NCCL(ncclAllGather)(own.raw(), x.raw(), own.bytes(), ncclUint8, communicator_,
+  void all_gather(const std::vector<Tensor>& parts) override {
+    const Tensor& own = parts[rank_];
+    if (!are_even(parts))
+      return as_one_group(parts, [this](const Tensor& x, int root) { send_from(root, x); });
+    check(HEED_FROM_NCCL(ncclAllGather)(own.raw(), parts[0].raw(), own.bytes(), ncclUint8, communicator_,
                                         current_stream()));
   }
 
-  void broadcast(const Tensor& x) override {
-    check(HEED_FROM_NCCL(ncclBroadcast)(x.raw(), x.raw(), x.bytes(), ncclUint8, 0, communicator_,
-                                        current_stream()));
-  }
+  void broadcast(const Tensor& x) override { send_from(0, x); }
 
  private:
+  // NCCL's reduce-scatter and all-gather take only equal parts that follow each other.
+  static bool are_even(const std::vector<Tensor>& parts) {
+    return parts.end() == std::ranges::adjacent_find(parts, [](const Tensor& x, const Tensor& next) {
+             return next.bytes() != x.bytes() || next.raw() != static_cast<char*>(x.raw()) + x.bytes();
+           });
+  }
+
+  void as_one_group(const std::vector<Tensor>& parts,
+                    const std::function<void(const Tensor&, int)>& call) const {
+    check(HEED_FROM_NCCL(ncclGroupStart)());
+    for (int root = 0; root < ranks_; ++root) {
+      if (parts[root].count() > 0) call(parts[root], root);
+    }
+    check(HEED_FROM_NCCL(ncclGroupEnd)());
+  }
+
+  void send_from(int root, const Tensor& x) {
+    check(HEED_FROM_NCCL(ncclBroadcast)(x.raw(), x.raw(), x.bytes(), ncclUint8, root, communicator_,
+                                        current_stream()));
+  }
+
   void combine(const Tensor& x, ncclRedOp_t how) {
     check(HEED_FROM_NCCL(ncclAllReduce)(x.data<float>(), x.raw(), x.count(), ncclFloat32, how, communicator_,
                                         current_stream()));

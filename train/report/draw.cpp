@@ -103,7 +103,7 @@ std::string base64(std::string_view bytes) {
   return text;
 }
 
-std::string image(const Image& image, std::string_view style = "") {
+std::string img_element(const Image& image, std::string_view style = "") {
   return fmt::format(R"(<img alt="" class="{}" src="data:image/png;base64,{}">)", style,
                      base64(encode_png(image)));
 }
@@ -144,7 +144,7 @@ std::string shaded_cells(const Matrix& matrix, double largest) {
         image.pixels[4 * (i / matrix.columns / side * image.width + i % matrix.columns / side) + 3];
     opacity = std::max(opacity, static_cast<uint8_t>(255 * shade(matrix.values[i], largest)));
   }
-  return image(image, "framed");
+  return img_element(image, "framed");
 }
 
 std::string largest_off_diagonal(const Matrix& matrix) {
@@ -255,11 +255,11 @@ std::string draw(const Image& image) {
           "a picture of ", image.height, " by ", image.width, " by ", image.channels, " has ",
           image.pixels.size(), " values");
   const int64_t step = ceil_div(std::max(image.height, image.width), kLongestSide);
-  if (step == 1) return image(image);
+  if (step == 1) return img_element(image);
   Image small = {ceil_div(image.height, step), ceil_div(image.width, step), image.channels};
   small.pixels.resize(small.height * small.width * small.channels);
   resample(small.pixels, small.height, small.width, image);
-  return image(small);
+  return img_element(small);
 }
 
 }  // namespace heed

@@ -3,7 +3,7 @@
 
 #include <string_view>
 
-#include "train/report/figure.h"
+#include "train/tasks/figure.h"
 
 namespace heed {
 

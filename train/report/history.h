@@ -4,7 +4,7 @@
 
 #include <filesystem>
 
-#include "train/report/figure.h"
+#include "train/tasks/figure.h"
 
 namespace heed {
 

@@ -1,8 +1,14 @@
 #include "train/report/page.h"
 
+#include <fmt/format.h>
+
+#include <algorithm>
+
 #include "core/error.h"
+#include "core/log.h"
 #include "data/files/output_file.h"
 #include "train/report/draw.h"
+#include "train/run/folder.h"
 
 namespace heed {
 namespace {
@@ -80,6 +86,24 @@ void save_page(const std::filesystem::path& folder, const std::string& body) {
   replace_file(folder / kReportFile,
                message(kHead, "<title>", name, "</title>\n<h1>", name, "</h1>\n", body, "</html>\n"),
                /*syncs=*/false);
+}
+
+std::string table_text(TextTable table) {
+  std::vector<int64_t> widths(table.front().size());
+  for (auto& row : table) {
+    for (size_t i = 0; i < row.size(); ++i) {
+      row[i] = printable(row[i]);
+      const auto starts_character = [](char byte) { return (byte & 0xc0) != 0x80; };
+      widths[i] = std::max(widths[i], std::ranges::count_if(row[i], starts_character));
+    }
+  }
+  std::string text;
+  for (const auto& row : table) {
+    text += fmt::format("{:<{}}", row[0], widths[0]);
+    for (size_t i = 1; i < row.size(); ++i) text += fmt::format("  {:>{}}", row[i], widths[i]);
+    text.erase(text.find_last_not_of(' ') + 1) += '\n';
+  }
+  return text;
 }
 
 }  // namespace heed

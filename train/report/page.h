@@ -1,13 +1,20 @@
+// Tables for a terminal, and the parts of report.html.
 #pragma once
 
+#include <cstdint>
 #include <filesystem>
+#include <string>
+#include <vector>
 
-#include "train/report/figure.h"
-#include "train/report/table.h"
+#include "train/tasks/figure.h"
 
 namespace heed {
 
-inline constexpr const char* kReportFile = "report.html";
+// Rows of cells. The first row names the columns, and a row may end early.
+using TextTable = std::vector<std::vector<std::string>>;
+
+// In aligned columns, safe on a terminal: the first column to the left, the others to the right.
+std::string table_text(TextTable table);
 
 // These make the parts of a page. All text that they are given stays text.
 std::string html_paragraph(const std::string& text);

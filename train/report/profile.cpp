@@ -14,7 +14,9 @@
 #include "kernels/generate.h"
 #include "kernels/map.h"
 #include "kernels/matmul.h"
-#include "train/report/table.h"
+#include "train/config/types.h"
+#include "train/report/page.h"
+#include "train/step/engine.h"
 
 #if __has_include(<nvtx3/nvToolsExt.h>)
 #include <nvtx3/nvToolsExt.h>
@@ -128,9 +130,9 @@ struct Totals {
   }
 
   std::vector<std::string> row(double whole) const {
-    std::vector<std::string> cells = {name, fmt::format("{:.0f}", calls), bytes_text(std::llround(allocated)),
-                                      fmt::format("{:.3f}", milliseconds),
-                                      fmt::format("{:.1f}%", 100 * milliseconds / whole)};
+    std::vector<std::string> cells = {
+        name, fmt::format("{:.0f}", calls), config::bytes_text(std::llround(allocated)),
+        fmt::format("{:.3f}", milliseconds), fmt::format("{:.1f}%", 100 * milliseconds / whole)};
     if (floor == 0) return cells;
     cells.insert(cells.end(), {fmt::format("{:.3f}", floor), fmt::format("{:.1f}", milliseconds / floor),
                                2 * arithmetic > floor ? "arithmetic" : "memory"});
@@ -174,8 +176,8 @@ std::string profile_step(const Config& config, const Hardware& hardware, const T
   return fmt::format(
       "A step takes {:.3f} ms and at most {} on {}.\nFloors are at {:.3g} TFLOP/s and {:.0f} GB/s, as "
       "measured just now.\n\n{}",
-      step, bytes_text(engine.peak_memory_bytes()), hardware.description, peak.flops / 1e9, peak.bytes / 1e6,
-      table_text(table));
+      step, config::bytes_text(engine.peak_memory_bytes()), hardware.description, peak.flops / 1e9,
+      peak.bytes / 1e6, table_text(table));
 }
 
 }  // namespace heed

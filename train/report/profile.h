@@ -2,6 +2,7 @@
 
 #include <string>
 
+#include "train/step/hardware.h"
 #include "train/tasks/task.h"
 
 namespace heed {

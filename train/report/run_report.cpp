@@ -4,7 +4,10 @@
 
 #include "core/log.h"
 #include "kernels/map.h"
+#include "layers/attention/registry.h"
+#include "train/config/types.h"
 #include "train/report/page.h"
+#include "train/run/folder.h"
 
 namespace heed {
 namespace {
@@ -21,18 +24,17 @@ Batch first_example(const Dataset& data, Device device) {
   return batch;
 }
 
-// Of the first, the middle and the last of the `full` layers, which alone have their weights in memory.
+// Of the first, the middle and the last of the layers that have their weights in memory.
 std::vector<Figure> attention_maps(Engine& engine, const Dataset& data) {
   std::vector<std::string> layers;
   for (const AttentionReport& layer : engine.plan().attention) {
-    if (layer.options.kind == "full") layers.push_back(layer.name);
+    if (kind_of_attention(layer.options.kind).shows_weights) layers.push_back(layer.name);
   }
   std::vector<Figure> maps;
   if (layers.empty()) return maps;
-  engine.with_scratch([&] {
-    const Tape pause(Tape::Mode::paused);
+  engine.with_model([&](const LoadedModel& loaded) {
     NamedTensors weights;
-    engine.model().score(first_example(data, engine.device()), {.attention_weights = &weights});
+    loaded.model.score(first_example(data, loaded.device), {.attention_weights = &weights});
     const int64_t last = std::ssize(layers) - 1, shown = std::min(last + 1, kShownLayers);
     for (int64_t i = 0; i < shown; ++i) {
       const std::string& name = layers[i * last / std::max<int64_t>(shown - 1, 1)];
@@ -87,7 +89,11 @@ void RunReport::draw_view(const std::string& of, const Evaluation& validation) {
   const Dataset* held_out = run_.task.dataset(Split::validation);
   const Dataset& data = held_out != nullptr ? *held_out : *run_.task.dataset(Split::train);
   view_.clear();
-  attempt([&] { view_ += html_figures("The model at " + of, run_.task.figures(engine_, validation)); });
+  attempt([&] {
+    engine_.with_model([&](const LoadedModel& loaded) {
+      view_ += html_figures("The model at " + of, run_.task.figures(loaded, validation));
+    });
+  });
   attempt(
       [&] { view_ += html_figures("Attention on one example, at " + of, attention_maps(engine_, data)); });
   const Clock::time_point end = Clock::now();
@@ -115,7 +121,7 @@ void RunReport::write() {
     const std::string standing = fmt::format(
         "Step {} of {}{}. {} parameters and {} on {}.", state.step, state.steps,
         state.best_metrics.is_null() ? "" : message(", best at ", state.best_step), engine_.plan().parameters,
-        bytes_text(engine_.peak_memory_bytes()), hardware_.description);
+        config::bytes_text(engine_.peak_memory_bytes()), hardware_.description);
     save_page(run_.config.run.dir, html_paragraph(standing) + scores_table(state.best_metrics, test_) +
                                        html_figures("Curves", curves) + view_ +
                                        html_figures("Config", {{"", config_yaml(run_.config)}}));

@@ -52,7 +52,7 @@ void write_files(const fs::path& folder, const Snapshot& snapshot, Purpose purpo
   add(kConfig, config_yaml(snapshot.config));
   add(kState, snapshot.state.text());
   add(kAssets, json_text(snapshot.task.assets(), kOneLine));
-  add(kFingerprint, json_text(snapshot.task.fingerprint(), kOneLine));
+  add(kFingerprint, json_text(fingerprint_of(snapshot.task), kOneLine));
   add(kWeights, snapshot.engine.weights());
   if (purpose == Purpose::training) add(kOptimizer, snapshot.engine.optimizer_state());
   replace_file(folder / kManifest, json_text(Json{{"format", kFormat}, {"files", files}}));
@@ -165,8 +165,8 @@ Json Checkpoint::map_files() {
   return std::move(listed);
 }
 
-OverriddenConfig Checkpoint::config(const std::vector<std::string>& overrides) const {
-  return with_retries([&] { return load_overridden_config(folder_ / kConfig, overrides); });
+LoadedConfig Checkpoint::config(const std::vector<std::string>& overrides) const {
+  return with_retries([&] { return read_config(folder_ / kConfig, overrides); });
 }
 
 TrainingState Checkpoint::state() const try {
@@ -184,7 +184,7 @@ TrainingState Checkpoint::state() const try {
 Json Checkpoint::assets() const { return json_in(files_.at(kAssets)); }
 
 std::optional<std::string> Checkpoint::first_change_in(const Task& task) const {
-  return first_data_change(json_in(files_.at(kFingerprint)), task.fingerprint());
+  return first_data_change(json_in(files_.at(kFingerprint)), fingerprint_of(task));
 }
 
 void Checkpoint::load_into(Engine& engine) const {

@@ -8,6 +8,7 @@
 
 #include "data/files/mapped_file.h"
 #include "train/config/load.h"
+#include "train/step/engine.h"
 #include "train/tasks/task.h"
 
 namespace heed {
@@ -53,7 +54,7 @@ class Checkpoint {
   Checkpoint(std::filesystem::path folder, Purpose purpose);
 
   const std::filesystem::path& folder() const { return folder_; }
-  OverriddenConfig config(const std::vector<std::string>& overrides = {}) const;
+  LoadedConfig config(const std::vector<std::string>& overrides = {}) const;
   TrainingState state() const;
   nlohmann::ordered_json assets() const;
   // Names the first file in which the task's data differs from what was trained on.

@@ -1,11 +1,11 @@
 #include "train/run/folder.h"
 
 #include <algorithm>
+#include <fstream>
 
 #include "core/log.h"
 #include "data/files/find.h"
 #include "data/files/json.h"
-#include "train/report/page.h"
 
 namespace heed {
 namespace {
@@ -88,7 +88,7 @@ std::optional<Checkpoint> RunFolder::resume_point(const Config& config, const Ta
   std::optional<Checkpoint> checkpoint = newest_whole_checkpoint();
   if (!checkpoint && !fs::exists(path_ / kConfig)) return std::nullopt;
 
-  const Config stored = checkpoint ? checkpoint->config().config : load_config(path_ / kConfig);
+  const Config stored = (checkpoint ? checkpoint->config() : read_config(path_ / kConfig)).config;
   std::string differences;
   for (const auto& [key, before, after] : run_differences(stored, config)) {
     differences += message(differences.empty() ? "" : "; ", key, " was ", before, " and is now ", after);
@@ -201,6 +201,27 @@ Checkpoint open_trained(const fs::path& run) {
     }
   }
   refuse(run.string(), " has no checkpoint yet. Train it further first");
+}
+
+MetricsLog::MetricsLog(const std::filesystem::path& path, int64_t step)
+    : file_(path, OutputFile::Mode::append) {
+  std::ifstream in(path, std::ios::binary);
+  uintmax_t bytes_read = 0;
+  uintmax_t bytes_kept = 0;
+  for (std::string line; std::getline(in, line) && !in.eof();) {
+    bytes_read += line.size() + 1;
+    auto entry = stored_json(line);
+    if (!entry.is_object() || !entry["step"].is_number()) continue;
+    if (entry["step"] > step || entry["split"] == "test") break;
+    bytes_kept = bytes_read;
+  }
+  std::filesystem::resize_file(path, bytes_kept);
+}
+
+void MetricsLog::add(int64_t step, std::string_view split, const nlohmann::ordered_json& values) {
+  nlohmann::ordered_json line = {{"step", step}, {"split", split}};
+  line.update(values);
+  file_.write(json_text(line, kOneLine));
 }
 
 }  // namespace heed

@@ -3,14 +3,29 @@
 
 #include <optional>
 
+#include "data/files/output_file.h"
 #include "train/run/checkpoint.h"
-#include "train/run/metrics_log.h"
 
 namespace heed {
 
+inline constexpr const char* kReportFile = "report.html";
 inline constexpr const char* kSummaryFile = "summary.json";
 // A file in a run that `compare --overwrite` has yet to start anew. It goes when any training begins there.
 inline constexpr const char* kOverwriteMark = ".heed-overwrite";
+
+// metrics.jsonl: one object a line.
+class MetricsLog {
+ public:
+  // Goes on after `step`. What a stopped process logged past it, a torn line and the test score are dropped.
+  MetricsLog(const std::filesystem::path& path, int64_t step);
+
+  // Logs the step, the split and every member of `values`.
+  void add(int64_t step, std::string_view split, const nlohmann::ordered_json& values);
+  void sync() const { file_.sync(); }
+
+ private:
+  OutputFile file_;
+};
 
 class RunFolder {
  public:

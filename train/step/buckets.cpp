@@ -1,6 +1,7 @@
 #include "train/step/buckets.h"
 
 #include <algorithm>
+#include <numeric>
 
 #include "core/side_streams.h"
 #include "kernels/adamw.h"
@@ -9,22 +10,47 @@
 
 namespace heed {
 
-std::vector<Bucket> cut_buckets(int64_t length, int ranks) {
+std::vector<Tensor> Bucket::parts_of(const Tensor& buffer) const {
+  std::vector<Tensor> views(parts.size());
+  std::ranges::transform(parts, views.begin(), [&](const Extent& part) { return part.of(buffer); });
+  return views;
+}
+
+std::vector<Bucket> cut_buckets(int64_t length, int owners, const std::vector<Extent>& whole) {
   // Small buckets start early and leave little for after backward; large ones use the links well.
   constexpr int64_t kWanted = 16;
   const int64_t element = size_of(DType::f32);
   const int64_t usual = std::clamp(length * element / kWanted, int64_t{2} << 20, int64_t{64} << 20);
-  const int64_t size = round_up(
-      std::max<int64_t>(environment_number("HEED_BUCKET_BYTES", usual) / element, 1), ranks * kDecayGroup);
+  const int64_t size = std::max<int64_t>(environment_number("HEED_BUCKET_BYTES", usual) / element, 1);
   std::vector<Bucket> buckets;
-  for (int64_t end = length; end > 0; end -= size) buckets.push_back({std::max<int64_t>(end - size, 0), end});
+  std::vector<int64_t> owned(owners);
+  for (int64_t end = length; end > 0; end = buckets.back().begin) {
+    const int64_t share = round_up(ceil_div(std::min(size, end), owners), kDecayGroup);
+    std::vector<Extent> parts(owners);
+    for (int64_t i = owners - 1, cut = end; i >= 0; cut = parts[i--].begin) {
+      parts[i] = {std::max<int64_t>(cut - share, 0), cut};
+      for (const Extent& kept : whole) {
+        if (kept.overlaps(parts[i])) parts[i].begin = std::min(parts[i].begin, kept.begin);
+      }
+    }
+    Bucket& bucket = buckets.emplace_back(Bucket{{parts.front().begin, end}, parts});
+    // The largest part goes to the rank that has the least so far. Equal parts stay in the ranks' order.
+    std::vector<int> ranks(owners);
+    std::iota(ranks.begin(), ranks.end(), 0);
+    std::ranges::stable_sort(ranks, {}, [&](int rank) { return owned[rank]; });
+    std::ranges::stable_sort(parts, std::greater(), &Extent::size);
+    for (int i = 0; i < owners; ++i) {
+      bucket.parts[ranks[i]] = parts[i];
+      owned[ranks[i]] += parts[i].size();
+    }
+  }
   return buckets;
 }
 
-Reducer::Reducer(ProcessGroup group, const Parameters& parameters, bool scatters, std::vector<Tensor> totals)
+Reducer::Reducer(ProcessGroup group, const Parameters& parameters, const std::vector<Bucket>& buckets,
+                 std::vector<Tensor> totals)
     : group_(std::move(group)),
       gradients_(parameters.gradients()),
-      scatters_(scatters),
       totals_(std::move(totals)),
       stream_(gradients_.device()),
       forked_(gradients_.device()),
@@ -33,7 +59,7 @@ Reducer::Reducer(ProcessGroup group, const Parameters& parameters, bool scatters
     const int64_t begin = gradient.data<float>() - gradients_.data<float>();
     if (gradient.count() > 0) uses_[gradient.raw()] = {{begin, begin + gradient.count()}};
   }
-  for (const Bucket& bucket : cut_buckets(gradients_.count(), group_.size)) turns_.push_back({bucket});
+  for (const Bucket& bucket : buckets) turns_.push_back({bucket});
 }
 
 void Reducer::reduce_during(const std::function<void()>& pass) {
@@ -71,11 +97,11 @@ void Reducer::send_due(int64_t additions) {
     if (sent_ == 0) {
       for (const Tensor& total : totals_) group_.collectives->all_reduce(total);
     }
-    const Tensor bucket = turns_[sent_].bucket.of(gradients_);
-    if (scatters_) {
-      group_.collectives->reduce_scatter(bucket);
+    const Bucket& bucket = turns_[sent_].bucket;
+    if (bucket.parts.size() > 1) {
+      group_.collectives->reduce_scatter(bucket.parts_of(gradients_));
     } else {
-      group_.collectives->all_reduce(bucket);
+      group_.collectives->all_reduce(bucket.of(gradients_));
     }
   }
 }
@@ -86,7 +112,7 @@ void Reducer::plan_turns() {
   for (Turn& turn : turns_) {
     turn.after_addition = 0;
     for (const auto& [address, use] : uses_) {
-      if (use.extent.begin < turn.bucket.end && turn.bucket.begin < use.extent.end)
+      if (use.extent.overlaps(turn.bucket))
         turn.after_addition = std::max(turn.after_addition, use.last_addition);
     }
     leaders_times.push_back(group_.is_leader() ? static_cast<double>(turn.after_addition) : 0);

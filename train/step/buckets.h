@@ -10,15 +10,25 @@
 
 namespace heed {
 
-// A stretch of the flat buffers that one collective moves. It may begin and end inside a parameter.
-struct Bucket {
-  int64_t begin, end;
+// A stretch of the flat buffers.
+struct Extent {
+  int64_t begin = 0, end = 0;
 
+  int64_t size() const { return end - begin; }
+  bool overlaps(const Extent& other) const { return begin < other.end && other.begin < end; }
   Tensor of(const Tensor& buffer) const { return buffer.slice(0, begin, end); }
 };
 
-// Covers a buffer whose length is a multiple of kDecayGroup for each rank with buckets that are so too.
-std::vector<Bucket> cut_buckets(int64_t length, int ranks);
+// What one collective moves. With a sharded optimizer, each rank owns a part of it, which may be empty.
+struct Bucket : Extent {
+  std::vector<Extent> parts;  // by rank
+
+  std::vector<Tensor> parts_of(const Tensor& buffer) const;
+};
+
+// Covers `length` elements with buckets of `owners` parts, last first, so that each owner gets about as many.
+// Every cut lies at a multiple of kDecayGroup, and none inside an extent of `whole`.
+std::vector<Bucket> cut_buckets(int64_t length, int owners, const std::vector<Extent>& whole = {});
 
 // Sums the ranks' gradients on a second stream, each bucket as soon as backward has finished with it.
 //
@@ -26,8 +36,10 @@ std::vector<Bucket> cut_buckets(int64_t length, int ranks);
 // additions to parameters' gradients, notes each parameter's last one, and sends all buckets at its end.
 class Reducer {
  public:
-  // With `scatters`, a rank gets only its own part of each bucket. `totals` are summed along with the first.
-  Reducer(ProcessGroup group, const Parameters& parameters, bool scatters, std::vector<Tensor> totals);
+  // Of a bucket with several parts, a rank gets only its own. `totals` are summed along with the first
+  // bucket.
+  Reducer(ProcessGroup group, const Parameters& parameters, const std::vector<Bucket>& buckets,
+          std::vector<Tensor> totals);
 
   // Runs a step's last pass. What the current stream is given after it sees the sums.
   void reduce_during(const std::function<void()>& pass);
@@ -36,7 +48,7 @@ class Reducer {
   static constexpr int64_t kAtTheEnd = INT64_MAX;
 
   struct Use {
-    Bucket extent;
+    Extent extent;
     int64_t last_addition = kAtTheEnd;
   };
   struct Turn {
@@ -50,7 +62,6 @@ class Reducer {
 
   ProcessGroup group_;
   Tensor gradients_;
-  bool scatters_;
   std::vector<Tensor> totals_;
   Stream stream_;
   Event forked_, joined_;

@@ -1,26 +1,13 @@
 #pragma once
 
-#include <functional>
-#include <memory>
+#include <array>
+#include <map>
 
-#include "data/dataset.h"
-#include "layers/model.h"
-#include "layers/parameters.h"
-#include "train/config/config.h"
-#include "train/step/hardware.h"
+#include "core/allocator.h"
+#include "data/loader.h"
+#include "train/step/train_step.h"
 
 namespace heed {
-
-// What the engine needs of a task.
-struct ModelSpec {
-  std::function<std::unique_ptr<Model>(Parameters&)> build_model;
-  std::vector<Field> fields;
-  int64_t sums = 0;                                    // the length of Score::sums
-  std::string smaller_example = "Lower data.context";  // advice for when one does not fit the memory
-};
-
-// For inference the weights start at 0, and are to be loaded.
-enum class Purpose : uint8_t { training, inference };
 
 struct MemoryPlan {
   int64_t pass_size = 0;  // examples
@@ -32,7 +19,7 @@ struct MemoryPlan {
 
 // Shrinks the pass, and then recomputes, until dry runs, which allocate nothing, show that it fits the free
 // memory and run.memory. Refuses what cannot fit.
-MemoryPlan plan_memory(const Config& config, const Hardware& hardware, const ModelSpec& model_spec,
+MemoryPlan plan_memory(const Config& config, const Hardware& hardware, const ModelSpec& spec,
                        Purpose purpose);
 
 struct StepResult {
@@ -48,49 +35,79 @@ struct StepResult {
   bool stop_wanted = false;  // by any of several ranks, when it queued this step
 };
 
-struct Evaluation {
-  double loss = 0;  // the mean
-  int64_t count = 0;
-  std::vector<double> sums;  // Score::sums, over the whole split
-};
-
-// A model on its device, and the passes that train and score it. While it lives, its stream and numerics
-// are this thread's. With several ranks, all queue the same steps and score the same splits, each its share.
+// Runs a TrainStep on its device: it loads the batches, owns the memory and the CUDA graphs, and keeps steps
+// queued. While it lives, its stream and numerics are this thread's. With several ranks, all queue the same
+// steps and score the same splits, each its share.
 class Engine {
  public:
-  Engine(const Config& config, const Hardware& hardware, const ModelSpec& model_spec, Purpose purpose);
+  static constexpr int64_t kQueuedSteps = 2;  // which leaves a GPU no gap
+
+  Engine(const Config& config, const Hardware& hardware, const ModelSpec& spec, Purpose purpose);
   ~Engine();
 
-  const MemoryPlan& plan() const;
-  const Model& model() const;
-  Device device() const;
+  const MemoryPlan& plan() const { return plan_; }
   int64_t peak_memory_bytes() const;
-
-  // Views of all that a checkpoint holds, on the device. Call weights_changed() after writing to them.
-  NamedTensors weights() const;
-  NamedTensors optimizer_state() const;
-  void weights_changed();
-  // Those views are for rank 0. Every rank calls the first before they are read, and the second after they
-  // were written: for inference, it shares only the weights.
-  void gather_state();
-  void share_state(Purpose purpose);
 
   // `data` must outlive the engine. The next step will be steps_done + 1.
   void start_training(const Dataset& data, int64_t steps_done);
-  // Queues the next step without waiting for it. Keeping two queued leaves a GPU no gap; more is an error.
+  // Queues the next step without waiting for it. More than kQueuedSteps are an error.
   void queue_step(bool wants_to_stop = false);
   // Waits for the oldest queued step.
   StepResult finish_step();
 
   // Scores every example once. No step may be queued, and `data` must outlive the engine.
   Evaluation evaluate(const Dataset& data);
+  // Lends the model for other work, such as generating, in memory that is given back after it.
+  void with_model(const std::function<void(const LoadedModel&)>& work);
 
-  // Runs other work on the model, such as generating, in memory that is given back after it.
-  void with_scratch(const std::function<void()>& work);
+  // Views of all that a checkpoint holds, on the device. Call weights_changed() after writing to them.
+  NamedTensors weights() const { return step_.parameters().weights(); }
+  NamedTensors optimizer_state() const { return step_.optimizer_state(); }
+  void weights_changed() { step_.parameters().refresh_working_copy(); }
+  // Those views are for rank 0. Every rank calls the first before they are read, and the second after they
+  // were written: for inference, it shares only the weights.
+  void gather_state();
+  void share_state(Purpose purpose);
 
  private:
-  struct State;
-  std::unique_ptr<State> state_;
+  // The host's side of a step that is queued. It is reused only once that step has finished.
+  struct QueuedStep {
+    explicit QueuedStep(Device device);
+
+    Tensor random_state, numbers, stop_votes;  // pinned
+    Event start, end;
+    std::vector<std::pair<Event, Event>> waits;  // before and after the arrival of each pass
+  };
+
+  // A split's passes. A graph is bound to the addresses that its loader fills, so the two stay together.
+  struct Passes {
+    Passes(const Dataset& data, const BatchSchedule& order, int64_t workers, Device device)
+        : schedule(order), loader(data, order, workers, device), any(device), last(device) {}
+
+    BatchSchedule schedule;
+    DeviceLoader loader;
+    CudaGraph any;
+    CudaGraph last;  // in training, the one that also updates
+  };
+
+  TrainStep lasting_step(const Hardware& hardware, const ModelSpec& spec, Purpose purpose);
+  void run(CudaGraph& graph, const std::function<void()>& work, bool ends_step = false);
+
+  Config config_;
+  Device device_;
+  ProcessGroup group_;
+  Stream stream_;
+  StreamScope on_stream_;
+  Pool lasting_;
+  Pool passing_;  // only for tensors that die within a pass: every graph overwrites these blocks
+  MemoryPlan plan_;
+  TrainStep step_;
+  Tensor totals_, host_totals_;  // of an evaluation's pass
+  std::array<QueuedStep, kQueuedSteps> queue_;
+  int64_t queued_ = 0;  // the steps up to this one have been queued
+  int64_t finished_ = 0;
+  std::optional<Passes> training_;
+  std::map<const Dataset*, Passes> evaluations_;
 };
 
 }  // namespace heed

@@ -15,10 +15,9 @@ struct Hardware {
   DType dtype = DType::f32;  // of activations, and of the weights that they meet
   Numerics numerics;
   std::string precision = "fp32";
-  std::string
-      description;  // for the user: the device, the precision, and why if they are not the obvious ones
+  std::string description;  // the device and the precision, with the reason if they are not the obvious ones
   ProcessGroup group;
-  bool fp8 = false;  // for the blocks' matrix products in training
+  bool fp8 = false;  // for the blocks' matmuls in training
 };
 
 // Settles `auto`. Refuses a device that is not there, and a GPU that is there but unusable.

@@ -1,12 +1,12 @@
+// Finds the largest pass that fits, by dry runs.
 #include <fmt/format.h>
 
 #include <algorithm>
 #include <utility>
 
 #include "core/allocator.h"
-#include "train/report/table.h"
+#include "train/config/types.h"
 #include "train/step/engine.h"
-#include "train/step/train_step.h"
 
 namespace heed {
 namespace {
@@ -23,27 +23,29 @@ struct Measurement {
   int64_t needed = 0;  // plan.bytes, with headroom
 };
 
-Measurement measure(const Config& config, const Hardware& hardware, const ModelSpec& model_spec,
-                    Purpose purpose, int64_t pass_size, bool with_reports) {
+Measurement measure(const Config& config, const Hardware& hardware, const ModelSpec& spec, Purpose purpose,
+                    int64_t pass_size, bool with_reports) {
   Pool lasting(Pool::Mode::dry);
-  const AllocatorScope for_network(lasting);
-  const TrainStep network(config, hardware, model_spec, purpose);
-  MemoryPlan plan = {.pass_size = pass_size,
-                     .recompute = config.model.recompute,
-                     .parameters = network.parameters().count()};
+  const AllocatorScope for_step(lasting);
+  TrainStep step(config, hardware, spec, purpose);
+  MemoryPlan plan = {
+      .pass_size = pass_size, .recompute = config.model.recompute, .parameters = step.parameters().count()};
 
   Pool passing(Pool::Mode::dry);
   const AllocatorScope for_pass(passing);
-  const Batch batch = empty_batch(model_spec.fields, pass_size, hardware.device);
+  const Batch batch = empty_batch(spec.fields, pass_size, hardware.device);
   // To report a kernel, cuDNN is asked for a plan, which is too slow to do for every size that is tried.
   std::vector<AttentionReport>* reports = with_reports ? &plan.attention : nullptr;
-  if (purpose == Purpose::training) network.train_pass(batch, std::exchange(reports, nullptr));
-  network.evaluation_pass(Tensor::empty({2 + model_spec.sums}, DType::f32, hardware.device), batch, reports);
+  if (purpose == Purpose::training) {
+    step.train_pass(batch, std::exchange(reports, nullptr));
+    step.count_memory_of_update();
+  }
+  step.evaluation_pass(Tensor::empty({2 + spec.sums}, DType::f32, hardware.device), batch, reports);
   const int64_t pass_bytes = passing.reserved_bytes(hardware.device);
   const int streams = purpose == Purpose::training && !plan.recompute ? 2 : 1;  // that multiply
   plan.bytes = lasting.reserved_bytes(hardware.device) + pass_bytes +
                (hardware.device == Device::cuda ? streams * kBlasWorkspaceBytes : 0);
-  // A dry run does not see the kernels' scratch, nor the batches that the feeds hold.
+  // A dry run does not see the kernels' scratch, nor the batches that the loaders hold.
   int64_t needed = plan.bytes + plan.bytes / 10;
   for (const Tensor& field : batch) needed += kBatchesHeld * field.bytes();
   return {plan, pass_bytes, needed};
@@ -51,7 +53,7 @@ Measurement measure(const Config& config, const Hardware& hardware, const ModelS
 
 }  // namespace
 
-MemoryPlan plan_memory(const Config& config, const Hardware& hardware, const ModelSpec& model_spec,
+MemoryPlan plan_memory(const Config& config, const Hardware& hardware, const ModelSpec& spec,
                        Purpose purpose) {
   numerics() = hardware.numerics;
   // The pass's first example and its count of targets are exact only while they fit fp32's 24 bits.
@@ -63,7 +65,7 @@ MemoryPlan plan_memory(const Config& config, const Hardware& hardware, const Mod
   const int64_t room = std::min(available, config.run.memory.value_or(available));
   Config tried = config;
   const auto at = [&](int64_t pass_size, bool with_reports = false) {
-    return measure(tried, hardware, model_spec, purpose, pass_size, with_reports);
+    return measure(tried, hardware, spec, purpose, pass_size, with_reports);
   };
 
   const int64_t smallest = std::min(config.train.micro_batch.value_or(1), batch);
@@ -73,15 +75,15 @@ MemoryPlan plan_memory(const Config& config, const Hardware& hardware, const Mod
     needed = std::min(needed, at(smallest).needed);
   }
   if (needed > room) {
-    refuse(
-        fmt::format("a pass of {} needs {} bytes ({}) of {} memory, and {}\n{}{}.",
-                    smallest == 1 ? "one example" : fmt::format("{} examples", smallest), needed,
-                    bytes_text(needed), message(hardware.device),
-                    room < available ? "run.memory is " + bytes_text(room) : bytes_text(room) + " are free",
-                    smallest > 1 ? "Lower train.micro_batch, or set it to auto"
-                                 : model_spec.smaller_example + ", or lower model.width or model.layers" +
-                                       (tried.model.recompute ? "" : ", or set model.recompute=true"),
-                    room < available ? ", or raise run.memory" : ""));
+    refuse(fmt::format("a pass of {} needs {} bytes ({}) of {} memory, and {}\n{}{}.",
+                       smallest == 1 ? "one example" : fmt::format("{} examples", smallest), needed,
+                       config::bytes_text(needed), message(hardware.device),
+                       room < available ? "run.memory is " + config::bytes_text(room)
+                                        : config::bytes_text(room) + " are free",
+                       smallest > 1 ? "Lower train.micro_batch, or set it to auto"
+                                    : spec.smaller_example + ", or lower model.width or model.layers" +
+                                          (tried.model.recompute ? "" : ", or set model.recompute=true"),
+                       room < available ? ", or raise run.memory" : ""));
   }
   if (config.train.micro_batch) return at(smallest, true).plan;
 

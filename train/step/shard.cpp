@@ -1,82 +1,104 @@
 #include "train/step/shard.h"
 
-#include "kernels/map.h"
-#include "kernels/sum.h"
+#include "kernels/adamw.h"
 #include "train/ranks/collectives.h"
 
 namespace heed {
 
-OptimizerShard::OptimizerShard(ProcessGroup group, AdamW optimizer)
-    : group_(std::move(group)),
-      optimizer_(std::move(optimizer)),
-      buckets_(cut_buckets(optimizer_.master.count(), group_.size)),
-      norm_(Tensor::zeros({kDecayGroup}, DType::f32, optimizer_.master.device())),
-      moments_{optimizer_.first_moment, optimizer_.second_moment} {
-  if (!group_.is_leader()) return;
-  for (Tensor& whole : whole_moments_)
-    whole = Tensor::zeros(optimizer_.master.shape(), DType::f32, Device::cpu);
-}
-
-Tensor OptimizerShard::own(const Bucket& bucket, const Tensor& buffer) const {
-  return part_of(bucket.of(buffer), group_.rank, group_.size);
-}
-
-Tensor OptimizerShard::kept(const Bucket& bucket, const Tensor& moment) const {
-  return moment.slice(0, bucket.begin / group_.size, bucket.end / group_.size);
-}
-
-void OptimizerShard::update() const {
-  const Tensor norm = norm_.slice(0, 0, 1);
-  for (const Bucket& bucket : buckets_) {
-    const Tensor gradients = own(bucket, optimizer_.gradients);
-    // Another rank's part of the bucket has been sent, and serves as scratch.
-    const Tensor squares =
-        part_of(bucket.of(optimizer_.gradients), (group_.rank + 1) % group_.size, group_.size);
-    launch(Map{.op = MapOp::multiply, .out = squares, .a = gradients, .b = gradients});
-    launch(Sum{
-        .out = norm.view({1, 1}), .x = squares.view({1, -1, 1}), .accumulate = &bucket != buckets_.data()});
+OptimizerShard::OptimizerShard(const Config& config, ProcessGroup group, const Parameters& parameters)
+    : optimizer_(Registry<OptimizerKind>::at(config.optimizer.name).make(config)),
+      group_(std::move(group)),
+      parameters_(parameters),
+      is_sharded_(config.optimizer.shard && group_.size > 1) {
+  const Tensor& master = parameters.master();
+  std::vector<Extent> whole, own;
+  for (const Parameter& parameter : parameters.all()) {
+    if (is_sharded_ && !optimizer_->may_split(parameter))
+      whole.push_back({parameter.offset, parameter.end()});
   }
-  group_.collectives->all_reduce(norm);
-  launch(Map{.op = MapOp::sqrt, .out = norm, .a = norm});
-  AdamW part = optimizer_;
-  part.gradients = norm_;
-  part.stage = AdamW::Stage::decide;
-  launch(part);
+  if (group_.size > 1) buckets_ = cut_buckets(master.count(), is_sharded_ ? group_.size : 1, whole);
+  if (!is_sharded_) own.push_back({0, master.count()});
+  for (size_t i = 0; is_sharded_ && i < buckets_.size(); ++i) own.push_back(buckets_[i].parts[group_.rank]);
 
-  part.stage = AdamW::Stage::update;
-  for (const Bucket& bucket : buckets_) {
-    part.master = own(bucket, optimizer_.master);
-    part.working = own(bucket, optimizer_.working);
-    part.gradients = own(bucket, optimizer_.gradients);
-    part.first_moment = kept(bucket, optimizer_.first_moment);
-    part.second_moment = kept(bucket, optimizer_.second_moment);
-    part.decay_flags = own({bucket.begin / kDecayGroup, bucket.end / kDecayGroup}, optimizer_.decay_flags);
-    launch(part);
-    group_.collectives->all_gather(bucket.of(optimizer_.working));
+  // The state of this rank's parts lies side by side.
+  int64_t length = 0;
+  for (const Extent& extent : own) length += extent.size();
+  std::vector<Tensor> kept(optimizer_->state_names().size());
+  for (Tensor& buffer : kept) {
+    buffer = Tensor::zeros({length}, DType::f32, master.device());
+    if (!is_sharded_) whole_state_.push_back(buffer);
+    if (is_sharded_ && group_.is_leader())
+      whole_state_.push_back(Tensor::zeros(master.shape(), DType::f32, Device::cpu));
   }
-  optimizer_.gradients.zero();
+  const Tensor decay_flags = parameters.decay_flags();
+  for (int64_t at = 0; const Extent& extent : own) {
+    slices_.push_back(slice_for(extent, decay_flags, kept, at));
+    at += extent.size();
+  }
 }
 
-// Between steps the gradients are all 0, so their buffer can carry a whole moment.
+FlatSlice OptimizerShard::slice_for(const Extent& extent, const Tensor& decay_flags,
+                                    const std::vector<Tensor>& kept, int64_t at) const {
+  FlatSlice slice = {
+      .offset = extent.begin,
+      .master = extent.of(parameters_.master()),
+      .working = extent.of(parameters_.working()),
+      .gradients = extent.of(parameters_.gradients()),
+      .decay_flags = decay_flags.slice(0, extent.begin / kDecayGroup, extent.end / kDecayGroup)};
+  for (const Tensor& buffer : kept) slice.state.push_back(buffer.slice(0, at, at + extent.size()));
+  for (const Parameter& parameter : parameters_.all()) {
+    if (extent.overlaps({parameter.offset, parameter.end()})) slice.parameters.push_back(&parameter);
+  }
+  return slice;
+}
+
+void OptimizerShard::update(const StepGuard& guard) const {
+  if (!is_sharded_) {
+    launch(guard);
+    return optimizer_->update(slices_[0], guard);
+  }
+  // Each rank measures its parts, and all decide on the sum.
+  for (const FlatSlice& slice : slices_)
+    launch(StepGuard{guard.counters, guard.numbers, slice.gradients, {.decides = false}});
+  group_.collectives->all_reduce(guard.number(&StepNumbers::squares));
+  launch(StepGuard{guard.counters, guard.numbers, guard.gradients.slice(0, 0, 0), guard.rule});
+  for (size_t i = 0; i < buckets_.size(); ++i) {
+    if (slices_[i].master.count() > 0) optimizer_->update(slices_[i], guard);
+    group_.collectives->all_gather(buckets_[i].parts_of(parameters_.working()));
+  }
+  parameters_.gradients().zero();
+}
+
+void OptimizerShard::count_memory(const StepGuard& guard) const {
+  for (const FlatSlice& slice : slices_) optimizer_->update(slice, guard);
+}
+
+NamedTensors OptimizerShard::state() const {
+  NamedTensors named;
+  for (size_t i = 0; i < whole_state_.size(); ++i)
+    named.merge(parameters_.views(whole_state_[i], optimizer_->state_names()[i] + '.'));
+  return named;
+}
+
+// Between steps the gradients are all 0, so their buffer can carry one whole state.
 void OptimizerShard::gather() const {
-  const Tensor& carrier = optimizer_.gradients;
-  for (const Bucket& bucket : buckets_) group_.collectives->all_gather(bucket.of(optimizer_.master));
-  for (size_t i = 0; i < moments_.size(); ++i) {
-    for (const Bucket& bucket : buckets_) {
-      own(bucket, carrier).copy_from(kept(bucket, moments_[i]));
-      group_.collectives->all_gather(bucket.of(carrier));
-    }
-    if (group_.is_leader()) whole_moments_[i].copy_from(carrier);
+  if (!is_sharded_) return;
+  const Tensor& carrier = parameters_.gradients();
+  for (const Bucket& bucket : buckets_) group_.collectives->all_gather(bucket.parts_of(parameters_.master()));
+  for (size_t i = 0; i < slices_[0].state.size(); ++i) {
+    for (const FlatSlice& slice : slices_) slice.gradients.copy_from(slice.state[i]);
+    for (const Bucket& bucket : buckets_) group_.collectives->all_gather(bucket.parts_of(carrier));
+    if (group_.is_leader()) whole_state_[i].copy_from(carrier);
   }
   carrier.zero();
 }
 
 void OptimizerShard::scatter() const {
-  const Tensor& carrier = optimizer_.gradients;
-  for (size_t i = 0; i < moments_.size(); ++i) {
-    if (group_.is_leader()) carrier.copy_from(whole_moments_[i]);
+  const Tensor& carrier = parameters_.gradients();
+  for (size_t i = 0; i < slices_[0].state.size(); ++i) {
+    if (group_.is_leader()) carrier.copy_from(whole_state_[i]);
     group_.collectives->broadcast(carrier);
-    for (const Bucket& bucket : buckets_) kept(bucket, moments_[i]).copy_from(own(bucket, carrier));
+    for (const FlatSlice& slice : slices_) slice.state[i].copy_from(slice.gradients);
   }
   carrier.zero();
 }

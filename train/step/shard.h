@@ -1,35 +1,38 @@
 #pragma once
 
-#include <array>
-
-#include "kernels/adamw.h"
+#include "train/optimizers/optimizer.h"
 #include "train/step/buckets.h"
 
 namespace heed {
 
-// One rank's share of a sharded optimizer (ZeRO-1): it keeps the moments of its part of each bucket, updates
-// that part, and gathers the others' new weights. In 16 bits its other master weights fall behind.
+// The optimizer and the state that this rank keeps for it. That is all of it, unless optimizer.shard is set
+// (ZeRO-1): then the rank keeps and updates its part of each bucket, and gathers the others' new weights. In
+// 16 bits its other master weights fall behind.
 class OptimizerShard {
  public:
-  // The optimizer's moments have only this rank's share of the length.
-  OptimizerShard(ProcessGroup group, AdamW optimizer);
+  OptimizerShard(const Config& config, ProcessGroup group, const Parameters& parameters);
 
-  void update() const;  // once the gradients have been scattered
+  const std::vector<Bucket>& buckets() const { return buckets_; }  // in which to sum the gradients
+  void update(const StepGuard& guard) const;                       // once they are summed
+  void count_memory(const StepGuard& guard) const;                 // of the update, in a dry run
 
-  // A checkpoint holds whole moments, which rank 0 keeps on the host. All ranks call these two between steps.
-  const std::array<Tensor, 2>& whole_moments() const { return whole_moments_; }
+  // A checkpoint holds the whole state, which rank 0 keeps on the host if it is sharded. Between steps, all
+  // ranks call gather() before it is read and scatter() after it was written.
+  NamedTensors state() const;
   void gather() const;  // the master weights too
   void scatter() const;
 
  private:
-  Tensor own(const Bucket& bucket, const Tensor& buffer) const;
-  Tensor kept(const Bucket& bucket, const Tensor& moment) const;
+  FlatSlice slice_for(const Extent& extent, const Tensor& decay_flags, const std::vector<Tensor>& kept,
+                      int64_t at) const;
 
+  std::unique_ptr<Optimizer> optimizer_;
   ProcessGroup group_;
-  AdamW optimizer_;
+  const Parameters& parameters_;
+  bool is_sharded_;
   std::vector<Bucket> buckets_;
-  Tensor norm_;  // the whole gradient's, followed by zeros
-  std::array<Tensor, 2> moments_, whole_moments_;
+  std::vector<FlatSlice> slices_;  // one for each bucket if sharded, and else one of everything
+  std::vector<Tensor> whole_state_;
 };
 
 }  // namespace heed

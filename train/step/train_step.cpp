@@ -18,35 +18,21 @@ void add_to(const Tensor& total, const Tensor& part) {
 
 }  // namespace
 
-TrainStep::TrainStep(const Config& config, const Hardware& hardware, const ModelSpec& model_spec,
-                     Purpose purpose)
-    : model_(model_spec.build_model(parameters_)),
-      recompute_(config.model.recompute),
-      group_(hardware.group) {
+TrainStep::TrainStep(const Config& config, const Hardware& hardware, const ModelSpec& spec, Purpose purpose)
+    : model_(spec.build_model(parameters_)), recompute_(config.model.recompute), group_(hardware.group) {
   const Device device = hardware.device;
   parameters_.allocate(device, hardware.dtype,
-                       purpose == Purpose::training ? std::optional(config.run.seed) : std::nullopt,
-                       group_.size);
+                       purpose == Purpose::training ? std::optional(config.run.seed) : std::nullopt);
   if (purpose == Purpose::inference) return;
 
   parameters_.allocate_gradients();
-  const bool is_sharded = config.optimizer.shard && group_.size > 1;
-  const Shape moments = {parameters_.master().count() / (is_sharded ? group_.size : 1)};
   const bool scale_loss = hardware.dtype == DType::f16;
   const std::vector<int64_t> counters = {0, scale_loss ? kFirstLossScaleExponent : 0, 0, 0};
-  optimizer_ = {.master = parameters_.master(),
-                .working = parameters_.working(),
-                .first_moment = Tensor::zeros(moments, DType::f32, device),
-                .second_moment = Tensor::zeros(moments, DType::f32, device),
-                .gradients = parameters_.gradients(),
-                .counters = Tensor::from(counters, {AdamW::kCounters}, device),
-                .numbers = Tensor::zeros({AdamW::kNumbers}, DType::f32, device),
-                .decay_flags = parameters_.decay_flags(),
-                .settings = {.beta1 = static_cast<float>(config.optimizer.betas[0]),
-                             .beta2 = static_cast<float>(config.optimizer.betas[1]),
-                             .weight_decay = static_cast<float>(config.optimizer.weight_decay),
-                             .clip = static_cast<float>(config.optimizer.clip),
-                             .scale_loss = scale_loss}};
+  guard_ = {.counters = Tensor::from(counters, {StepGuard::kCounters}, device),
+            .numbers = Tensor::zeros({StepGuard::kNumbers}, DType::f32, device),
+            .gradients = parameters_.gradients(),
+            .rule = {.clip = static_cast<float>(config.optimizer.clip), .scale_loss = scale_loss}};
+  optimizer_.emplace(config, group_, parameters_);
   random_state_ = Tensor::zeros({3}, DType::i64, device);
   if (config.run.precision == Precision::fp8) fp8_amax_.emplace(parameters_);
   uses_fp8_ = fp8_amax_ && hardware.fp8;
@@ -54,61 +40,17 @@ TrainStep::TrainStep(const Config& config, const Hardware& hardware, const Model
 
   static_assert(offsetof(StepNumbers, loss_sum) == 0 && offsetof(StepNumbers, count) == sizeof(float));
   stop_votes_ = Tensor::zeros({1}, DType::f32, device);
-  reducer_.emplace(group_, parameters_, is_sharded,
-                   std::vector{optimizer_.numbers.slice(0, 0, 2), stop_votes_});
-  if (is_sharded) shard_.emplace(group_, optimizer_);
+  reducer_.emplace(group_, parameters_, optimizer_->buckets(),
+                   std::vector{guard_.numbers.slice(0, 0, 2), stop_votes_});
 }
 
-Tensor TrainStep::number(float StepNumbers::*member) const {
-  const StepNumbers layout = {};
-  const auto offset =
-      reinterpret_cast<const char*>(&(layout.*member)) - reinterpret_cast<const char*>(&layout);
-  return optimizer_.numbers.select(0, offset / size_of(DType::f32));
-}
-
-NamedTensors TrainStep::optimizer_state() const {
-  const auto [first, second] =
-      shard_ ? shard_->whole_moments() : std::array{optimizer_.first_moment, optimizer_.second_moment};
-  NamedTensors state = parameters_.views(first, "first_moment.");
-  state.merge(parameters_.views(second, "second_moment."));
-  state["counters"] = optimizer_.counters;
-  if (fp8_amax_) state.merge(fp8_amax_->state());
-  return state;
-}
-
-void TrainStep::restore_scales() {
-  if (fp8_amax_) {
-    if (!uses_fp8_) fp8_amax_->expected().zero();  // They would be stale when a later resume uses them.
-    fp8_amax_->restore();
-  }
-  const Tensor counters = optimizer_.counters.to(Device::cpu);
-  const int64_t exponent = static_cast<const UpdateCounters*>(counters.raw())->loss_scale_exponent;
-  fill(number(&StepNumbers::loss_scale), std::ldexp(1.0F, static_cast<int>(exponent)));
-}
-
-void TrainStep::gather_state() const {
-  if (shard_) shard_->gather();
-}
-
-void TrainStep::share_state(Purpose purpose) const {
-  Collectives& collectives = *group_.collectives;
-  collectives.broadcast(parameters_.master());
-  parameters_.refresh_working_copy();
-  if (purpose == Purpose::inference) return;
-  collectives.broadcast(optimizer_.counters);
-  if (fp8_amax_) collectives.broadcast(fp8_amax_->expected());
-  if (shard_) return shard_->scatter();
-  collectives.broadcast(optimizer_.first_moment);
-  collectives.broadcast(optimizer_.second_moment);
-}
-
-void TrainStep::begin_step(const Tensor& random_state, double lr, bool wants_to_stop) const {
+void TrainStep::begin(const Tensor& random_state, double lr, bool wants_to_stop) const {
   if (stop_votes_) fill(stop_votes_, wants_to_stop ? 1 : 0);
   copy(random_state_, random_state);
-  fill(number(&StepNumbers::lr), static_cast<float>(lr));
+  fill(guard_.number(&StepNumbers::lr), static_cast<float>(lr));
 }
 
-void TrainStep::train_pass(const Batch& batch, std::vector<AttentionReport>* reports) const {
+void TrainStep::train_pass(const Batch& batch, std::vector<AttentionReport>* reports) {
   const int64_t examples = batch[0].size(0);
   std::vector<AttentionReport> of_both_directions;  // A recomputed layer reports again in backward.
   Tape tape;
@@ -119,9 +61,9 @@ void TrainStep::train_pass(const Batch& batch, std::vector<AttentionReport>* rep
                                             .fp8 = uses_fp8_ ? &*fp8_amax_ : nullptr});
   if (reports != nullptr) *reports = of_both_directions;
   const auto backward = [&] {
-    add_to(number(&StepNumbers::loss_sum), score.loss.value);
-    add_to(number(&StepNumbers::count), score.count);
-    tape.backward(score.loss, number(&StepNumbers::loss_scale));
+    add_to(guard_.number(&StepNumbers::loss_sum), score.loss.value);
+    add_to(guard_.number(&StepNumbers::count), score.count);
+    tape.backward(score.loss, guard_.number(&StepNumbers::loss_scale));
   };
   // Side streams would keep much of the memory that recomputing is meant to save.
   recompute_ ? backward() : side_streams_.during(backward);
@@ -141,8 +83,7 @@ void TrainStep::last_pass(const Batch& batch) {
     if (reducer_) group_.collectives->all_max(fp8_amax_->seen());
     fp8_amax_->end_step();
   }
-  if (shard_) return shard_->update();
-  launch(optimizer_);
+  optimizer_->update(guard_);
 }
 
 void TrainStep::evaluation_pass(const Tensor& totals, const Batch& batch,
@@ -152,6 +93,34 @@ void TrainStep::evaluation_pass(const Tensor& totals, const Batch& batch,
   copy(totals.select(0, 0), score.loss.value);
   copy(totals.select(0, 1), score.count);
   if (totals.size(0) > 2) copy(totals.slice(0, 2, totals.size(0)), score.sums);
+}
+
+NamedTensors TrainStep::optimizer_state() const {
+  NamedTensors state = optimizer_->state();
+  state["counters"] = guard_.counters;
+  if (fp8_amax_) state.merge(fp8_amax_->state());
+  return state;
+}
+
+void TrainStep::restore_scales() {
+  if (fp8_amax_) {
+    if (!uses_fp8_) fp8_amax_->expected().zero();  // They would be stale when a later resume uses them.
+    fp8_amax_->restore();
+  }
+  const Tensor counters = guard_.counters.to(Device::cpu);
+  const int64_t exponent = static_cast<const UpdateCounters*>(counters.raw())->loss_scale_exponent;
+  fill(guard_.number(&StepNumbers::loss_scale), std::ldexp(1.0F, static_cast<int>(exponent)));
+}
+
+void TrainStep::share_state(Purpose purpose) const {
+  Collectives& collectives = *group_.collectives;
+  collectives.broadcast(parameters_.master());
+  parameters_.refresh_working_copy();
+  if (parameters_.frozen().count() > 0) collectives.broadcast(parameters_.frozen());
+  if (purpose == Purpose::inference) return;
+  collectives.broadcast(guard_.counters);
+  if (fp8_amax_) collectives.broadcast(fp8_amax_->expected());
+  optimizer_->scatter();
 }
 
 }  // namespace heed

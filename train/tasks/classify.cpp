@@ -3,10 +3,9 @@
 
 #include <algorithm>
 #include <cmath>
-#include <nlohmann/json.hpp>
 
 #include "data/files/csv.h"
-#include "layers/vision/classifier.h"
+#include "layers/models/classifier.h"
 #include "train/tasks/images.h"
 
 namespace heed {
@@ -14,22 +13,30 @@ namespace {
 
 using nlohmann::ordered_json;
 
+struct ClassifyOptions {
+  Shape stride;
+  int64_t stages = 1;
+  std::optional<bool> multi_label;
+  double label_smoothing = 0;
+};
+
 class ClassifyTask : public ImageTask {
  public:
   ClassifyTask(Config settings, const TaskRequest& request) : ImageTask(std::move(settings), request, true) {
+    const auto& own = config().own.get<ClassifyOptions>();
     const Shape patch = for_each_axis("model.patch", options().patch, default_patch());
-    const Shape stride = for_each_axis("model.stride", options().stride, patch);
+    const Shape stride = for_each_axis("model.stride", own.stride, patch);
     require(std::ranges::equal(stride, patch, std::less_equal()), "model.stride ", stride,
             " is above model.patch ", patch, ", which would leave pixels out; lower it");
     const bool has_several =
         std::ranges::any_of(images().items.train, [](const Item& item) { return item.labels.size() > 1; });
     const bool multi_label = request.assets != nullptr ? request.assets->at("multi_label").get<bool>()
-                                                       : options().multi_label.value_or(has_several);
+                                                       : own.multi_label.value_or(has_several);
     model_ = {.patching = {format().size, patch, stride, format().channels},
               .classes = std::ssize(format().classes),
-              .stages = options().stages,
+              .stages = own.stages,
               .multi_label = multi_label,
-              .label_smoothing = options().label_smoothing};
+              .label_smoothing = own.label_smoothing};
     for (const Split split : kSplits) {
       for (const Item& item : images().items[split]) {
         if (item.labels.size() != 1 && !model_.multi_label) {
@@ -61,15 +68,15 @@ class ClassifyTask : public ImageTask {
             {"examples", evaluation.count}};
   }
 
-  std::string unit() const override { return "examples"; }
-
-  void predict(Engine& engine, const std::string& input, std::ostream& out) const override {
-    label(engine, items_in(input), out);
+  void predict(const LoadedModel& loaded, const std::string& input, std::ostream& out) const override {
+    label(loaded, items_in(input), out);
   }
 
-  void sample(Engine& engine, std::ostream& out) const override { label(engine, showcase(10), out); }
+  void sample(const LoadedModel& loaded, std::ostream& out) const override {
+    label(loaded, showcase(10), out);
+  }
 
-  std::vector<Figure> figures(Engine& /*engine*/, const Evaluation& validation) const override {
+  std::vector<Figure> figures(const LoadedModel& /*loaded*/, const Evaluation& validation) const override {
     if (validation.sums.size() <= 1) return {};
     return {{"Confusion on the validation split", Matrix{model_.classes,
                                                          model_.classes,
@@ -90,22 +97,20 @@ class ClassifyTask : public ImageTask {
   }
 
   // A line for each item and label. With several labels, those are all above one half, or an empty one.
-  void label(Engine& engine, const std::vector<Item>& items, std::ostream& out) const {
-    const auto& model = dynamic_cast<const Classifier&>(engine.model());
+  void label(const LoadedModel& loaded, const std::vector<Item>& items, std::ostream& out) const {
+    const auto& model = loaded.as<Classifier>();
     const Examples examples(items, format());
-    const int64_t pass_size = std::min(engine.plan().pass_size, examples.size());
+    const int64_t pass_size = std::min(loaded.pass_size, examples.size());
     out << "file,label,probability\n";
-    engine.with_scratch([&] {
-      for (int64_t first = 0; first < examples.size(); first += pass_size) {
-        const Batch batch = examples.batch(first, pass_size);
-        const std::vector<float> all = model.probabilities(batch[0].to(engine.device())).to_vector<float>();
-        for (int64_t row = 0; row < pass_size; ++row) {
-          if (*batch[1].select(0, row).data<float>() == 0) continue;
-          write_lines(csv_cell(items[first + row].name()),
-                      std::span(all).subspan(row * model_.classes, model_.classes), out);
-        }
+    for (int64_t first = 0; first < examples.size(); first += pass_size) {
+      const Batch batch = examples.batch(first, pass_size);
+      const std::vector<float> all = model.probabilities(batch[0].to(loaded.device)).to_vector<float>();
+      for (int64_t row = 0; row < pass_size; ++row) {
+        if (*batch[1].select(0, row).data<float>() == 0) continue;
+        write_lines(csv_cell(items[first + row].name()),
+                    std::span(all).subspan(row * model_.classes, model_.classes), out);
       }
-    });
+    }
   }
 
   void write_lines(const std::string& name, std::span<const float> probabilities, std::ostream& out) const {
@@ -122,27 +127,27 @@ class ClassifyTask : public ImageTask {
   ClassifierOptions model_;
 };
 
-std::vector<config::Key> keys(Config& config) {
+config::Keys keys(Config& config) {
   using namespace config;
-  ImageOptions& own = image_options(config);
-  std::vector<Key> all = image_keys(config);
-  all.insert(all.end(),
-             {
-                 key("data.labels", own.labels.train, Optional<Path>{}, Effect::data),
-                 key("data.validation_labels", own.labels.validation, Optional<Path>{}, Effect::data),
-                 key("data.test_labels", own.labels.test, Optional<Path>{}, Effect::data),
-                 key("model.stride", own.stride, PerAxis{{1, kMaxContext}}),
-                 key("model.stages", own.stages, Count{1, 6}),
-                 key("model.class_token", config.model.class_token, Flag{}),
-                 key("model.multi_label", own.multi_label, Optional<Flag>{{}, "auto"}),
-                 key("train.label_smoothing", own.label_smoothing, kShare),
-             });
+  auto& own = config.own.get<ClassifyOptions>();
+  auto& labels = config.own.get<ImageOptions>().labels;
+  Keys all = image_keys(config);
+  all.insert(all.end(), {
+                            key("data.labels", labels.train, Optional<Path>{}, kDataFiles | kTiedToData),
+                            key("data.validation_labels", labels.validation, Optional<Path>{}, kDataFiles),
+                            key("data.test_labels", labels.test, Optional<Path>{}, kDataFiles),
+                            key("model.stride", own.stride, PerAxis{{1, kMaxContext}}),
+                            key("model.stages", own.stages, Count{1, 6}),
+                            key("model.class_token", config.model.class_token, Flag{}),
+                            key("model.multi_label", own.multi_label, Optional<Flag>{{}, "auto"}),
+                            key("train.label_smoothing", own.label_smoothing, kShare),
+                        });
   return all;
 }
 
 void check(const Config& config, const Origin& at) {
   check_image_keys(config, at);
-  const ImageOptions& own = image_options(config);
+  const auto& own = config.own.get<ClassifyOptions>();
   require(own.stages <= config.model.layers, at({"model.stages"}), "model.stages is ", own.stages,
           ", but model.layers is only ", config.model.layers, "; each stage needs a layer");
 }
@@ -150,12 +155,7 @@ void check(const Config& config, const Origin& at) {
 }  // namespace
 
 TaskKind classify_kind() {
-  return {.name = "classify",
-          .causal = false,
-          .set_defaults = [](Config& config) { config.task_options = ImageOptions(); },
-          .keys = keys,
-          .check = check,
-          .make = make_task<ClassifyTask>};
+  return {.name = "classify", .make = make_task<ClassifyTask>, .own_keys = keys, .check = check};
 }
 
 }  // namespace heed

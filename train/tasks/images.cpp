@@ -1,7 +1,6 @@
 #include "train/tasks/images.h"
 
 #include <algorithm>
-#include <nlohmann/json.hpp>
 
 namespace heed {
 namespace {
@@ -26,7 +25,7 @@ ExampleFormat stored_format(const ordered_json& assets, bool has_classes) {
 
 ImageDatasetOptions dataset_options(const Config& config, const TaskRequest& request, bool has_classes) {
   const DataConfig& data = config.data;
-  const ImageOptions& own = image_options(config);
+  const ImageOptions& own = config.own.get<ImageOptions>();
   const ExampleFormat format = request.assets != nullptr ? stored_format(*request.assets, has_classes)
                                                          : ExampleFormat{own.size, own.channels.value_or(0)};
   ImageDatasetOptions options = {.paths = {.train = data.paths},
@@ -45,13 +44,13 @@ ImageDatasetOptions dataset_options(const Config& config, const TaskRequest& req
 
 }  // namespace
 
-std::vector<config::Key> image_keys(Config& config) {
+config::Keys image_keys(Config& config) {
   using namespace config;
-  ImageOptions& own = image_options(config);
-  std::vector<Key> all = held_out_keys(config.data);
+  ImageOptions& own = config.own.get<ImageOptions>();
+  Keys all = held_out_keys(config.data);
   all.insert(all.end(), {
-                            key("data.size", own.size, PerAxis{{1, kLongestAxis}}),
-                            key("data.channels", own.channels, Optional<Count>{{1, 3}}),
+                            key("data.size", own.size, PerAxis{{1, kLongestAxis}}, kOfModel),
+                            key("data.channels", own.channels, Optional<Count>{{1, 3}}, kOfModel),
                             key("data.crop", own.augmentation.crop, Number{0.1, 1}),
                             key("data.shift", own.augmentation.shift, Count{0, kLongestAxis}),
                             key("data.flip", own.augmentation.flip, Flag{}),
@@ -61,7 +60,7 @@ std::vector<config::Key> image_keys(Config& config) {
 }
 
 void check_image_keys(const Config& config, const Origin& at) {
-  const ImageOptions& own = image_options(config);
+  const ImageOptions& own = config.own.get<ImageOptions>();
   require(own.size.size() <= 3, at({"data.size"}), "data.size lists ", own.size.size(),
           " axes; give [height, width] or [frames, height, width]");
   require(own.channels != 2, at({"data.channels"}),
@@ -104,7 +103,7 @@ ordered_json ImageTask::describe_data() const {
   return result;
 }
 
-ordered_json ImageTask::fingerprint() const { return fingerprint_of(images_.stamps); }
+std::vector<FileStamp> ImageTask::files() const { return images_.stamps; }
 
 ordered_json ImageTask::assets() const {
   const auto& [size, channels, classes, mean, deviation] = format();

@@ -2,52 +2,34 @@
 #pragma once
 
 #include "data/images/image_dataset.h"
-#include "layers/vision/patching.h"
-#include "train/config/task_kind.h"
+#include "layers/models/patching.h"
+#include "train/config/types.h"
 #include "train/tasks/task.h"
 
 namespace heed {
 
-// Config::task_options of both tasks.
 struct ImageOptions {
   Shape size, patch;  // empty: from the data
   std::optional<int64_t> channels;
   Augmentation augmentation;
-
-  // Only for classify.
-  BySplit<std::optional<std::string>> labels;
-  Shape stride;
-  int64_t stages = 1;
-  std::optional<bool> multi_label;
-  double label_smoothing = 0;
-
-  // Only for reconstruct.
-  int64_t bits = 16;
-  double commitment = 0.01, entropy = 0.001;
+  BySplit<std::optional<std::string>> labels;  // only for classify
 };
 
-inline ImageOptions& image_options(Config& config) {
-  return std::any_cast<ImageOptions&>(config.task_options);
-}
-inline const ImageOptions& image_options(const Config& config) {
-  return std::any_cast<const ImageOptions&>(config.task_options);
-}
-
-std::vector<config::Key> image_keys(Config& config);
+config::Keys image_keys(Config& config);
 void check_image_keys(const Config& config, const Origin& at);
 
 class ImageTask : public Task {
  public:
   const Dataset* dataset(Split split) const override { return examples_[split].get(); }
   nlohmann::ordered_json describe_data() const override;
-  nlohmann::ordered_json fingerprint() const override;
+  std::vector<FileStamp> files() const override;
   nlohmann::ordered_json assets() const override;
 
  protected:
   ImageTask(Config config, const TaskRequest& request, bool has_classes);
 
   const Config& config() const { return config_; }
-  const ImageOptions& options() const { return image_options(config_); }
+  const ImageOptions& options() const { return config_.own.get<ImageOptions>(); }
   const ImageDataset& images() const { return images_; }
   const ExampleFormat& format() const { return images_.format; }
   void set_size(const Shape& size) { images_.format.size = size; }  // before any example is read

@@ -5,13 +5,12 @@
 #include <algorithm>
 #include <cmath>
 #include <iostream>
-#include <nlohmann/json.hpp>
 
 #include "core/log.h"
 #include "core/text.h"
 #include "data/files/csv.h"
 #include "data/files/output_file.h"
-#include "layers/vision/autoencoder.h"
+#include "layers/models/autoencoder.h"
 #include "train/tasks/images.h"
 
 namespace heed {
@@ -24,6 +23,11 @@ using Codes = std::vector<int32_t>;
 
 constexpr int64_t kDefaultPatch = 8, kDefaultTimePatch = 4;
 constexpr int64_t kMostClipBytes = int64_t{1} << 30;
+
+struct TokenizerOptions {
+  int64_t bits = 16;
+  double commitment = 0.01, entropy = 0.001;
+};
 
 // Applies `convert` to each `whole` of the input, which is a row of frames. The last is filled up with its
 // last frame, and keeps only the outputs that `kept` gives for the frames that it had.
@@ -63,10 +67,8 @@ class ReconstructTask : public ImageTask {
     require(fitting == size, "model.patch ", patch, " does not divide the size ", size,
             has_time ? ", whose first frame stands alone" : "", "; set data.size to ", fitting,
             ", or change model.patch");
-    model_ = {{size, patch, patch, format().channels, has_time},
-              options().bits,
-              options().commitment,
-              options().entropy};
+    const auto& own = config().own.get<TokenizerOptions>();
+    model_ = {{size, patch, patch, format().channels, has_time}, own.bits, own.commitment, own.entropy};
     depth_ = has_time ? patch[0] : 1;
     grid_ = model_.patching.grid();
     if (has_time) grid_.erase(grid_.begin());
@@ -96,30 +98,31 @@ class ReconstructTask : public ImageTask {
 
   std::string unit() const override { return "tokens"; }
 
-  void predict(Engine& engine, const std::string& input, std::ostream& out) const override {
-    convert(engine, input, "reconstructions", out);
+  void predict(const LoadedModel& loaded, const std::string& input, std::ostream& out) const override {
+    convert(loaded, input, "reconstructions", out);
   }
 
-  void predict_into(Engine& engine, const std::string& input, const std::string& output) const override {
-    convert(engine, input, output, std::cout);
+  void predict_into(const LoadedModel& loaded, const std::string& input,
+                    const std::string& output) const override {
+    convert(loaded, input, output, std::cout);
   }
 
-  void sample(Engine& engine, std::ostream& out) const override {
+  void sample(const LoadedModel& loaded, std::ostream& out) const override {
     const Item item = showcase(1)[0];
-    const Codes codes = encode(engine, read(item, 1));
+    const Codes codes = encode(loaded, read(item, 1));
     out << fmt::format("The first row of tokens of {}: {}\n", printable(item.name()),
                        fmt::join(codes.begin(), codes.begin() + grid_[1], " "));
   }
 
   // Of a clip, the last frame.
-  std::vector<Figure> figures(Engine& engine, const Evaluation& /*validation*/) const override {
+  std::vector<Figure> figures(const LoadedModel& loaded, const Evaluation& /*validation*/) const override {
     const std::vector<Item> items = showcase(6);
     const int64_t count = std::ssize(items), row_bytes = frame_.width * frame_.channels;
     Image sheet = {2 * frame_.height, count * frame_.width, frame_.channels,
                    Pixels(2 * count * frame_bytes_)};
     for (int64_t i = 0; i < count; ++i) {
       const Pixels original = read(items[i], format().frames()),
-                   made = decode(engine, encode(engine, original));
+                   made = decode(loaded, encode(loaded, original));
       for (int64_t y = 0; y < sheet.height; ++y) {
         const uint8_t* last = &(y < frame_.height ? original : made)[original.size() - frame_bytes_];
         std::copy_n(last + y % frame_.height * row_bytes, row_bytes,
@@ -135,28 +138,20 @@ class ReconstructTask : public ImageTask {
   }
 
   // A clip of any length. Causality keeps what fills up its last stretch out of the result.
-  Codes encode(Engine& engine, const Pixels& pixels) const {
-    const auto& model = dynamic_cast<const Autoencoder&>(engine.model());
-    Codes codes;
-    engine.with_scratch([&] {
-      codes = in_stretches(
-          pixels, frame_bytes_, format().frames() * frame_bytes_,
-          [&](const Pixels& part) { return model.encode(part); },
-          [&](int64_t frames) { return (1 + ceil_div(frames - 1, depth_)) * count_of(grid_); });
-    });
-    return codes;
+  Codes encode(const LoadedModel& loaded, const Pixels& pixels) const {
+    const auto& model = loaded.as<Autoencoder>();
+    return in_stretches(
+        pixels, frame_bytes_, format().frames() * frame_bytes_,
+        [&](const Pixels& part) { return model.encode(part); },
+        [&](int64_t frames) { return (1 + ceil_div(frames - 1, depth_)) * count_of(grid_); });
   }
 
-  Pixels decode(Engine& engine, const Codes& codes) const {
-    const auto& model = dynamic_cast<const Autoencoder&>(engine.model());
-    Pixels pixels;
-    engine.with_scratch([&] {
-      pixels = in_stretches(
-          codes, count_of(grid_), count_of(model_.patching.grid()),
-          [&](const Codes& part) { return model.decode(part); },
-          [&](int64_t times) { return (1 + (times - 1) * depth_) * frame_bytes_; });
-    });
-    return pixels;
+  Pixels decode(const LoadedModel& loaded, const Codes& codes) const {
+    const auto& model = loaded.as<Autoencoder>();
+    return in_stretches(
+        codes, count_of(grid_), count_of(model_.patching.grid()),
+        [&](const Codes& part) { return model.decode(part); },
+        [&](int64_t times) { return (1 + (times - 1) * depth_) * frame_bytes_; });
   }
 
   // Empty unless `input` is a .npy of wide integers, as no image is.
@@ -193,7 +188,8 @@ class ReconstructTask : public ImageTask {
   }
 
   // `output` is one .npy, one .png, or a folder for both. Each example gets a line that names its files.
-  void convert(Engine& engine, const std::string& input, const fs::path& output, std::ostream& out) const {
+  void convert(const LoadedModel& loaded, const std::string& input, const fs::path& output,
+               std::ostream& out) const {
     const std::string ending = lowercase(output.extension());
     const bool only_tokens = ending == ".npy", only_pixels = ending == ".png",
                is_folder = !only_tokens && !only_pixels;
@@ -216,7 +212,7 @@ class ReconstructTask : public ImageTask {
         OutputFile(tokens_file).write(encode_npy(codes, shape));
       }
       if (!only_tokens) {
-        Pixels pixels = decode(engine, codes);
+        Pixels pixels = decode(loaded, codes);
         if (!given) pixels.resize(original.size());
         pixels_file = is_folder ? output / (name + ".decoded.png") : output;
         if (std::ssize(pixels) > frame_bytes_) pixels_file.replace_extension();
@@ -234,7 +230,7 @@ class ReconstructTask : public ImageTask {
         const Pixels pixels = read(item, most + 1);
         require(std::ssize(pixels) / frame_bytes_ <= most, item.name(), " has over ", most,
                 " frames; cut it into parts");
-        write(item.name(), encode(engine, pixels), pixels);
+        write(item.name(), encode(loaded, pixels), pixels);
       } catch (const Damaged& error) {
         if (items.size() == 1) throw;
         warn(message(error.what(), ". It is skipped"));
@@ -249,10 +245,10 @@ class ReconstructTask : public ImageTask {
   int64_t frame_bytes_;
 };
 
-std::vector<config::Key> keys(Config& config) {
+config::Keys keys(Config& config) {
   using namespace config;
-  ImageOptions& own = image_options(config);
-  std::vector<Key> all = image_keys(config);
+  auto& own = config.own.get<TokenizerOptions>();
+  Keys all = image_keys(config);
   all.insert(all.end(), {
                             key("model.bits", own.bits, Count{1, 24}),
                             key("train.commitment", own.commitment, Number{0, 1000}),
@@ -275,15 +271,10 @@ void check(const Config& config, const Origin& at) {
 
 TaskKind reconstruct_kind() {
   return {.name = "reconstruct",
-          .causal = false,
-          .set_defaults =
-              [](Config& config) {
-                config.task_options = ImageOptions();
-                config.model.layers = 2;
-              },
-          .keys = keys,
-          .check = check,
-          .make = make_task<ReconstructTask>};
+          .make = make_task<ReconstructTask>,
+          .own_keys = keys,
+          .set_defaults = [](Config& config) { config.model.layers = 2; },
+          .check = check};
 }
 
 }  // namespace heed

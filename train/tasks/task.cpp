@@ -2,37 +2,13 @@
 
 #include <algorithm>
 #include <map>
-#include <nlohmann/json.hpp>
 #include <sstream>
 
 #include "core/log.h"
 #include "data/files/output_file.h"
-#include "train/config/task_kind.h"
+#include "train/config/keys.h"
 
 namespace heed {
-
-// Declares a function of another file and calls it, so that a task takes one line.
-#define HEED_TASK(function)     \
-  [] {                          \
-    extern TaskKind function(); \
-    return function();          \
-  }()
-
-const std::vector<TaskKind>& task_kinds() {
-  static const std::vector<TaskKind> kinds = {
-      HEED_TASK(language_kind),
-      HEED_TASK(forecast_kind),
-      HEED_TASK(classify_kind),
-      HEED_TASK(reconstruct_kind),
-  };
-  return kinds;
-}
-
-const TaskKind& kind_of_task(const std::string& name) {
-  const auto kind = std::ranges::find(task_kinds(), name, &TaskKind::name);
-  require(kind != task_kinds().end(), "task: there is no task called '", name, "'");
-  return *kind;
-}
 
 namespace {
 
@@ -41,7 +17,7 @@ using Reads = TaskRequest::Reads;
 
 std::unique_ptr<Task> open_task(const Config& config, const TaskRequest& request) {
   try {
-    return kind_of_task(config.task).make(config, request);
+    return Registry<TaskKind>::at(config.task).make(config, request);
   } catch (const ordered_json::exception& error) {
     refuse("the checkpoint's assets do not describe a ", config.task, " task: ", error.what());
   }
@@ -57,12 +33,24 @@ bool same_content(const ordered_json& a, const ordered_json& b) {
 
 }  // namespace
 
-void Task::predict_into(Engine& engine, const std::string& input, const std::string& output) const {
+ordered_json Task::describe_data() const {
+  const auto size = [this](Split split) { return dataset(split) != nullptr ? dataset(split)->size() : 0; };
+  return {{"train_examples", size(Split::train)},
+          {"validation_examples", size(Split::validation)},
+          {"test_examples", size(Split::test)}};
+}
+
+void Task::predict(const LoadedModel& /*loaded*/, const std::string& /*input*/, std::ostream& /*out*/) const {
+  refuse("this run's task makes no predictions; `train eval` scores it");
+}
+
+void Task::predict_into(const LoadedModel& loaded, const std::string& input,
+                        const std::string& output) const {
   const std::filesystem::path folder = std::filesystem::absolute(output).parent_path();
   require(!std::filesystem::is_directory(output), "--output '", output, "' must name a file");
   require(is_directory(folder), "--output: the folder ", folder.string(), " does not exist");
   std::ostringstream result;  // so that a refused input leaves the file as it was
-  predict(engine, input, result);
+  predict(loaded, input, result);
   OutputFile(output).write(result.view());
 }
 
@@ -75,7 +63,7 @@ void require_not_a_source(const char* key, const std::string& output, const std:
   require(!is_output(input), key, " is the INPUT itself; choose another name");
   Config copy = config;
   for (const config::Key& each : config::keys_of(copy)) {
-    if (each.effect != config::Effect::data) continue;
+    if (!each.has(config::kDataFiles)) continue;
     for (const config::Value& path : each.write().as_list()) {
       require(!path.text.starts_with('/') || !is_output(path.text), key, " is the run's data, in ", each.name,
               "; choose another name");
@@ -83,27 +71,33 @@ void require_not_a_source(const char* key, const std::string& output, const std:
   }
 }
 
-std::unique_ptr<Task> task_for_training(Config& config) {
-  std::unique_ptr<Task> task = open_task(config, {Reads::training_data});
+std::unique_ptr<Task> task_for_training(Config& config, const Pretrained* from) {
+  std::unique_ptr<Task> task = open_task(config, {.reads = Reads::training_data, .from = from});
+  require(task->dataset(Split::train) != nullptr, "task ", config.task, " has no training split");
   task->complete(config);
   return task;
 }
 
 std::unique_ptr<Task> task_for_split(const Config& config, const ordered_json& assets, Split split) {
-  return open_task(config, {Reads::one_split, &assets, split});
+  std::unique_ptr<Task> task = open_task(config, {Reads::one_split, &assets, split});
+  require(task->dataset(split) != nullptr, "this run has no ", split == Split::test ? "test" : "validation",
+          " split");
+  return task;
 }
 
 std::unique_ptr<Task> task_for_other_data(const Config& config, const ordered_json& assets) {
-  return open_task(config, {Reads::other_data, &assets});
+  std::unique_ptr<Task> task = open_task(config, {Reads::other_data, &assets});
+  require(task->dataset(Split::test) != nullptr, "task ", config.task, " cannot score other data");
+  return task;
 }
 
 std::unique_ptr<Task> task_for_prediction(const Config& config, const ordered_json& assets) {
   return open_task(config, {Reads::nothing, &assets});
 }
 
-ordered_json fingerprint_of(const std::vector<FileStamp>& files) {
+ordered_json fingerprint_of(const Task& task) {
   ordered_json result = ordered_json::array();
-  for (const FileStamp& file : files) {
+  for (const FileStamp& file : task.files()) {
     result.push_back({{"key", key_of(file.split)},
                       {"name", printable(file.name)},  // JSON holds only valid UTF-8
                       {"size", file.size},

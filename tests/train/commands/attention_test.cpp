@@ -41,6 +41,7 @@ TEST_P(AttentionRuns, LightningLearnsAloneAndInAHybrid) {
     const json layer = box.result(Words{"check"} + settings)["attention"][0];
     EXPECT_EQ(layer["decay"], stack == "lightning" ? "alibi" : "learned");
     EXPECT_EQ(layer["kernel"], device() == Device::cpu ? "cpu" : "portable");
+    EXPECT_EQ(layer["backward_kernel"], layer["kernel"]);
     const double loss = box.result(settings)["validation"]["loss"];
     EXPECT_LT(loss, box.column("run", "train", "loss")[0] - 1);
     EXPECT_GT(box.run({"predict", "run", "the", "tokens=50"}).out.size(), 50);  // past its learned positions

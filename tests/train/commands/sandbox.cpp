@@ -39,9 +39,9 @@ testing::AssertionResult ends_with(const Outcome& outcome, int status, const Wor
 }
 
 Process::Process(const fs::path& folder, Words arguments, const Conditions& conditions) {
-  arguments.insert(
-      arguments.begin(),
-      fs::read_symlink("/proc/self/exe").replace_filename(conditions.with_double ? "train_double" : "train"));
+  arguments.insert(arguments.begin(),
+                   fs::read_symlink("/proc/self/exe")
+                       .replace_filename(conditions.with_double ? "train_double" : conditions.program));
   arguments = conditions.launcher + arguments;
   if (!conditions.environment.empty()) arguments = Words{"/usr/bin/env"} + conditions.environment + arguments;
   std::vector<char*> argv;

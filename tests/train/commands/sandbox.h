@@ -26,9 +26,10 @@ testing::AssertionResult ends_with(const Outcome& outcome, int status, const Wor
 
 struct Conditions {
   rlim_t file_size_limit = RLIM_INFINITY;
-  int broken_stream = -1;    // this descriptor is a pipe that nobody reads
-  Words environment;         // each as NAME=value
-  Words launcher;            // the words before the program, whose path comes first
+  int broken_stream = -1;  // this descriptor is a pipe that nobody reads
+  Words environment;       // each as NAME=value
+  Words launcher;          // the words before the program, whose path comes first
+  std::string program = "train";
   bool with_double = false;  // runs tests/double/train.cpp, whose ranks need no GPU
 };
 

@@ -5,6 +5,7 @@
 #include "support/devices.h"
 #include "support/scratch.h"
 #include "train/config/load.h"
+#include "train/run/pretrained/pretrained.h"
 
 namespace heed::test {
 

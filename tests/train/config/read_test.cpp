@@ -1,5 +1,6 @@
 #include "fixture.h"
 #include "layers/attention/registry.h"
+#include "train/tasks/language/language.h"
 
 namespace heed::test {
 namespace {
@@ -164,8 +165,8 @@ TEST_F(ConfigRead, ASeparatorIsAnIdOrText) {
                                     {R"("\0")", std::string(1, '\0')},
                                     {"§", "§"}}) {
     const Config config = load("data.separator: " + text);
-    EXPECT_EQ(config.data.separator, token);
-    EXPECT_EQ(load_config(write("again.yaml", config_yaml(config))).data.separator, token);
+    EXPECT_EQ(config.own.get<TextOptions>().separator, token);
+    EXPECT_EQ(load_config(write("again.yaml", config_yaml(config))).own.get<TextOptions>().separator, token);
   }
   for (const std::string wrong : {"-1", "0.5", "''", "[1]"})
     EXPECT_TRUE(refuses("data.separator: " + wrong, {"data.separator", "id"}));
@@ -224,8 +225,7 @@ TEST_F(ConfigRead, ExtendsInheritsAllButTheRunFolder) {
 }
 
 TEST_F(ConfigRead, OverridesAreNamedAndTheLastOneWins) {
-  const auto [config, keys] =
-      load_overridden_config(write("a.yaml", ""), {"path=[a, b]", "lr=1", "optimizer={lr: 2}"});
+  const auto [config, keys] = read_config(write("a.yaml", ""), {"path=[a, b]", "lr=1", "optimizer={lr: 2}"});
   EXPECT_EQ(keys, (Words{"data.path", "optimizer.lr"}));
   EXPECT_EQ(config.optimizer.lr, 2);
   for (const std::string wrong : {"lr", "=1", "run.dir="}) EXPECT_TRUE(refuses("", {"key=value"}, {wrong}));

@@ -2,7 +2,8 @@
 #include <set>
 
 #include "fixture.h"
-#include "train/config/task_kind.h"
+#include "layers/attention/registry.h"
+#include "train/config/keys.h"
 
 namespace heed::test {
 namespace {
@@ -79,7 +80,7 @@ TEST_F(ConfigWrite, TheDefaultFolderNamesTheOverridesThatChangeTheResult) {
 TEST(ConfigExamples, EachLoads) {
   for (const auto& entry : fs::directory_iterator("configs")) {
     if (entry.path().extension() != ".yaml") continue;
-    EXPECT_NO_THROW(load_overridden_config(entry, {})) << entry;  // which needs no model.from on the disk
+    EXPECT_NO_THROW(read_config(entry, {})) << entry;  // which needs no model.from on the disk
   }
   EXPECT_EQ(load_config("configs/quickstart.yaml", {"model.attention=full"}).run.dir,
             load_config("configs/quickstart.yaml").run.dir + "-attention_full");
@@ -113,24 +114,25 @@ std::map<std::string, Row> documented_keys(const std::string& page) {
 // A task's own page has the keys that only it takes, and those to which it gives another default.
 TEST(ConfigManual, HasEveryKeyWithItsDefault) {
   std::set<std::string> documented, known = {"extends"};
-  for (const TaskKind& task : task_kinds()) {
+  for (const TaskKind& task : Registry<TaskKind>::all()) {
+    if (!Registry<TaskKind>::is_builtin(task)) continue;
     std::map<std::string, Row> rows = documented_keys(task.name);
-    for (const char* shared : {"pictures", "configuration"}) rows.merge(documented_keys(shared));
+    for (const char* shared : {"images", "configuration"}) rows.merge(documented_keys(shared));
     for (const auto& row : rows) documented.insert(row.first);
 
     Config defaults = config::resolve({{"task", config::Word::write(task.name)}});
     std::vector<config::Key> keys = config::keys_of(defaults);
-    for (const config::Key& option : config::keys_of(defaults.model.attention[0])) keys.push_back(option);
+    for (const config::Key& option : attention_keys(defaults.model.attention[0])) keys.push_back(option);
     for (const config::Key& key : keys) {
       if (key.name == "task" || key.name == "run.dir" || key.name == "data.path")
         continue;  // no fixed default
       EXPECT_EQ(rows[key.name].default_value, config::flow_yaml(key.write())) << task.name << ' ' << key.name;
-      EXPECT_EQ(rows[key.name].resumes,
-                key.effect == config::Effect::none || key.effect == config::Effect::length)
-          << key.name;
+      EXPECT_EQ(rows[key.name].resumes, key.has(config::kResumable)) << key.name;
     }
   }
-  for (const std::string& name : config::setting_names()) known.insert(name);
+  for (const config::KnownKey& key : config::known_keys()) {
+    if (key.is_builtin) known.insert(key.name);
+  }
   EXPECT_EQ(documented, known);
 }
 

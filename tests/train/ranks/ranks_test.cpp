@@ -108,6 +108,17 @@ TEST_P(Ranks, ACheckpointDependsOnNeitherTheirNumberNorSharding) {
   EXPECT_EQ(json::parse(again.out), box_.read_json("run/summary.json"));
 }
 
+// Its parts of a bucket are unequal, for which NCCL has other calls.
+TEST_P(Ranks, ShardAnOutsideOptimizerByWholeParameters) {
+  if (device() == Device::cpu) GTEST_SKIP() << "the example has no double; RanksInThreads covers the CPU";
+  const Conditions lion = {.environment = {"HEED_BUCKET_BYTES=8192"}, .program = "train-lion"};
+  const Words common = kTiny + Words{"optimizer.name=lion", "optimizer.shard=true"};
+  ASSERT_TRUE(ends_with(box_.start_ranks(1, common + Words{"run.dir=one"}, lion).wait(), 0));
+  ASSERT_TRUE(ends_with(box_.start_ranks(3, common + Words{"--stop-after", "7"}, lion).wait(), 0));
+  ASSERT_TRUE(ends_with(box_.start_ranks(2, common, lion).wait(), 0, {"Resuming after step 7"}));
+  EXPECT_TRUE(box_.are_alike("one", "run"));
+}
+
 TEST_P(Ranks, TakeTheSameStepsAndDecisionsWithFewExamples) {
   // 17 windows to train on, and 1 to validate.
   box_.write("short.txt", generated_text(17 * 16 + 1));

@@ -1,5 +1,6 @@
 // The step on several ranks within one process, with a model that uses its parameters in awkward ways.
 #include <map>
+#include <mutex>
 #include <thread>
 
 #include "core/allocator.h"
@@ -21,7 +22,7 @@ namespace {
 constexpr int64_t kWidth = 24;
 
 struct SmallBuckets {
-  SmallBuckets() { setenv("HEED_BUCKET_BYTES", "1", 1); }
+  SmallBuckets() { setenv("HEED_BUCKET_BYTES", "1024", 1); }
   ~SmallBuckets() { unsetenv("HEED_BUCKET_BYTES"); }
 };
 
@@ -73,6 +74,24 @@ class Numbered : public Dataset {
  private:
   int64_t size_;
 };
+
+// It scales each parameter's step by that parameter's norm, so it goes wrong if a shard cuts one in two.
+struct NormalizedMean : PlainOptimizer {
+  std::vector<std::string> state_names() const override { return {"mean", "earlier"}; }
+  void apply(ParameterStep& step) const override {
+    step.state = {step.state[0] + (step.gradient - step.state[0]) / step.count, step.state[0]};
+    const Var direction = step.state[0] + step.state[1];
+    step.weight = step.weight - direction / (sqrt(sum(direction * direction)) + 1e-6F) * step.lr;
+  }
+};
+
+const char* normalized() {
+  static std::once_flag once;
+  std::call_once(once, register_optimizer, OptimizerKind{"normalized", [](const Config&) {
+                                                           return std::make_unique<NormalizedMean>();
+                                                         }});
+  return "normalized";
+}
 
 struct Trained {
   Values losses, norms, weights, moments;
@@ -130,13 +149,19 @@ TEST(RanksInThreads, GiveOneRanksResultAndScoreEachExampleOnce) {
   Config config;
   config.data.workers = 0;
   config.optimizer = {.lr = 0.01, .warmup = 0, .clip = 0.5};
-  for (const auto& [ranks, batch] : {std::pair(2, 8), std::pair(3, 8), std::pair(5, 3)}) {
+  for (const auto& [ranks, batch, optimizer] : {std::tuple(2, 8, "adamw"),
+                                                {3, 8, "adamw"},
+                                                {5, 3, "adamw"},
+                                                {2, 8, normalized()},
+                                                {3, 8, normalized()},
+                                                {7, 3, normalized()}}) {
+    config.optimizer.name = optimizer;
     config.train = {.steps = 5, .batch = batch};
     const Trained one = train_rank({}, config);
     ASSERT_GT(one.norms[0], config.optimizer.clip);
     std::map<bool, int64_t> bytes;
     for (const bool shard : {false, true}) {
-      SCOPED_TRACE(message(ranks, " ranks, shard ", shard));
+      SCOPED_TRACE(message(ranks, " ranks of ", optimizer, ", shard ", shard));
       config.optimizer.shard = shard;
       const std::vector<Trained> all = train_in_threads(ranks, config);
       EXPECT_TRUE(is_close(all[0].moments, one.moments, 1e-6));
@@ -156,18 +181,85 @@ TEST(RanksInThreads, GiveOneRanksResultAndScoreEachExampleOnce) {
   }
 }
 
-TEST(Buckets, CoverTheBufferInPartsOfWholeGroups) {
-  for (const int ranks : {2, 3, 7, 64}) {
+TEST(Buckets, GiveEachRankAnEqualPartInItsOrder) {
+  for (const int ranks : {1, 2, 3, 7, 64}) {
     for (const int64_t parameters : {int64_t{1}, int64_t{800'000}, int64_t{124'439'808}, int64_t{7} << 30}) {
-      int64_t end = round_up(parameters, ranks * 128);
+      int64_t end = round_up(parameters, 128);
       for (const Bucket& bucket : cut_buckets(end, ranks)) {
-        ASSERT_TRUE(bucket.end == end && bucket.begin < end && bucket.begin % (ranks * 128) == 0);
-        ASSERT_LE(bucket.end - bucket.begin, (1 << 24) + ranks * 128);
+        ASSERT_TRUE(bucket.end == end && bucket.begin < end && bucket.begin % 128 == 0);
+        ASSERT_LE(bucket.size(), (1 << 24) + ranks * 128);
+        for (int rank = 0; rank < ranks && bucket.begin > 0; ++rank)
+          ASSERT_EQ(bucket.parts[rank].begin, bucket.begin + bucket.size() / ranks * rank);
         end = bucket.begin;
       }
       EXPECT_EQ(end, 0);
     }
   }
+}
+
+TEST(Buckets, KeepMatricesWholeAndShareThemEvenly) {
+  std::mt19937 random(3);
+  for (int trial = 0; trial < 200; ++trial) {
+    const int ranks = 2 + static_cast<int>(random() % 7);
+    std::vector<Extent> whole;
+    int64_t length = 0, largest = 0;
+    for (size_t i = 0, count = 1 + random() % 100; i < count; ++i) {
+      const auto size = static_cast<int64_t>(1 + random() % (i % 3 == 0 ? 3'000'000 : 2'000));
+      if (random() % 8 != 0) whole.push_back({length, length + size});
+      length += round_up(size, 128);
+    }
+    std::map<int64_t, int64_t> ends;
+    std::vector<int64_t> owned(ranks);
+    for (const Bucket& bucket : cut_buckets(length, ranks, whole)) {
+      for (int rank = 0; rank < ranks; ++rank) {
+        const Extent& part = bucket.parts.at(rank);
+        ASSERT_TRUE(bucket.begin <= part.begin && part.end <= bucket.end && part.begin % 128 == 0);
+        for (const Extent& matrix : whole) ASSERT_FALSE(matrix.begin < part.begin && part.begin < matrix.end);
+        if (part.size() > 0) ends[part.begin] = part.end;
+        owned[rank] += part.size();
+        largest = std::max(largest, part.size());
+      }
+    }
+    int64_t covered = 0;
+    while (ends.contains(covered)) covered = ends.extract(covered).mapped();
+    ASSERT_TRUE(covered == length && ends.empty());
+    ASSERT_LE(std::ranges::max(owned) - std::ranges::min(owned), largest);
+  }
+}
+
+using PlainOptimizers = OnEachDevice;
+HEED_ON_EACH_DEVICE(PlainOptimizers);
+
+TEST_P(PlainOptimizers, FollowTheirFormulaUnlessTheGuardSkipsTheStep) {
+  Parameters parameters;
+  parameters.add("weight", {2}, {.mean = 1});
+  parameters.add("frozen", {2}, {.mean = 5});
+  parameters.freeze([](const Parameter& parameter) { return parameter.name == "frozen"; });
+  parameters.allocate(device(), float_dtypes(device()).back(), 0);
+  parameters.allocate_gradients();
+  const OptimizerShard optimizer({.optimizer = {.name = normalized()}}, {}, parameters);
+  const StepGuard guard = {Tensor::zeros({StepGuard::kCounters}, DType::i64, device()),
+                           Tensor::zeros({StepGuard::kNumbers}, DType::f32, device()),
+                           parameters.gradients(),
+                           {.scale_loss = true}};
+  fill(guard.number(&StepNumbers::loss_scale), 1);
+  fill(guard.number(&StepNumbers::lr), 0.5F);
+  const auto step = [&](float first, float second) {
+    copy(parameters.gradients().slice(0, 0, 2), Tensor::from<float>({first, second}, {2}, device()));
+    optimizer.update(guard);
+    EXPECT_EQ(values_of(parameters.gradients()), Values(128));
+  };
+  step(3, 4);
+  step(INFINITY, 1);  // which halves the loss scale
+  step(1.5F, -2);
+  const NamedTensors state = optimizer.state();
+  ASSERT_EQ(state.size(), 2);
+  EXPECT_TRUE(is_close(state.at("mean.weight"), {3, 0}));
+  EXPECT_TRUE(is_close(state.at("earlier.weight"), {3, 4}));
+  const Values expected = {0.7 - 3 / std::sqrt(52), 0.6 - 2 / std::sqrt(52)};
+  EXPECT_TRUE(is_close(parameters.weights().at("weight"), expected));
+  EXPECT_TRUE(is_close(parameters.views(parameters.working()).at("weight"), expected));
+  EXPECT_EQ(values_of(parameters.weights().at("frozen")), (Values{5, 5}));
 }
 
 // As if a second rank had the same values. It queues a kernel, so it works on any device and inside a graph.
@@ -177,8 +269,8 @@ struct Mirror : Collectives {
     after_each();
   }
   void all_max(const Tensor& /*x*/) override { FAIL(); }
-  void reduce_scatter(const Tensor& /*x*/) override { FAIL(); }
-  void all_gather(const Tensor& /*x*/) override { FAIL(); }
+  void reduce_scatter(const std::vector<Tensor>& /*parts*/) override { FAIL(); }
+  void all_gather(const std::vector<Tensor>& /*parts*/) override { FAIL(); }
   void broadcast(const Tensor& /*x*/) override { FAIL(); }
 
   std::function<void()> after_each = [] {};
@@ -189,7 +281,7 @@ class Overlap : public OnEachDevice {
   void SetUp() override {
     OnEachDevice::SetUp();
     if (IsSkipped()) return;
-    parameters_.allocate(device(), DType::f32, 1, 2);
+    parameters_.allocate(device(), DType::f32, 1);
     parameters_.allocate_gradients();
     batch_ = {random_tensor({4, kWidth}, DType::f32, device(), 1), full({4, 1}, 1, DType::f32, device()),
               Tensor::zeros({4, 2}, DType::f32, device())};
@@ -210,7 +302,8 @@ class Overlap : public OnEachDevice {
     const AllocatorScope in_pool(pool);
     pass();
     const Values expected = values_of(affine(parameters_.gradients(), 2));
-    Reducer reducer({.size = 2, .collectives = mirror_}, parameters_, false, {});
+    Reducer reducer({.size = 2, .collectives = mirror_}, parameters_,
+                    cut_buckets(parameters_.master().count(), 1), {});
     CudaGraph replay(device());
     for (int i = 0; i < 3; ++i) {
       parameters_.gradients().zero();

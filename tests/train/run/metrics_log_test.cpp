@@ -1,4 +1,4 @@
-#include "train/run/metrics_log.h"
+#include "train/run/folder.h"
 
 #include <gtest/gtest.h>
 

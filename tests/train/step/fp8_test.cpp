@@ -2,7 +2,7 @@
 #include <thread>
 
 #include "double/collectives.h"
-#include "layers/language_model.h"
+#include "layers/models/language_model.h"
 #include "support/tensors.h"
 #include "train/step/engine.h"
 

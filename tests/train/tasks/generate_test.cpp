@@ -1,4 +1,4 @@
-#include "train/tasks/generate.h"
+#include "train/tasks/language/language.h"
 
 #include <gtest/gtest.h>
 
@@ -14,6 +14,12 @@
 namespace heed::test {
 namespace {
 
+Config predicting(const PredictOptions& options) {
+  Config config;
+  config.own.get<PredictOptions>() = options;
+  return config;
+}
+
 std::string generated(const Config& config, const Vocabulary& vocabulary, const NextLogits& model,
                       const std::string& prompt) {
   std::ostringstream out;
@@ -27,7 +33,7 @@ TEST(Generate, SpellsIds) {
     logits.at(window.end()[-2] + window.back()) = 1;
     return logits;
   };
-  const Config config = {.predict = {.tokens = 3, .temperature = 0}};
+  const Config config = predicting({.tokens = 3, .temperature = 0});
   EXPECT_EQ(generated(config, {Vocabulary::Kind::ids, 100}, sums, "9,1,2"), "9 1 2 3 5 8\n");
 }
 
@@ -40,14 +46,14 @@ TEST(Generate, WritesValidTextWithNoControlSequence) {
     logits[static_cast<uint8_t>(script[written++])] = 1;
     return logits;
   };
-  const Config config = {.predict = {.tokens = std::ssize(script), .temperature = 0}};
+  const Config config = predicting({.tokens = std::ssize(script), .temperature = 0});
   EXPECT_EQ(generated(config, {}, recites, ""), "é\\x1b[2J\\xff\n😀\\xc2\\x9b\\x0d\\xe2\\x82\n");
 }
 
 TEST(Generate, DrawsByTemperatureAndSeed) {
   const Vocabulary letters = {Vocabulary::Kind::chars, 2, U"ab"};
   const NextLogits model = [](auto) { return std::vector{0.0F, std::log(2.0F)}; };
-  Config config = {.predict = {.tokens = 5000, .temperature = 0.5}};
+  Config config = predicting({.tokens = 5000, .temperature = 0.5});
   const std::string text = generated(config, letters, model, "");
   EXPECT_NEAR(std::ranges::count(text, 'a'), 1000, 110);
   EXPECT_EQ(generated(config, letters, model, ""), text);
@@ -68,7 +74,7 @@ TEST(Generate, TopKAndTopPLeaveOnlyTheLikeliest) {
     return std::vector{std::log(0.1F), std::log(0.4F), std::log(0.2F), std::log(0.3F)};
   };
   const auto drawn = [&](int64_t top_k, double top_p) {
-    const Config config = {.predict = {.tokens = 2000, .temperature = 1, .top_k = top_k, .top_p = top_p}};
+    const Config config = predicting({.tokens = 2000, .temperature = 1, .top_k = top_k, .top_p = top_p});
     return generated(config, letters, model, "");
   };
   for (const auto& [top_k, top_p, kept] : {std::tuple{9, 1.0, "abcd"},
@@ -96,8 +102,7 @@ struct Reader {
   static constexpr int64_t kContext = 12;
 
   Reader(const std::vector<AttentionOptions>& attention, PositionKind positions, Device device)
-      : config{.data = {.context = kContext},
-               .model = {.layers = 2,
+      : config{.model = {.layers = 2,
                          .width = 16,
                          .kv_heads = 2,
                          .mlp_width = 16,
@@ -106,6 +111,7 @@ struct Reader {
                          .given_head_size = 8,
                          .rotary = {100, 4, 10, 50}}},
         model(parameters, config.model, 9, kContext) {
+    config.own.get<TextOptions>().context = kContext;
     parameters.allocate(device, DType::f32, 0);
     // Tables start as ALiBi, which would hide a wrong offset into a learned one.
     launch(Generate{parameters.master(), Normal{1, 2, 0, 0.4F}});
@@ -144,7 +150,7 @@ TEST_P(Caching, ChangesNoLogit) {
         Reader subject(stacks[i], positions, device());
         ASSERT_EQ(subject.model.carried_tokens().has_value(), stacks[i][0].kind != "uncached");
         const NextLogits cached = reader_of(subject.model, device(), subject.config, separator);
-        subject.config.predict.cache = false;
+        subject.config.own.get<PredictOptions>().cache = false;
         const NextLogits uncached = reader_of(subject.model, device(), subject.config, separator);
         for (const int64_t end : {4, 5, 6, 9, 10, 12, 13, 14, 15, 16, 17, 18, 22, 23, 24}) {
           const std::vector<float> got = cached(std::span(text).first(end)),

@@ -2,6 +2,7 @@
 
 #include "support/corpus.h"
 #include "support/devices.h"
+#include "train/tasks/language/language.h"
 #include "train/tasks/task.h"
 
 namespace heed::test {
@@ -10,7 +11,9 @@ namespace {
 class Language : public WithDataFiles {
  protected:
   static Config config_for(const std::string& path, int64_t context, double validation = 0) {
-    return {.data = {.paths = {path}, .validation = {validation}, .context = context, .tokenizer = "chars"}};
+    Config config = {.data = {.paths = {path}, .validation = {validation}}};
+    config.own.get<TextOptions>() = {.context = context, .tokenizer = "chars"};
+    return config;
   }
 };
 
@@ -32,7 +35,7 @@ TEST_F(Language, NeedsOneWindowOfTrainingText) {
 TEST_F(Language, NamesTheFileThatChanged) {
   const auto fingerprint = [&](const char* folder) {
     Config config = config_for(at(folder), 2);
-    return task_for_training(config)->fingerprint();
+    return fingerprint_of(*task_for_training(config));
   };
   write("d/a", "first");
   write("d/sub/b", "second");
@@ -51,7 +54,7 @@ TEST_F(Language, AssetsStandInForTheData) {
   const auto trained = task_for_training(config);
   const auto assets = nlohmann::ordered_json::parse(trained->assets().dump());
   EXPECT_EQ(trained->describe_data()["tokens"], 10);
-  EXPECT_EQ(task_for_split(config, assets, Split::validation)->fingerprint(), trained->fingerprint());
+  EXPECT_EQ(fingerprint_of(*task_for_split(config, assets, Split::validation)), fingerprint_of(*trained));
   EXPECT_TRUE(is_refused([&] { task_for_split(config, assets, Split::test); }, {"data.test"}));
 
   std::filesystem::remove(at("a.txt"));
@@ -71,8 +74,8 @@ TEST_F(Language, AssetsStandInForTheData) {
 TEST_F(Language, ASeparatorClosesItsDocument) {
   const auto documents = [&](const std::string& path, const char* tokenizer, const TokenName& separator) {
     Config config = config_for(path, 5);
-    config.data.tokenizer = tokenizer;
-    config.data.separator = separator;
+    config.own.get<TextOptions>().tokenizer = tokenizer;
+    config.own.get<TextOptions>().separator = separator;
     const auto task = task_for_training(config);
     const Example example = example_in(empty_batch(task->model_spec().fields, 1, Device::cpu), 0);
     task->dataset(Split::train)->read(0, example);
@@ -93,9 +96,9 @@ TEST_F(Language, ASeparatorClosesItsDocument) {
 TEST_F(Language, OnlyLearnedPositionsLimitTheContext) {
   Config config = config_for(write("a.txt", "some text"), 4);
   const auto assets = task_for_training(config)->assets();
-  config.data.context = 2;
+  config.own.get<TextOptions>().context = 2;
   EXPECT_EQ(task_for_other_data(config, assets)->dataset(Split::test)->size(), 4);
-  config.data.context = 8;
+  config.own.get<TextOptions>().context = 8;
   EXPECT_TRUE(is_refused([&] { task_for_other_data(config, assets); }, {"data.context is 8", "only 4"}));
   config.model.positions = PositionKind::rotary;
   EXPECT_EQ(task_for_other_data(config, assets)->dataset(Split::test)->size(), 1);

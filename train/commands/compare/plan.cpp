@@ -4,9 +4,9 @@
 #include <optional>
 
 #include "core/error.h"
-#include "train/config/folder_name.h"
+#include "train/config/keys.h"
 #include "train/config/load.h"
-#include "train/config/settings.h"
+#include "train/run/pretrained/pretrained.h"
 
 namespace heed {
 namespace {

@@ -10,7 +10,9 @@
 #include "core/log.h"
 #include "data/files/json.h"
 #include "data/files/output_file.h"
+#include "train/config/types.h"
 #include "train/report/page.h"
+#include "train/run/folder.h"
 
 namespace heed {
 namespace {
@@ -68,7 +70,7 @@ std::vector<std::string> row_of(const std::string& value, const std::vector<Vari
   std::vector<std::string> row = {value, message(times.size(), " of ", own.size())};
   for (const std::string& name : metrics) row.push_back(mean_and_deviation(numbers("/validation/" + name)));
   row.push_back(fmt::format("{:.2f}", mean(times)));
-  row.push_back(bytes_text(std::llround(mean(numbers("/peak_memory_bytes")))));
+  row.push_back(config::bytes_text(std::llround(mean(numbers("/peak_memory_bytes")))));
   row.push_back(fmt::format("{:.0f}", mean(numbers("/parameters"))));
   return row;
 }

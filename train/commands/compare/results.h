@@ -5,7 +5,7 @@
 
 #include "train/commands/compare/plan.h"
 #include "train/report/history.h"
-#include "train/report/table.h"
+#include "train/report/page.h"
 
 namespace heed {
 

@@ -1,4 +1,4 @@
-#include "train/run/pretrained/hub_config.h"
+#include "train/run/pretrained/hub.h"
 
 #include <cmath>
 #include <nlohmann/json.hpp>

@@ -1,4 +1,4 @@
-#include "train/run/pretrained/hub_weights.h"
+#include "train/run/pretrained/hub.h"
 
 #include <cstring>
 #include <nlohmann/json.hpp>

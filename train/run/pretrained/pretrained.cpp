@@ -8,6 +8,7 @@
 #include "core/stream.h"
 #include "data/files/json.h"
 #include "train/run/folder.h"
+#include "train/tasks/language/language.h"
 
 namespace heed {
 namespace {
@@ -18,13 +19,17 @@ using nlohmann::ordered_json;
 
 constexpr int64_t kLongestDefaultContext = 1024;
 
+struct StoredModel : Pretrained {  // NOLINT(bugprone-exception-escape): a null JSON value cannot throw
+  std::function<StoredWeights()> weights;
+};
+
 std::string text_of(const fs::path& file) { return std::string(MappedFile::open(file).bytes()); }
 
 void add_tokenizer(const fs::path& folder, const json& config, Pretrained& source) {
   ordered_json& assets = source.assets;
-  source.config.data.tokenizer = folder / "tokenizer.json";
+  source.config.own.get<TextOptions>().tokenizer = folder / "tokenizer.json";
   assets["tokenizer"] = "bpe";
-  assets["tokenizer_file"] = text_of(source.config.data.tokenizer);
+  assets["tokenizer_file"] = text_of(folder / "tokenizer.json");
   for (const char* name : kPublishedIds) assets["published"][name] = config.value(name, json());
   for (const char* name : kPublishedFiles) {
     if (fs::exists(folder / name)) assets["published"][name] = text_of(folder / name);
@@ -39,21 +44,21 @@ void add_tokenizer(const fs::path& folder, const json& config, Pretrained& sourc
   }
 }
 
-Pretrained open_hub_folder(const fs::path& folder) {
+StoredModel open_hub_folder(const fs::path& folder) {
   const fs::path file = folder / "config.json";
   const json config = read_json_object(text_of(file), file);
   const HubModel model = read_hub_config(config, file);
-  Pretrained source = {
-      {.data = {.context = std::min(model.context, kLongestDefaultContext)}, .model = model.options},
-      {{"vocabulary", model.vocabulary}, {"context", model.context}},
+  StoredModel source = {
+      {{.model = model.options}, {{"vocabulary", model.vocabulary}, {"context", model.context}}},
       [=] { return read_hub_weights(folder, model); }};
+  source.config.own.get<TextOptions>().context = std::min(model.context, kLongestDefaultContext);
   if (fs::exists(folder / "tokenizer.json")) add_tokenizer(folder, config, source);
   return source;
 }
 
-Pretrained open_run(const fs::path& folder) {
+StoredModel open_run(const fs::path& folder) {
   const Checkpoint checkpoint = open_trained(folder);
-  return {checkpoint.config().config, checkpoint.assets(), [checkpoint] {
+  return {{checkpoint.config().config, checkpoint.assets()}, [checkpoint] {
             StoredWeights weights;
             for (const auto& [name, view] : checkpoint.weights()) {
               weights[name] = {view.shape(), [checkpoint, stored = view] { return stored; }};
@@ -62,7 +67,7 @@ Pretrained open_run(const fs::path& folder) {
           }};
 }
 
-Pretrained open_source(const Config& config) {
+StoredModel open_source(const Config& config) {
   const fs::path folder = config.from;
   const std::string& download = config.data.download;
   std::error_code ignored;
@@ -77,7 +82,7 @@ Pretrained open_source(const Config& config) {
 }
 
 void copy_what_fits(const Config& config, const Task& task, const NamedTensors& targets) {
-  const Pretrained source = open_source(config);
+  const StoredModel source = open_source(config);
   const StoredWeights stored = source.weights();
   const bool has_other_classes =
       source.assets.contains("classes") && source.assets["classes"] != task.assets().at("classes");
@@ -123,8 +128,12 @@ Pretrained open_pretrained(const Config& config) {
       throw;
     Pretrained own = open_run(config.run.dir);
     if (own.config.from != config.from) throw;
-    return {own.config, own.assets};
+    return own;
   }
+}
+
+Config load_config(const fs::path& file, const std::vector<std::string>& overrides) {
+  return read_config(file, overrides, [](const Config& own) { return open_pretrained(own).config; }).config;
 }
 
 void load_pretrained(const Config& config, const Task& task, Engine& engine) {
@@ -133,13 +142,13 @@ void load_pretrained(const Config& config, const Task& task, Engine& engine) {
 }
 
 void check_pretrained(const Config& config, const Task& task) {
-  const ModelSpec model_spec = task.model_spec();
+  const ModelSpec spec = task.model_spec();
   Pool counting(Pool::Mode::dry);
   const AllocatorScope scope(counting);
   Parameters parameters;
-  const std::unique_ptr<Model> model = model_spec.build_model(parameters);
+  const std::unique_ptr<Model> model = spec.build_model(parameters);
   parameters.allocate(Device::cpu, DType::f32, 0);
-  copy_what_fits(config, task, parameters.views(parameters.master()));
+  copy_what_fits(config, task, parameters.weights());
 }
 
 }  // namespace heed

@@ -2,9 +2,9 @@
 #pragma once
 
 #include <array>
-#include <nlohmann/json.hpp>
 
-#include "train/run/pretrained/hub_weights.h"
+#include "train/run/pretrained/hub.h"
+#include "train/step/engine.h"
 #include "train/tasks/task.h"
 
 namespace heed {
@@ -14,11 +14,8 @@ inline constexpr std::array kPublishedIds = {"bos_token_id", "eos_token_id", "pa
 inline constexpr std::array kPublishedFiles = {"tokenizer_config.json", "special_tokens_map.json",
                                                "generation_config.json", "chat_template.jinja"};
 
-struct Pretrained {  // NOLINT(bugprone-exception-escape): a null JSON value cannot throw
-  Config config;
-  nlohmann::ordered_json assets;  // as a checkpoint's
-  std::function<StoredWeights()> weights;
-};
+// As read_config, with the keys that model.from supplies.
+Config load_config(const std::filesystem::path& file, const std::vector<std::string>& overrides = {});
 
 // Once model.from is gone, a checkpoint in run.dir that started from it stands in, in all but the weights.
 Pretrained open_pretrained(const Config& config);

@@ -2,7 +2,6 @@
 #include <fmt/format.h>
 
 #include <cmath>
-#include <nlohmann/json.hpp>
 #include <numeric>
 
 #include "core/log.h"
@@ -13,9 +12,7 @@
 #include "data/table/cells.h"
 #include "kernels/map.h"
 #include "train/config/types.h"
-#include "train/run/pretrained/pretrained.h"
-#include "train/tasks/forecast/linear_fit.h"
-#include "train/tasks/forecast/schema.h"
+#include "train/tasks/forecast/forecast.h"
 
 namespace heed {
 namespace {
@@ -50,8 +47,8 @@ std::string time_text(const Table& table, const Time& time, char separator) {
 }
 
 // Weights know a column by its place, so the columns that model.from had come first, in its order.
-void order_as_pretrained(Table& table, const Config& config) {
-  const std::vector<std::string> known = Schema::from_json(open_pretrained(config).assets).columns;
+void order_as_pretrained(Table& table, const Pretrained& source) {
+  const std::vector<std::string> known = Schema::from_json(source.assets).columns;
   std::ranges::stable_sort(table.columns, {}, [&](const Column& column) {
     return std::ranges::find(known, lowercase(column.name), lowercase);
   });
@@ -60,7 +57,7 @@ void order_as_pretrained(Table& table, const Config& config) {
 class ForecastTask : public Task {
  public:
   ForecastTask(Config config, const TaskRequest& request)
-      : config_(std::move(config)), options_(std::any_cast<ForecastOptions>(config_.task_options)) {
+      : config_(std::move(config)), options_(config_.own.get<ForecastOptions>()) {
     if (request.assets != nullptr) {
       schema_ = Schema::from_json(*request.assets);
       require(options_.context.value_or(schema_.shape.context) == schema_.shape.context,
@@ -73,7 +70,7 @@ class ForecastTask : public Task {
         is_training ? read_table(data_file(), options_.table) : schema_.read(data_file(), options_.table);
     rows_ = request.reads == Reads::other_data ? BySplit<int64_t>{0, 0, table_.rows()}
                                                : rows_of_splits(table_, options_);
-    if (is_training && !config_.from.empty()) order_as_pretrained(table_, config_);
+    if (request.from != nullptr) order_as_pretrained(table_, *request.from);
     if (is_training) schema_ = Schema::learn(table_, rows_, options_);
     gaps_ = count_gaps(table_);
     series_ = std::make_shared<SeriesSet>(table_, schema_.inputs, schema_.scales, schema_.shape);
@@ -87,7 +84,7 @@ class ForecastTask : public Task {
   }
 
   void complete(Config& config) const override {
-    auto& own = std::any_cast<ForecastOptions&>(config.task_options);
+    auto& own = config.own.get<ForecastOptions>();
     own.context = schema_.shape.context;
     own.horizon = schema_.shape.horizon;
   }
@@ -143,7 +140,7 @@ class ForecastTask : public Task {
     return result;
   }
 
-  ordered_json fingerprint() const override { return fingerprint_of({table_.stamp}); }
+  std::vector<FileStamp> files() const override { return {table_.stamp}; }
   ordered_json assets() const override { return schema_.json(); }
 
   ordered_json metrics(const Evaluation& evaluation) const override {
@@ -171,10 +168,12 @@ class ForecastTask : public Task {
 
   std::string unit() const override { return "values"; }
 
-  void predict(Engine& engine, const std::string& input, std::ostream& out) const override {
+  void predict(const LoadedModel& loaded, const std::string& input, std::ostream& out) const override {
+    const auto shows_weights = [](const AttentionOptions& layer) {
+      return kind_of_attention(layer.kind).shows_weights;
+    };
     require(
-        !options_.weights_file ||
-            std::ranges::count(config_.model.attention, "full", &AttentionOptions::kind) > 0,
+        !options_.weights_file || std::ranges::any_of(config_.model.attention, shows_weights),
         "predict.weights needs a layer of full attention; model.attention=full turns flash layers into such");
     if (options_.weights_file)
       require_not_a_source("predict.weights", *options_.weights_file, input, config_);
@@ -187,22 +186,22 @@ class ForecastTask : public Task {
       warn(table.path +
            " ends in rows without values, and the forecast starts after them; to forecast them, remove them");
     const SeriesSet series(table, schema_.inputs, schema_.scales, schema_.shape);
-    write_csv(table, forecast(engine, series, series.rows(), options_.weights_file), schema_.shape.horizon,
+    write_csv(table, forecast(loaded, series, series.rows(), options_.weights_file), schema_.shape.horizon,
               out);
   }
 
-  void sample(Engine& engine, std::ostream& out) const override {
+  void sample(const LoadedModel& loaded, std::ostream& out) const override {
     constexpr int64_t kShown = 5;
-    write_csv(table_, forecast(engine, *series_, series_->rows()), std::min(kShown, schema_.shape.horizon),
+    write_csv(table_, forecast(loaded, *series_, series_->rows()), std::min(kShown, schema_.shape.horizon),
               out);
   }
 
   // The last window of validation, or else of training.
-  std::vector<Figure> figures(Engine& engine, const Evaluation& /*validation*/) const override {
+  std::vector<Figure> figures(const LoadedModel& loaded, const Evaluation& /*validation*/) const override {
     constexpr int64_t kMostDrawn = 4;
     const ForecastWindows& windows = windows_.validation ? *windows_.validation : *windows_.train;
     const int64_t origin = windows.origin(windows.size() - 1), horizon = schema_.shape.horizon;
-    const std::vector<std::vector<double>> forecasts = forecast(engine, *series_, origin);
+    const std::vector<std::vector<double>> forecasts = forecast(loaded, *series_, origin);
     std::vector<Figure> result;
     for (int64_t t = 0; t < std::min(kMostDrawn, schema_.shape.targets); ++t) {
       Series truth = {.name = "truth"}, predicted = {.name = "forecast", .y = forecasts[t]};
@@ -246,25 +245,23 @@ class ForecastTask : public Task {
   }
 
   // For each target, in original units.
-  std::vector<std::vector<double>> forecast(Engine& engine, const SeriesSet& series, int64_t origin,
+  std::vector<std::vector<double>> forecast(const LoadedModel& loaded, const SeriesSet& series,
+                                            int64_t origin,
                                             const std::optional<std::string>& weights_file = {}) const {
     const WindowShape& shape = schema_.shape;
     const Batch on_host = empty_batch(shape.fields(), 1, Device::cpu);
     series.read(origin, example_in(on_host, 0));
-    std::vector<float> normalised;
-    engine.with_scratch([&] {
-      const Tape pause(Tape::Mode::paused);
-      Batch batch;
-      for (const Tensor& field : on_host) batch.push_back(field.to(engine.device()));
-      NamedTensors weights;
-      const Pass pass = {.attention_weights = weights_file ? &weights : nullptr};
-      normalised = contiguous(dynamic_cast<const Forecaster&>(engine.model()).forecast(batch, pass).value)
-                       .to_vector<float>();
-      if (!weights_file) return;
+    Batch batch;
+    for (const Tensor& field : on_host) batch.push_back(field.to(loaded.device));
+    NamedTensors weights;
+    const Pass pass = {.attention_weights = weights_file ? &weights : nullptr};
+    const std::vector<float> normalised =
+        contiguous(loaded.as<Forecaster>().forecast(batch, pass).value).to_vector<float>();
+    if (weights_file) {
       for (auto& [name, layer] : weights) layer = contiguous(cast(layer, DType::f32));
       OutputFile file(*weights_file);
       write_safetensors(file, weights);
-    });
+    }
     std::vector<std::vector<double>> values(shape.targets);
     for (int64_t t = 0; t < shape.targets; ++t) {
       const Scale level = series.level(t, origin);

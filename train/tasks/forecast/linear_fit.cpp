@@ -1,4 +1,4 @@
-#include "train/tasks/forecast/linear_fit.h"
+#include "train/tasks/forecast/forecast.h"
 
 #include <cmath>
 #include <functional>

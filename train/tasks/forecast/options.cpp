@@ -1,9 +1,9 @@
-#include "train/tasks/forecast/options.h"
+#include "train/tasks/forecast/forecast.h"
 
 #include <cmath>
 #include <numeric>
 
-#include "train/config/task_kind.h"
+#include "train/config/types.h"
 
 namespace heed {
 namespace {
@@ -52,7 +52,6 @@ struct Parts {
 };
 
 void set_defaults(Config& config) {
-  config.task_options = ForecastOptions{};
   config.model.layers = 2;
   config.model.width = 32;
   config.model.dropout = 0.2;
@@ -61,17 +60,17 @@ void set_defaults(Config& config) {
   config.train.validate_every = 100;
 }
 
-std::vector<Key> keys(Config& config) {
+Keys keys(Config& config) {
   constexpr int64_t kLongest = 1 << 16;
-  auto& own = std::any_cast<ForecastOptions&>(config.task_options);
+  auto& own = config.own.get<ForecastOptions>();
   const Names names = {SIZE_MAX, "a column's name, a list of them, or null"};
   return {
-      key("data.context", own.context, Optional<Count>{{2, kLongest}, "auto"}),
-      key("data.horizon", own.horizon, Optional<Count>{{1, kLongest}, "auto"}),
+      key("data.context", own.context, Optional<Count>{{2, kLongest}, "auto"}, kInherited),
+      key("data.horizon", own.horizon, Optional<Count>{{1, kLongest}, "auto"}, kOfModel),
       key("data.time", own.table.time, Names{2, "a column's name, those of a date's and a clock's, or none"}),
-      key("data.columns", own.table.columns, names),
-      key("data.targets", own.targets, names),
-      key("data.split", own.split, Parts{}),
+      key("data.columns", own.table.columns, names, kStructural),
+      key("data.targets", own.targets, names, kStructural),
+      key("data.split", own.split, Parts{}, kSplitsData),
       key("data.missing", own.table.missing, Names{100, "a list of up to 100 numbers and words"}),
       key("data.decimal", own.table.decimal, Optional<Choice<DecimalMark>>{{{{"point", "comma"}}}, "auto"}),
       key("data.date_order", own.table.date_order,
@@ -82,12 +81,12 @@ std::vector<Key> keys(Config& config) {
       derived("model.stride", own.model.stride, Count{1, kLongest}, [&own] { return own.model.patch; }),
       key("model.decoder_layers", own.model.decoder_layers, Count{1, 1024}),
       key("model.start_rows", own.model.start_rows, Count{0, kLongest}),
-      key("predict.weights", own.weights_file, Optional<Path>{}, Effect::none),
+      key("predict.weights", own.weights_file, Optional<Path>{}, kIncidental),
   };
 }
 
 void check(const Config& config, const Origin& at) {
-  const auto& own = std::any_cast<const ForecastOptions&>(config.task_options);
+  const auto& own = config.own.get<ForecastOptions>();
   require(own.model.stride <= own.model.patch, at({"model.stride"}), "model.stride ", own.model.stride,
           " is above model.patch ", own.model.patch, ", which would skip rows; lower it");
   require(
@@ -105,11 +104,10 @@ void check(const Config& config, const Origin& at) {
 
 TaskKind forecast_kind() {
   return {.name = "forecast",
-          .causal = false,
+          .make = make_forecast_task,
+          .own_keys = keys,
           .set_defaults = set_defaults,
-          .keys = keys,
-          .check = check,
-          .make = make_forecast_task};
+          .check = check};
 }
 
 }  // namespace heed

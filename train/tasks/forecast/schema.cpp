@@ -1,4 +1,4 @@
-#include "train/tasks/forecast/schema.h"
+#include "train/tasks/forecast/forecast.h"
 
 #include <cmath>
 #include <nlohmann/json.hpp>

@@ -1,0 +1,9 @@
+# A project of its own: copy this folder anywhere, and name the prefix that heed was installed to.
+#   cmake -B build -DCMAKE_PREFIX_PATH=PREFIX && cmake --build build
+#   build/train-lion lion.yaml
+cmake_minimum_required(VERSION 3.25)
+project(lion LANGUAGES CXX)
+
+find_package(heed 0.1 REQUIRED)
+add_executable(train-lion lion.cpp)
+target_link_libraries(train-lion PRIVATE heed::train)

@@ -1,0 +1,72 @@
+#include "layers/attention/attention.h"
+
+#include <algorithm>
+
+#include "layers/ops/general.h"
+
+namespace heed {
+
+Var AttentionInput::split(const Var& tokens, int64_t heads) const {
+  const int64_t places = tokens.size(1) / frames, size = tokens.size(2) / heads;
+  Var y = reshape(tokens, {-1, places, heads, size});
+  if (span == AttentionSpan::time)
+    y = reshape(transpose(reshape(y, {-1, frames, places, heads, size}), 1, 2), {-1, frames, heads, size});
+  return transpose(y, 1, 2);
+}
+
+Var AttentionInput::join(const Var& heads) const {
+  Var y = transpose(heads, 1, 2);
+  if (span == AttentionSpan::time) y = transpose(reshape(y, {x.size(0), -1, frames, y.size(2), y.size(3)}), 1, 2);
+  return reshape(y, {x.size(0), x.size(1), -1});
+}
+
+Var Attention::operator()(const AttentionInput& input, const Pass& pass) const {
+  return finish(input.join(attend(heads_of(input, pass), pass)), input.x);
+}
+
+Var Attention::attend(const Heads& /*heads*/, const Pass& /*pass*/) const {
+  throw Error("a kind of attention must override attend() or operator()");
+}
+
+Heads Attention::heads_of(const AttentionInput& input, const Pass& pass) const {
+  Heads heads = input.packed ? prepare(input.packed, input.kv_heads, input.rotary) : prepare_cross(input.across);
+  if (pass.reports != nullptr && !pass.reports->empty()) pass.reports->back().kernel = kernel(heads, pass);
+  return heads;
+}
+
+config::Keys attention_keys(AttentionOptions& options) {
+  const auto declared_by = [&](const AttentionKind& kind) {
+    return kind.own_keys ? kind.own_keys(options) : config::Keys();
+  };
+  const AttentionKind& kind = kind_of_attention(options.kind);
+  config::Keys others, keys;
+  for (const AttentionKind& other : attention_kinds()) std::ranges::move(declared_by(other), back_inserter(others));
+  for (const std::string& name : kind.keys) {
+    const auto found = std::ranges::find(others, message(config::kAttention, '.', name), &config::Key::name);
+    if (found != others.end()) keys.push_back(*found);
+  }
+  for (const config::Key& key : declared_by(kind)) {
+    require(key.name.starts_with("model.attention."), "the attention kind '", kind.name, "' declares the key ",
+            key.name, ", whose name must start with model.attention.");
+    keys.push_back(key);
+  }
+  return keys;
+}
+
+AttentionOptions with_default_window(AttentionOptions options, const Shape& grid) {
+  const AttentionKind& kind = kind_of_attention(options.kind);
+  if (options.window.empty() && kind.default_window) options.window = kind.default_window(options, grid);
+  return options;
+}
+
+std::unique_ptr<Attention> make_attention(const AttentionSetup& setup) {
+  return kind_of_attention(setup.options.kind).make(setup);
+}
+
+std::unique_ptr<Attention> make_attention(const AttentionSetup& setup, const std::string& kind) {
+  AttentionOptions options = setup.options;
+  options.kind = kind;
+  return make_attention({setup.parameters, setup.name, setup.model, options, setup.grid});
+}
+
+}  // namespace heed

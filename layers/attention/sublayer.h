@@ -1,0 +1,37 @@
+#pragma once
+
+#include <memory>
+#include <string>
+
+#include "layers/attention/attention.h"
+#include "layers/modules.h"
+
+namespace heed {
+
+// A norm, the projections to queries, keys and values, a kind of attention, and the output projection.
+class AttentionSublayer {
+ public:
+  // One that `crosses` takes its keys and values from another sequence. It is of the given kind if that kind
+  // crosses, and else of the default one. It has no mask, window, bias or decay, as those go by distance.
+  AttentionSublayer(const AttentionSetup& setup, bool crosses, float output_gain);
+
+  // `source` is that other sequence: [batch, any length, width].
+  Residual operator()(const Residual& x, const Var& source, const Tensor& rotary, const Pass& pass) const;
+  std::optional<int64_t> carried_tokens() const { return attention_->carried_tokens(); }
+
+ private:
+  AttentionInput project(const Var& x, const Var& source, const Tensor& rotary, const Pass& pass) const;
+
+  std::string name_;
+  bool crosses_;
+  int64_t heads_, kv_heads_, frames_;
+  AttentionOptions options_;
+  std::string note_;  // for the report
+  // In the order of use, which is then the order in the flat buffers.
+  Norm norm_;
+  std::vector<Linear> projections_;  // one for q, k and v together, or if it crosses one for each
+  std::unique_ptr<Attention> attention_;
+  Linear out_;
+};
+
+}  // namespace heed

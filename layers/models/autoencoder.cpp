@@ -1,0 +1,170 @@
+#include "layers/models/autoencoder.h"
+
+#include <cmath>
+#include <numbers>
+#include <numeric>
+#include <utility>
+
+#include "kernels/embedding.h"
+#include "kernels/map.h"
+#include "kernels/sum.h"
+#include "layers/ops/general.h"
+#include "layers/ops/gradient.h"
+
+namespace heed {
+namespace {
+
+constexpr int64_t kGroupBits = 8;
+constexpr float kOutputGain = 0.1F;  // so that the first images are near grey, and not noise
+
+// On a clip, layers take turns over space and over time, except those whose window spans both.
+TransformerOptions causal_in_time(TransformerOptions model, const Patching& patching) {
+  if (patching.size.size() < 3) return model;
+  const std::vector<AttentionOptions> given = std::exchange(model.attention, {});
+  for (int64_t i = 0; i < model.layers; ++i) {
+    AttentionOptions& layer = model.attention.emplace_back(given[i % given.size()]);
+    if (kind_of_attention(layer.kind).is_causal_by_axis) {
+      if (layer.causal_axes.size() <= 1) layer.causal_axes = {true, layer.causal, layer.causal};
+    } else {
+      layer.span = i % 2 == 0 ? AttentionSpan::space : AttentionSpan::time;
+      layer.causal = layer.causal || layer.span == AttentionSpan::time;
+    }
+  }
+  return model;
+}
+
+// [codes, bits]: +1 for each bit that is set, from the lowest on, and -1 for the others.
+Tensor signs_of(const std::vector<int32_t>& codes, int64_t bits) {
+  std::vector<float> signs;
+  for (const int32_t code : codes) {
+    for (int64_t bit = 0; bit < bits; ++bit) signs.push_back((code >> bit & 1) != 0 ? 1 : -1);
+  }
+  return Tensor::from(signs, {std::ssize(codes), bits});
+}
+
+Tensor is_at_most_zero(const Tensor& x) {
+  return map(MapOp::less_equal, x, Tensor::zeros({}, DType::f32, x.device()));
+}
+
+// [examples, 1]: the sum of each one's elements.
+Var by_example(const Var& x) { return sum(reshape(x, {x.size(0), -1}), 1); }
+
+// For counts, of which a padding example's are 0.
+Tensor at_least_one(const Tensor& count) { return map(MapOp::add, count, is_at_most_zero(count)); }
+
+Tensor clamped(const Tensor& x) { return map(MapOp::clamp, x); }
+
+}  // namespace
+
+Autoencoder::Autoencoder(Parameters& parameters, const TransformerOptions& model,
+                         const AutoencoderOptions& options)
+    : options_(options),
+      from_pixels_(parameters, "encoder.input", options.patching.values(), model.width, true, 1, Role::embedding),
+      encoder_(parameters, causal_in_time(model, options.patching), options.patching.grid(), "encoder."),
+      to_bits_(parameters, "encoder.output", model.width, options.bits, true, 1, Role::output),
+      from_bits_(parameters, "decoder.input", options.bits, model.width, true, 1, Role::embedding),
+      decoder_(parameters, causal_in_time(model, options.patching), options.patching.grid(), "decoder."),
+      to_pixels_(parameters, "decoder.output", model.width, options.patching.values(), true, kOutputGain, Role::output) {
+  std::vector<float> powers(options.bits);
+  for (int bit = 0; bit < options.bits; ++bit) powers[bit] = std::ldexp(1.0F, bit);
+  powers_ = &parameters.add_constant(Tensor::from(powers, {options.bits}));
+  std::vector<int32_t> bytes(1 << kGroupBits);
+  std::iota(bytes.begin(), bytes.end(), 0);
+  group_signs_ = &parameters.add_constant(signs_of(bytes, kGroupBits));
+}
+
+Var Autoencoder::latents(const Tensor& patches, const Pass& pass) const {
+  return cast(to_bits_(encoder_(from_pixels_(cast(patches, from_pixels_.dtype())), pass)), DType::f32);
+}
+
+Var Autoencoder::decoded(const Var& signs, const Pass& pass) const {
+  return cast(to_pixels_(decoder_(from_bits_(cast(signs, from_bits_.dtype())), pass)), DType::f32);
+}
+
+Tensor Autoencoder::codes(const Tensor& latents) const {
+  const Tensor values =
+      map(MapOp::multiply, affine(is_at_most_zero(latents), -1, 1), *powers_).view({-1, options_.bits});
+  return cast(sum_to(values, {values.size(0), 1}), DType::i32).view({-1});
+}
+
+// A code's probability is the softmax of its negated squared distance, so a bit is set with sigmoid(4 z).
+// Each token should be sure of its code, and an example's tokens should spread over all codes.
+Var Autoencoder::entropy_term(const Var& latents, const Tensor& is_real, const Tensor& tokens) const {
+  const Var odds = latents * 4;
+  Var total = sum((softplus(odds) - odds * sigmoid(odds) + std::numbers::ln2_v<float>)*is_real);
+  const Tensor shares = map(MapOp::divide, is_real.view({tokens.size(0), -1}), at_least_one(tokens));
+  for (int64_t first = 0; first < options_.bits; first += kGroupBits) {
+    const int64_t bits = std::min(kGroupBits, options_.bits - first);
+    const Tensor halves = affine(group_signs_->slice(0, 0, 1 << bits).slice(1, 0, bits), 0.5F);
+    const Var each = softmax(matmul(slice(odds, 2, first, first + bits), halves.transpose(0, 1)));
+    const Var use = matmul(shares.view({tokens.size(0), 1, -1}), each);
+    total = total + sum(by_example(use * log(use + 1e-9F)) * tokens);
+  }
+  return total * (1 / static_cast<float>(options_.bits));
+}
+
+Score Autoencoder::score(const std::vector<Tensor>& batch, const Pass& pass) const {
+  const Patching& patching = options_.patching;
+  const Tensor truth = patching.cut(batch.at(0), DType::f32);
+  const Var z = latents(truth, pass);
+  const Tensor signs = affine(is_at_most_zero(z.value), -2, 1);
+  // The gradient goes straight through the sign.
+  const Var made =
+      decoded(record(signs, {z.grad}, [dz = z.grad](const Tensor& dy) { add_gradient(dz, dy); }), pass);
+
+  // A short clip is padded, and so is the patch of the first frame. What is not real does not count.
+  const int64_t examples = truth.size(0), frames = batch.at(1).size(1);
+  const int64_t depth = patching.size.size() == 3 ? patching.patch[0] : 1;
+  const Patching in_time = {{frames}, {depth}, {depth}, 1, true};
+  const Tensor real_frames = in_time.cut(batch[1].view({examples, frames, 1}), DType::f32);
+  const int64_t times = real_frames.size(1), places = truth.size(1) / times;
+  const Tensor is_real =
+      reshape(clamped(sum_to(real_frames, {examples, times, 1})).expand({examples, times, places}),
+              {examples, -1, 1});
+  const Tensor tokens = by_example(is_real).value;
+  const int64_t frame_values = count_of(patching.size) / frames * patching.channels;
+  const Tensor values = at_least_one(affine(by_example(batch[1]).value, static_cast<float>(frame_values)));
+  const auto mean_error = [&](const Var& patches) {
+    const Var error = reshape(patches - truth, {examples, times, places, depth, -1});
+    return by_example(sum(error * error, 4) * real_frames.view({examples, times, 1, depth, 1})) / values;
+  };
+
+  Score score = {sum(mean_error(made) * tokens), sum_to(tokens, {})};
+  if (options_.commitment > 0) {
+    const Var gap = z - signs;
+    score.loss =
+        score.loss + sum(gap * gap * is_real) *
+                         static_cast<float>(options_.commitment / static_cast<double>(options_.bits));
+  }
+  if (options_.entropy > 0)
+    score.loss = score.loss + entropy_term(z, is_real, tokens) * static_cast<float>(options_.entropy);
+  if (pass.is_training()) return score;
+
+  const Var error = mean_error(clamped(made.value)) * 0.25F;  // for pixels from 0 to 1
+  const Var psnr = log(error + 1e-10F) * (-10 / std::numbers::ln10_v<float>);
+  score.sums = Tensor::zeros({kFirstCode + (int64_t{1} << options_.bits)}, DType::f32, truth.device());
+  copy(score.sums.select(0, kExamples), sum(clamped(tokens)).value);
+  copy(score.sums.select(0, kPsnr), sum(psnr * clamped(tokens)).value);
+  copy(score.sums.select(0, kError), sum(error).value);
+  // The gradient of a lookup adds to each row that was named, which here counts the codes.
+  launch(EmbedBackward{score.sums.slice(0, kFirstCode, score.sums.count()).view({-1, 1}),
+                       contiguous(is_real).view({-1, 1}), codes(z.value)});
+  return score;
+}
+
+std::vector<int32_t> Autoencoder::encode(const std::vector<uint8_t>& pixels) const {
+  const Tape pause(Tape::Mode::paused);
+  Shape shape = options_.patching.size;
+  shape.insert(shape.begin(), 1);
+  shape.push_back(options_.patching.channels);
+  const Tensor patches = options_.patching.cut(Tensor::from(pixels, shape, powers_->device()), DType::f32);
+  return codes(latents(patches, {}).value).to_vector<int32_t>();
+}
+
+std::vector<uint8_t> Autoencoder::decode(const std::vector<int32_t>& tokens) const {
+  const Tape pause(Tape::Mode::paused);
+  const Tensor signs = signs_of(tokens, options_.bits).to(powers_->device()).view({1, -1, options_.bits});
+  return options_.patching.join(decoded(signs, {}).value).to_vector<uint8_t>();
+}
+
+}  // namespace heed

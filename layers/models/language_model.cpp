@@ -1,0 +1,52 @@
+#include "layers/models/language_model.h"
+
+#include <algorithm>
+
+#include "kernels/map.h"
+#include "kernels/matmul.h"
+#include "kernels/sum.h"
+#include "layers/ops/general.h"
+
+namespace heed {
+
+LanguageModel::LanguageModel(Parameters& parameters, const TransformerOptions& options, int64_t vocabulary,
+                             int64_t context)
+    : context_(context),
+      tokens_(&parameters.add("tokens", {vocabulary, options.width}, {.deviation = kEmbeddingDeviation}, Role::embedding)),
+      body_(parameters, options, {context}),
+      head_(options.tie_embeddings
+                ? tokens_
+                : &parameters.add("head", {vocabulary, options.width}, {.deviation = kEmbeddingDeviation}, Role::output)) {}
+
+Score LanguageModel::score(const std::vector<Tensor>& batch, const Pass& pass) const {
+  const Tensor& targets = batch.at(1);
+  const Tensor is_scored = Tensor::empty(targets.shape(), DType::f32, targets.device());
+  launch(Map{.op = MapOp::less_equal, .out = is_scored, .b = targets});  // The missing operand reads as 0.
+  Pass packed = pass;
+  if (batch.size() > 2) packed.documents = batch[2];
+  return {linear_cross_entropy(body_(embedding(*tokens_, batch[0]), packed), *head_, targets),
+          sum_to(is_scored, {})};
+}
+
+Tensor LanguageModel::next_logits(const Tensor& tokens, const Tensor& documents, Carried* carried) const {
+  const Tape pause(Tape::Mode::paused);
+  // Every new length costs a GPU's libraries a plan, and tokens that come later change no prediction.
+  const int64_t length = tokens.size(1);
+  const int64_t step =
+      tokens.device() == Device::cpu || carried != nullptr ? 1 : std::max<int64_t>(256, context_ / 8);
+  const auto padded = [&](const Tensor& ids, float padding) {
+    Tensor longer = full({ids.size(0), std::clamp(context_, length, round_up(length, step))}, padding,
+                         DType::i32, ids.device());
+    copy(longer.slice(1, 0, length), ids);
+    return longer;
+  };
+  constexpr float kLastDocument = 0x1p30F;
+  const Pass pass = {.documents = documents ? padded(documents, kLastDocument) : Tensor(),
+                     .carried = carried};
+  const Tensor last = body_(embedding(*tokens_, padded(tokens, 0)), pass).value.select(1, length - 1);
+  Tensor logits = Tensor::empty({tokens.size(0), head_->size(0)}, DType::f32, tokens.device());
+  launch(Matmul{.out = logits, .a = last, .b = head_->value.transpose(0, 1)});
+  return logits;
+}
+
+}  // namespace heed

@@ -1,0 +1,101 @@
+// `train eval` and `train predict`.
+#include <algorithm>
+#include <cmath>
+#include <iostream>
+
+#include "core/log.h"
+#include "data/files/json.h"
+#include "train/commands/commands.h"
+#include "train/run/folder.h"
+
+namespace heed {
+namespace {
+
+// What both start from.
+struct TrainedModel {
+  // Refuses overrides that would make it another model. Another attention is let through: loading the weights
+  // shows whether they fit it.
+  explicit TrainedModel(const Arguments& arguments) : checkpoint(open_trained(arguments.target)) {
+    LoadedConfig loaded = checkpoint.config(arguments.overrides);
+    config = std::move(loaded.config);
+    overridden = std::move(loaded.overridden);
+    for (const auto& [key, before, after] : changes(config::kStructural)) {
+      refuse(key, " cannot be ", after, ": the model in ", arguments.target, " was trained with ", before,
+             ". Remove the override");
+    }
+    // The run may have come from a machine with a GPU.
+    RunConfig& run = config.run;
+    if (run.device == DeviceChoice::cuda && !is_overridden("run.device"))
+      run.device = DeviceChoice::automatic;
+    if (run.precision == Precision::fp8) run.precision = Precision::automatic;  // It is for training only.
+    hardware = choose_hardware(run);
+  }
+
+  bool is_overridden(const std::string& key) const { return std::ranges::count(overridden, key) > 0; }
+  std::vector<ConfigDifference> changes(config::Traits traits) const {
+    return run_differences(checkpoint.config().config, config, traits);
+  }
+
+  Checkpoint checkpoint;
+  Config config;
+  std::vector<std::string> overridden;
+  Hardware hardware;
+};
+
+TrainedModel open_model(const Arguments& arguments) {
+  try {
+    return TrainedModel(arguments);
+  } catch (const InputError& error) {
+    const bool may_be_input =
+        arguments.input.empty() && std::ranges::any_of(arguments.overrides, [&](const std::string& word) {
+          return std::string_view(error.what()).find(word) != std::string_view::npos;
+        });
+    refuse(error.what(), may_be_input ? "\nAn INPUT that looks like key=value goes last, after --" : "");
+  }
+}
+
+}  // namespace
+
+int eval_command(const Arguments& arguments) {
+  const TrainedModel model(arguments);
+  const bool other_data = model.is_overridden("data.path") && !arguments.split;
+  const Split split = other_data || arguments.split == "test" ? Split::test : Split::validation;
+  const std::unique_ptr<Task> task = other_data
+                                         ? task_for_other_data(model.config, model.checkpoint.assets())
+                                         : task_for_split(model.config, model.checkpoint.assets(), split);
+  if (!other_data) {
+    const auto change = model.checkpoint.first_change_in(*task);
+    if (change) warn("this is not the data that the run had: " + *change);
+    for (const ConfigDifference& each : model.changes(config::kSplitsData))
+      warn(each.key + " is not the run's own, so the score may count examples that it trained on");
+  }
+
+  Engine engine(model.config, model.hardware, task->model_spec(), Purpose::inference);
+  model.checkpoint.load_into(engine);
+  note(message("Scoring step ", model.checkpoint.state().step, " on ",
+               other_data ? "all of data.path" : "the " + arguments.split.value_or("validation") + " split",
+               ", on ", model.hardware.description));
+  const Evaluation evaluation = engine.evaluate(*task->dataset(split));
+  if (!std::isfinite(evaluation.loss)) {
+    throw Error(
+        message("the loss is ", evaluation.loss, " in ", model.hardware.precision, ", so there is no score"));
+  }
+  std::cout << json_text(task->metrics(evaluation));
+  return 0;
+}
+
+int predict_command(const Arguments& arguments) {
+  require(arguments.output != "", "--output '' must name a file");
+  const TrainedModel model = open_model(arguments);
+  if (arguments.output) require_not_a_source("--output", *arguments.output, arguments.input, model.config);
+  const std::unique_ptr<Task> task = task_for_prediction(model.config, model.checkpoint.assets());
+  Engine engine(model.config, model.hardware, task->model_spec(), Purpose::inference);
+  model.checkpoint.load_into(engine);
+  engine.with_model([&](const LoadedModel& loaded) {
+    if (arguments.output) return task->predict_into(loaded, arguments.input, *arguments.output);
+    task->predict(loaded, arguments.input, std::cout);
+  });
+  return 0;
+}
+
+}  // namespace heed

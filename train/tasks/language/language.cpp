@@ -1,0 +1,344 @@
+// The task that predicts each next token of a text.
+#include <algorithm>
+#include <cmath>
+#include <sstream>
+
+#include "core/log.h"
+#include "data/files/output_file.h"
+#include "data/text/bpe.h"
+#include "data/text/corpus.h"
+#include "data/text/tokens.h"
+#include "layers/models/language_model.h"
+#include "train/config/types.h"
+#include "train/config/yaml.h"
+#include "train/tasks/language/language.h"
+#include "train/tasks/task.h"
+
+namespace heed {
+namespace {
+
+using nlohmann::ordered_json;
+using Kind = Vocabulary::Kind;
+using Reads = TaskRequest::Reads;
+
+// bytes, chars, or the path of a tokenizer.json or of its folder. As a Word, a slip gets a suggestion.
+struct TokenizerName : config::Word {
+  std::string expected() const { return Word::expected() + ", or the path of a tokenizer.json"; }
+  std::optional<std::string> read(const config::Value& value) const {
+    if (std::optional<std::string> word = Word::read(value)) return word;
+    std::optional<std::string> path = config::Path::read(value);
+    std::error_code ignored;
+    if (path && std::filesystem::is_directory(*path, ignored)) return *path + "/tokenizer.json";
+    return value.text.find_first_of("./") != std::string::npos ? path : std::nullopt;
+  }
+};
+
+struct FieldName {
+  static std::string expected() { return "the name of a field"; }
+  static std::optional<std::string> read(const config::Value& value) {
+    return value.is_scalar() ? std::optional(value.text) : std::nullopt;
+  }
+  static config::Value write(const std::string& name) { return config::Word::write(name); }
+};
+
+// A number without quotes is an id, and anything else is text.
+struct Token {
+  static std::string expected() { return R"(a token's id, or its text such as "\n")"; }
+  static std::optional<TokenName> read(const config::Value& value) {
+    if (value.kind == config::Value::Kind::plain && value.number())
+      return config::Count{0, INT32_MAX}.read(value);
+    if (!value.is_scalar() || value.text.empty()) return std::nullopt;
+    return value.text;
+  }
+  static config::Value write(const TokenName& token) {
+    const auto* text = std::get_if<std::string>(&token);
+    return text != nullptr ? config::Word::write(*text) : config::Count::write(std::get<int64_t>(token));
+  }
+};
+
+int32_t separator_id(const TokenName& name, const Vocabulary& vocabulary) {
+  if (const auto* id = std::get_if<int64_t>(&name)) {
+    require(*id < vocabulary.size, "data.separator is the id ", *id, ", but the ids go up to ",
+            vocabulary.size - 1, "; give one of those");
+    return static_cast<int32_t>(*id);
+  }
+  const auto& text = std::get<std::string>(name);
+  if (const std::optional<int32_t> id = vocabulary.find(text)) return *id;
+  refuse("data.separator is '", config::shown(text), "', but ",
+         vocabulary.kind == Kind::ids
+             ? message("shards do not spell their tokens; give an id without quotes, such as ",
+                       vocabulary.start_token())
+             : message("must be one ",
+                       vocabulary.kind == Kind::chars   ? "character of the training text"
+                       : vocabulary.kind == Kind::bytes ? "byte"
+                                                        : "token",
+                       R"(, such as "\n" in double quotes, or a token's id)"));
+}
+
+void warn_if_absent(int32_t separator, const Tokens& tokens) {
+  constexpr int64_t kMostSearched = 1 << 22;
+  std::vector<int32_t> first(std::min(tokens.size(), kMostSearched));
+  tokens.read(0, first);
+  if (std::ranges::find(first, separator) != first.end()) return;
+  warn(message("data.separator, id ", separator, ", is not among the first ", first.size(),
+               " training tokens, so they are all one document"));
+}
+
+CorpusOptions corpus_options(const Config& config, const TaskRequest& request) {
+  const DataConfig& data = config.data;
+  const auto& text = config.own.get<TextOptions>();
+  CorpusOptions options = {.sources = {.paths = {.train = data.paths}, .output = config.run.dir},
+                           .tokenizer = text.tokenizer == "chars" ? Kind::chars : Kind::bytes,
+                           .shard_vocabulary = text.vocabulary,
+                           .field = text.field};
+  if (text.separator) {
+    const auto* id = std::get_if<int64_t>(&*text.separator);
+    if (id == nullptr) options.record_end = std::get<std::string>(*text.separator);
+    if (id != nullptr && options.tokenizer == Kind::bytes)
+      options.record_end = std::string(1, static_cast<char>(*id));
+  }
+  if (request.reads == Reads::other_data) return options;
+  options.sources.download = data.download;
+  options.sources.paths.validation = data.validation.paths;
+  options.sources.paths.test = data.test.paths;
+  options.validation_share = data.validation.fraction;
+  options.test_share = data.test.fraction;
+  return options;
+}
+
+class LanguageTask : public Task {
+ public:
+  LanguageTask(Config config, const TaskRequest& request)
+      : config_(std::move(config)), text_(config_.own.get<TextOptions>()), trained_context_(text_.context) {
+    CorpusOptions options = corpus_options(config_, request);
+    if (request.assets != nullptr) {
+      restore(*request.assets, options);
+    } else if (request.from != nullptr) {
+      inherit(*request.from, options);
+    }
+    const std::string& tokenizer = text_.tokenizer;
+    if (!options.trained && tokenizer.starts_with('/')) {
+      options.trained =
+          bpe_vocabulary(std::string(MappedFile::open(tokenizer).bytes()), tokenizer,
+                         options.model_vocabulary ? options.model_vocabulary : text_.vocabulary);
+    }
+    if (options.trained) {
+      set_separator(*options.trained);
+      corpus_.vocabulary = *options.trained;
+    }
+    require(request.reads != Reads::one_split || has(request.split),
+            "this run has no such split: ", key_of(request.split),
+            " was not set; score other text with data.path=FILE");
+    if (request.reads != Reads::nothing) corpus_ = read_corpus(options);
+    set_separator(corpus_.vocabulary);
+    if (options.model_vocabulary && !options.trained && corpus_.vocabulary.kind == Kind::bytes)
+      warn("model.from has no tokenizer.json, so the text is read as bytes; data.tokenizer can name one");
+    if (request.reads == Reads::other_data) {
+      std::swap(corpus_.tokens.train, corpus_.tokens.test);
+      add_scored(Split::test, "data.path");
+    } else if (request.reads == Reads::one_split) {
+      add_scored(request.split, key_of(request.split));
+    } else if (request.reads == Reads::training_data) {
+      add_training();
+    }
+  }
+
+  ModelSpec model_spec() const override {
+    const bool has_table =
+        config_.model.positions == PositionKind::learned || config_.model.has_learned_bias();
+    return {.build_model =
+                [this, context = has_table ? trained_context_ : text_.context](Parameters& parameters) {
+                  return std::make_unique<LanguageModel>(parameters, config_.model, corpus_.vocabulary.size,
+                                                         context);
+                },
+            .fields = Windows::fields_for(text_.context, text_.separator.has_value())};
+  }
+
+  const Dataset* dataset(Split split) const override { return datasets_[split].get(); }
+
+  ordered_json describe_data() const override {
+    const auto& [train, validation, test] = corpus_.tokens;
+    return {{"files", corpus_.stamps.size()},
+            {"tokenizer", name_of(corpus_.vocabulary.kind)},
+            {"vocabulary", corpus_.vocabulary.size},
+            {"tokens", corpus_.size()},
+            {"train_tokens", train.size()},
+            {"validation_tokens", validation.size()},
+            {"test_tokens", test.size()}};
+  }
+
+  std::vector<FileStamp> files() const override {
+    std::vector<FileStamp> stamps = corpus_.stamps;
+    if (const auto& bpe = corpus_.vocabulary.bpe)
+      stamps.push_back({Split::train, "the tokenizer", std::ssize(bpe->file), checksum(bpe->file)});
+    return stamps;
+  }
+
+  ordered_json assets() const override {
+    ordered_json result = assets_of(corpus_.vocabulary);
+    result["context"] = trained_context_;
+    if (!published_.is_null()) result["published"] = published_;
+    return result;
+  }
+
+  ordered_json metrics(const Evaluation& evaluation) const override {
+    return {
+        {"loss", evaluation.loss}, {"perplexity", std::exp(evaluation.loss)}, {"tokens", evaluation.count}};
+  }
+
+  std::string unit() const override { return "tokens"; }
+
+  void predict(const LoadedModel& loaded, const std::string& input, std::ostream& out) const override {
+    continue_text(loaded, config_, input, out);
+  }
+
+  void sample(const LoadedModel& loaded, std::ostream& out) const override { predict(loaded, "", out); }
+
+  std::vector<Figure> figures(const LoadedModel& loaded, const Evaluation& /*validation*/) const override {
+    Config brief = config_;
+    int64_t& tokens = brief.own.get<PredictOptions>().tokens;
+    tokens = std::min(tokens, PredictOptions().tokens);
+    std::ostringstream text;
+    continue_text(loaded, brief, "", text);
+    return {{"A sample", text.str()}};
+  }
+
+ private:
+  void continue_text(const LoadedModel& loaded, const Config& config, const std::string& prompt,
+                     std::ostream& out) const {
+    const auto& model = loaded.as<LanguageModel>();
+    const NextLogits next_logits = reader_of(model, loaded.device, config, corpus_.vocabulary.separator);
+    generate(config, corpus_.vocabulary, next_logits, prompt, out);
+  }
+
+  void restore(const ordered_json& assets, CorpusOptions& options) {
+    options.trained = stored_vocabulary(assets, text_.tokenizer);
+    keep_context(assets.at("context"));
+  }
+
+  void inherit(const Pretrained& source, CorpusOptions& options) {
+    const int64_t size = source.assets.at("vocabulary"), context = source.assets.at("context");
+    require(text_.vocabulary.value_or(size) == size, "data.vocabulary is ", text_.vocabulary.value_or(0),
+            ", but model.from has ", size, "; set it to null");
+    options.model_vocabulary = size;
+    if (source.assets.contains("tokenizer") &&
+        source.config.own.get<TextOptions>().tokenizer == text_.tokenizer) {
+      options.trained = stored_vocabulary(source.assets, text_.tokenizer);
+      published_ = source.assets.value("published", ordered_json());
+    } else if (source.assets.value("tokenizer", "ids") != "ids" && text_.tokenizer.starts_with('/') &&
+               source.assets.value("tokenizer_file", "") != MappedFile::open(text_.tokenizer).bytes()) {
+      warn("data.tokenizer is not the one that model.from learned with; leave the key out to keep that one");
+    }
+    const TransformerOptions &ours = config_.model, &theirs = source.config.model;
+    if (ours.positions != theirs.positions) return;
+    keep_context(context);
+    // A new learned bias grows with the square of the context, so it is made no larger than it must be.
+    const bool adds_table = ours.has_learned_bias() && !theirs.has_learned_bias();
+    trained_context_ = adds_table ? text_.context : std::max(context, text_.context);
+  }
+
+  void set_separator(Vocabulary& vocabulary) const {
+    if (text_.separator) vocabulary.separator = separator_id(*text_.separator, vocabulary);
+  }
+
+  void keep_context(int64_t trained) {
+    trained_context_ = trained;
+    require(text_.context <= trained_context_ || config_.model.positions != PositionKind::learned,
+            "data.context is ", text_.context, ", but this model learned only ", trained_context_,
+            " positions; use at most that many, or train with model.positions=rotary");
+    require(text_.context <= trained_context_ || !config_.model.has_learned_bias(), "data.context is ",
+            text_.context, ", but this model's attention learned a bias for only ", trained_context_,
+            " tokens; use at most that many, or train with model.attention.bias=relative");
+  }
+
+  bool has(Split split) const {
+    const HeldOut& held_out = split == Split::validation ? config_.data.validation : config_.data.test;
+    return split == Split::train || held_out.fraction > 0 || !held_out.paths.empty();
+  }
+
+  void add_training() {
+    const int64_t context = text_.context;
+    const Tokens& train = corpus_.tokens.train;
+    const int64_t total = corpus_.size();
+    const auto& paths = config_.data.paths;
+    require(train.size() > context, "data.path: ", paths.front(),
+            paths.size() > 1 ? " and the rest give " : " gives ", train.size(), " training tokens",
+            total > train.size() ? message(" of ", total, " in all") : "", ", but data.context ", context,
+            " needs at least ", context + 1, "; add text or lower data.context");
+    if (corpus_.vocabulary.separator) warn_if_absent(*corpus_.vocabulary.separator, train);
+    for (const Split split : kSplits) {
+      if (has(split)) add_scored(split, key_of(split));
+    }
+  }
+
+  void add_scored(Split split, const char* key) {
+    const Tokens& tokens = corpus_.tokens[split];
+    require(tokens.size() >= 2, key, " gives ", tokens.size(),
+            " tokens, but a score needs at least 2; give it more text");
+    datasets_[split] = std::make_unique<Windows>(tokens, text_.context, corpus_.vocabulary.separator);
+  }
+
+  Config config_;
+  TextOptions text_;
+  int64_t trained_context_;
+  ordered_json published_;  // see kPublishedFiles
+  Corpus corpus_;
+  BySplit<std::unique_ptr<Windows>> datasets_;
+};
+
+config::Keys keys(Config& config) {
+  using namespace config;
+  auto& text = config.own.get<TextOptions>();
+  auto& predict = config.own.get<PredictOptions>();
+  Keys all = held_out_keys(config.data);
+  all.insert(
+      all.end(),
+      {
+          key("data.context", text.context, Count{1, kMaxContext}, kInherited),
+          key("data.tokenizer", text.tokenizer, TokenizerName{{{"bytes", "chars"}}},
+              kDataFiles | kOfModel | kLocked),
+          key("data.field", text.field, Optional<FieldName>{}),
+          key("data.vocabulary", text.vocabulary, Optional<Count>{{1, 1 << 24}}, kStructural),
+          key("data.separator", text.separator, Optional<Token>{}, kInherited),
+          key("model.tie_embeddings", config.model.tie_embeddings, Flag{}),
+          key("predict.tokens", predict.tokens, Count{0, 1 << 24}, kIncidental),
+          key("predict.temperature", predict.temperature, Number{0, 1000}, kIncidental),
+          key("predict.top_k", predict.top_k, Count{0, 1 << 24}, kIncidental),
+          key("predict.top_p", predict.top_p, Number{.min = 0, .max = 1, .with_min = false}, kIncidental),
+          key("predict.stop", predict.stop, Flag{}, kIncidental),
+          key("predict.cache", predict.cache, Flag{}, kIncidental),
+      });
+  return all;
+}
+
+void check(const Config& config, const Origin& at) {
+  constexpr int64_t kMaxBatchTokens = int64_t{1} << 31, kMaxLearnedBias = int64_t{1} << 32;
+  const TransformerOptions& model = config.model;
+  const int64_t context = config.own.get<TextOptions>().context;
+  require(std::ranges::all_of(model.attention, &AttentionOptions::causal),
+          at({"model.attention.causal", "model.attention"}),
+          "model.attention.causal is false, which would show a language model the token it must predict; "
+          "remove it");
+  for (const AttentionOptions& attention : model.attention) {
+    require(attention.window.size() <= 1, at({"model.attention.window", "model.attention"}),
+            "model.attention.window lists ", attention.window.size(),
+            " axes, but text has one; give one count of keys");
+  }
+  require(!model.has_learned_bias() || model.heads * context * context <= kMaxLearnedBias,
+          at({"model.attention.bias", "model.attention"}),
+          "model.attention.bias learned has a number for each of ", model.heads,
+          " heads and each pair of data.context ", context, " tokens, but the limit is ", kMaxLearnedBias,
+          " numbers; use relative");
+  require(config.train.batch * context <= kMaxBatchTokens, at({"train.batch", "data.context"}),
+          "train.batch ", config.train.batch, " times data.context ", context, " is over ", kMaxBatchTokens,
+          " tokens a step; lower one");
+}
+
+}  // namespace
+
+TaskKind language_kind() {
+  return {
+      .name = "language", .make = make_task<LanguageTask>, .own_keys = keys, .check = check, .causal = true};
+}
+
+}  // namespace heed

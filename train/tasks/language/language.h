@@ -1,0 +1,59 @@
+// What the files of `task: language` share.
+#pragma once
+
+#include <functional>
+#include <nlohmann/json_fwd.hpp>
+#include <ostream>
+#include <span>
+#include <variant>
+
+#include "data/text/vocabulary.h"
+#include "layers/models/language_model.h"
+#include "train/config/config.h"
+
+namespace heed {
+
+// A token, by its id or by its text.
+using TokenName = std::variant<int64_t, std::string>;
+
+struct TextOptions {
+  int64_t context = 128;
+  std::string tokenizer = "bytes";            // or chars, or the absolute path of a tokenizer.json
+  std::optional<int64_t> vocabulary;          // of token shards
+  std::optional<TokenName> separator;         // closes a document
+  std::optional<std::string> field = "text";  // of JSON Lines; without it they are plain text
+};
+
+// How `predict`, and the sample at the end of training, generate text.
+struct PredictOptions {
+  int64_t tokens = 256;
+  double temperature = 0.8;  // 0: always the likeliest token
+  int64_t top_k = 0;         // 0: no limit
+  double top_p = 1;
+  bool stop = true;  // at the token that ends a text
+  bool cache = true;
+};
+
+// The logits of the token that follows a text.
+using NextLogits = std::function<std::vector<float>(std::span<const int32_t>)>;
+
+// For one text, which each call must have made longer. The logits depend on that text alone, and
+// predict.cache changes only how much of it is read again. docs/pretrained.md says how much the model sees.
+NextLogits reader_of(const LanguageModel& model, Device device, const Config& config,
+                     std::optional<int32_t> separator);
+
+// Writes the prompt and up to predict.tokens more as they come, then a line feed, all safe on a terminal.
+void generate(const Config& config, const Vocabulary& vocabulary, const NextLogits& next_logits,
+              std::string_view prompt, std::ostream& out);
+
+// A vocabulary in the forms in which it is stored.
+std::string_view name_of(Vocabulary::Kind kind);
+
+nlohmann::ordered_json assets_of(const Vocabulary& vocabulary);
+// Refusals of a tokenizer.json in them start with `tokenizer_name`.
+Vocabulary stored_vocabulary(const nlohmann::ordered_json& assets, const std::string& tokenizer_name);
+
+// A tokenizer.json that gives the same ids. The ids of shards have none.
+std::optional<std::string> tokenizer_file_of(const Vocabulary& vocabulary);
+
+}  // namespace heed
