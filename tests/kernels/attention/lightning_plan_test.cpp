@@ -33,8 +33,7 @@ TEST(LightningPlan, EachCallTakesItsTiers) {
   EXPECT_EQ(tiers_of({kH100.gpu, true, "cudnn"}, as_it_is), "portable / portable");
   EXPECT_EQ(tiers_of({kH100.gpu, true, "plain"}, as_it_is), "plain / plain");
   EXPECT_EQ(tiers_of(kH100, [](LightningCall& call) { call.causal = false; }), "portable / portable");
-  EXPECT_EQ(tiers_of(kH100, [](LightningCall& call) { call.normalize = true; }),
-            "portable / portable and plain");
+  EXPECT_EQ(tiers_of(kH100, [](LightningCall& call) { call.normalize = true; }), "portable / plain");
   const auto grouped = [](LightningCall& call) { call.k = call.v = call.k.slice(1, 0, 2); };
   EXPECT_EQ(tiers_of(kH100, grouped), "hopper / hopper and portable");
   const auto unaligned = [](LightningCall& call) {
