@@ -46,7 +46,7 @@ bool Records::read_block() {
   require(status == Z_OK, "cannot read ", reason, "; fetch or pack the file again");
   if (block.empty()) return false;
 
-  if (bytes_ == 0) decoder_ = Decoder(encoding_of(block));
+  if (bytes_ == 0) decoder_ = Decoder(encoding_of(block), {.high = "", .low = "\ufffd"});
   bytes_ += std::ssize(block);
   checksum_ = heed::checksum(block, checksum_);
   text_.erase(0, std::exchange(position_, 0)).append(decoder_.decode(std::move(block)));

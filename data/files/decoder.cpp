@@ -9,7 +9,7 @@
 
 namespace heed {
 
-Decoder::Decoder(Encoding encoding, std::string_view replacement) : replacement_(replacement) {
+Decoder::Decoder(Encoding encoding, LoneSurrogates lone) : encoding_(encoding), lone_(std::move(lone)) {
   if (encoding == Encoding::bytes) return;
   iconv_t converter = iconv_open("UTF-8", encoding == Encoding::utf16_big ? "UTF-16BE" : "UTF-16LE");
   if (converter == reinterpret_cast<iconv_t>(-1))
@@ -22,10 +22,12 @@ std::string Decoder::from_utf16(std::string block) {
   std::string text(2 * block.size(), '\0');  // a unit gives at most 3 bytes
   char *in = block.data(), *out = text.data();
   size_t left = block.size(), room = text.size();
-  // It stops at an invalid unit, and also where the block ends within a character.
+  // It stops at a lone surrogate, and also where the block ends within a character.
   while (iconv(converter_.get(), &in, &left, &out, &room) == static_cast<size_t>(-1) && errno == EILSEQ) {
-    out += replacement_.copy(out, room);
-    room -= replacement_.size();
+    const bool is_high = (in[encoding_ == Encoding::utf16_big ? 0 : 1] & 0xFC) == 0xD8;
+    const size_t written = (is_high ? lone_.high : lone_.low).copy(out, room);
+    out += written;
+    room -= written;
     in += 2;
     left -= 2;
   }

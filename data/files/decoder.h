@@ -9,16 +9,20 @@ namespace heed {
 
 enum class Encoding : uint8_t { bytes, utf16_little, utf16_big };
 
-// Turns a file, block by block, into text whose lines end in line feeds. UTF-16 becomes UTF-8, with
-// `replacement`, of up to 3 bytes, for each invalid unit. Other bytes and byte order marks are left for the
-// reader to judge.
+// What stands for half of a UTF-16 surrogate pair that comes alone. Each has at most 3 bytes.
+struct LoneSurrogates {
+  std::string high, low;
+};
+
+// Turns a file, block by block, into text whose lines end in line feeds. UTF-16 becomes UTF-8. Other bytes
+// and byte order marks are left for the reader to judge.
 class Decoder {
  public:
-  explicit Decoder(Encoding encoding = Encoding::bytes, std::string_view replacement = "\ufffd");
+  explicit Decoder(Encoding encoding = Encoding::bytes, LoneSurrogates lone = {});
 
   std::string decode(std::string block);
 
-  bool is_utf16() const { return converter_ != nullptr; }
+  bool is_utf16() const { return encoding_ != Encoding::bytes; }
   bool has_met_returns() const { return has_met_returns_; }
   // The units of a character that the blocks so far have only begun.
   size_t unfinished_units() const { return (unfinished_.size() + 1) / 2; }
@@ -26,8 +30,10 @@ class Decoder {
  private:
   std::string from_utf16(std::string block);
 
+  Encoding encoding_;
+  LoneSurrogates lone_;
   std::shared_ptr<void> converter_;  // an iconv_t
-  std::string replacement_, unfinished_;
+  std::string unfinished_;
   bool after_return_ = false, has_met_returns_ = false;
 };
 

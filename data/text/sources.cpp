@@ -72,7 +72,7 @@ bool read_file(const MappedFile& file, const TakeCharacters& take, Tally& invali
   constexpr char kNeverUtf8 = '\xff';  // stands for invalid UTF-16 too, so that its line is found below
   const std::string start = file.part(0, kBlock);
   const Encoding if_utf16 = start.starts_with('\xfe') ? Encoding::utf16_big : Encoding::utf16_little;
-  Decoder decoder(is_utf16(start) ? if_utf16 : Encoding::bytes, {&kNeverUtf8, 1});
+  Decoder decoder(is_utf16(start) ? if_utf16 : Encoding::bytes, {{kNeverUtf8}, {kNeverUtf8}});
   std::string text;
   std::u32string characters;
   for (int64_t offset = 0, line = 1; offset < file.size(); offset += kBlock) {

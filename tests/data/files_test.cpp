@@ -40,8 +40,8 @@ TEST(Decoder, ReplacesLoneSurrogatesAndCountsAnUnfinishedEnd) {
   const std::string high = "\x3d\xd8", low = "\0\xde"s;
   const std::string bytes = low + high + "x\0"s + high + high + low + high + "y";
   for (size_t block = 1; block <= bytes.size(); ++block) {
-    Decoder decoder(Encoding::utf16_little);
-    EXPECT_EQ(decoded(decoder, bytes, block), "\ufffd\ufffdx\ufffd😀") << block;
+    Decoder decoder(Encoding::utf16_little, {.high = "H", .low = "L"});
+    EXPECT_EQ(decoded(decoder, bytes, block), "LHxH😀") << block;
     EXPECT_EQ(decoder.unfinished_units(), 2);
     EXPECT_FALSE(decoder.has_met_returns());
   }
