@@ -1,8 +1,8 @@
 #pragma once
 
 #include "layers/model.h"
-#include "layers/transformer.h"
 #include "layers/models/patching.h"
+#include "layers/transformer.h"
 
 namespace heed {
 
@@ -21,7 +21,7 @@ class Autoencoder : public Model {
 
   Autoencoder(Parameters& parameters, const TransformerOptions& model, const AutoencoderOptions& options);
 
-  // The batch has the fields of data/images/examples.h. The count is of tokens.
+  // The batch has the fields of `Examples` in data/images. The count is of tokens.
   Score score(const std::vector<Tensor>& batch, const Pass& pass) const override;
 
   // Between one example's bytes and its tokens, row-major on the grid.

@@ -1,8 +1,8 @@
 #pragma once
 
 #include "layers/model.h"
-#include "layers/transformer.h"
 #include "layers/models/patching.h"
+#include "layers/transformer.h"
 
 namespace heed {
 
@@ -19,7 +19,7 @@ class Classifier : public Model {
  public:
   Classifier(Parameters& parameters, const TransformerOptions& model, const ClassifierOptions& options);
 
-  // The batch has the fields of data/images/examples.h. The sums are the examples that are right and, for
+  // The batch has the fields of `Examples` in data/images. The sums are the examples that are right and, for
   // few enough classes, a confusion matrix of [true, predicted].
   Score score(const std::vector<Tensor>& batch, const Pass& pass) const override;
   static int64_t sums_for(const ClassifierOptions& options);
