@@ -1,6 +1,14 @@
 #include "trial.h"
 
+#include <unistd.h>
+
 #include <cstdlib>
+
+#include "core/stream.h"
+
+#if HEED_HAS_CUDA
+#include "core/cuda_check.h"
+#endif
 
 namespace heed::test {
 namespace {
@@ -45,6 +53,29 @@ ScopedVariable::ScopedVariable(const char* name, const std::string& value) : nam
 }
 
 ScopedVariable::~ScopedVariable() { set_variable(name_, previous_); }
+
+std::string kernels_queued_by(const std::function<void()>& body) {
+  Pool pool;
+  const AllocatorScope from_pool(pool);
+  const Stream stream(Device::cuda);
+  synchronize(Device::cuda);
+  const StreamScope on_stream(stream);
+  body();  // which fills the pool, and builds any plan
+  synchronize(Device::cuda);
+  const auto path = std::filesystem::temp_directory_path() / message("heed-graph-", getpid(), ".dot");
+#if HEED_HAS_CUDA
+  cudaGraph_t graph = nullptr;
+  check_cuda(cudaStreamBeginCapture(current_stream(), cudaStreamCaptureModeRelaxed), "capturing");
+  body();
+  check_cuda(cudaStreamEndCapture(current_stream(), &graph), "capturing");
+  check_cuda(cudaGraphDebugDotPrint(graph, path.c_str(), 0), "describing a graph");
+  check_cuda(cudaGraphDestroy(graph), "destroying a graph");
+#endif
+  std::ostringstream text;
+  text << std::ifstream(path).rdbuf();
+  std::filesystem::remove(path);
+  return text.str();
+}
 
 Tensor laid_out(const Tensor& x, Layout layout) {
   if (layout == Layout::bhtd) return x;

@@ -46,6 +46,10 @@ class ScopedVariable {
   std::string previous_;
 };
 
+// Runs the body, and then captures it as a CUDA graph. Returns the graph's description, which has the name of
+// every kernel that the body gave the GPU.
+std::string kernels_queued_by(const std::function<void()>& body);
+
 // Starts with random q, k, v and d_out. A test then sets options, and may leave gradients out.
 struct Trial : AttentionBackward {
   Trial(const Sizes& sizes, DType dtype, Device device, Layout layout = Layout::bhtd, unsigned seed = 1);
