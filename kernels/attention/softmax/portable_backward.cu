@@ -16,12 +16,14 @@ struct QuerySums {
     return data + (((copy * heads + head) * down + query / 16) * across + feature / 8) * 32;
   }
 
+  // Not atomic_add(), whose assembly makes these kernels spill registers.
   HEED_DEVICE static void add(float4* block, const float (&four)[4]) {
-    if constexpr (kArch >= 90) {
-      atomic_add(block + lane(), {four[0], four[1], four[2], four[3]});
-    } else {
-      unrolled<4>([&](int i) { atomicAdd(&block->x + 32 * i + lane(), four[i]); });
-    }
+#if __CUDA_ARCH__ >= 900 && CUDART_VERSION >= 12010
+    atomicAdd(block + lane(), {four[0], four[1], four[2], four[3]});
+#else
+    unrolled<4>(
+        [&](int i) { atomicAdd(&block->x + (kArch >= 90 ? 4 * lane() + i : 32 * i + lane()), four[i]); });
+#endif
   }
 
   // Adds a block's rows `row` and `row` + 8 to `rows`.
@@ -230,12 +232,14 @@ struct KeyWalk {
     if (plan.copies_d_bias) {
       copy_to_d_bias(at,
                      [&](int query, int key) { return reinterpret_cast<const uint4&>(tile[query][key]); });
-    } else if (kArch >= 90 && plan.adds_d_bias) {
+#if __CUDA_ARCH__ >= 900 && CUDART_VERSION >= 12010
+    } else if (plan.adds_d_bias) {
       for_each_vector<float>(at, [&](float* to, int query, int key) {
         const auto four = reinterpret_cast<const uint2&>(tile[query][key]);
         const float2 low = unpack_pair<T>(four.x), high = unpack_pair<T>(four.y);
-        atomic_add(reinterpret_cast<float4*>(to), {low.x, low.y, high.x, high.y});
+        atomicAdd(reinterpret_cast<float4*>(to), {low.x, low.y, high.x, high.y});
       });
+#endif
     } else if (g.d_bias.matrix) {
       g.d_bias.add_to_matrix(at, d_score, threadIdx.x, S::kBlock);
     }
