@@ -122,6 +122,7 @@ struct GridGradients {
 
   // `dot` is the query's sum of d_out · out.
   HEED_HOST_DEVICE QueryTerms terms_of(const GridProblem& p, int64_t query, float own_lse, float dot) const {
+    if (own_lse == -kInfinity) return {};  // Such a query needs no draw either.
     return {row_terms(own_lse, dot, d_lse != nullptr ? d_lse + query : nullptr), p.dropout.seed(query)};
   }
 };
