@@ -1,9 +1,9 @@
-// What every family of attention shares: spans of tokens, the checks of arguments, and the costs.
+// What every family of attention shares: spans of tokens, aligned rows, checks of arguments, and costs.
 #pragma once
 
 #include <algorithm>
 
-#include "kernels/launch.h"
+#include "kernels/map.h"
 #include "kernels/strided.h"
 
 namespace heed {
@@ -24,8 +24,7 @@ struct Span {
   }
 };
 
-// The document of a token: those among `length` that have its id_of(). Ids do not decrease, so it is found by
-// halves.
+// The tokens, of `length`, that share this one's id_of(). Ids do not decrease, so it is a binary search.
 template <class IdOf>
 HEED_HOST_DEVICE Span run_around(int token, int length, const IdOf& id_of) {
   const int64_t id = id_of(token);
@@ -37,6 +36,16 @@ HEED_HOST_DEVICE Span run_around(int token, int length, const IdOf& id_of) {
     return span.begin;
   };
   return {first_where({0, token}, true), first_where({token + 1, length}, false)};
+}
+
+inline bool has_aligned_rows(const Tensor& x) { return Strided(x).has_aligned_rows(); }
+
+// A copy of x whose rows start at multiples of 16 bytes.
+inline Tensor aligned_copy(const Tensor& x) {
+  const Shape padded = with_width(x.shape(), round_up(x.size(-1), 8));
+  Tensor packed = Tensor::empty(padded, x.dtype(), x.device()).slice(-1, 0, x.size(-1));
+  copy(packed, x);
+  return packed;
 }
 
 inline bool holds_integers(const Tensor& x) { return x.dtype() == DType::i32 || x.dtype() == DType::i64; }

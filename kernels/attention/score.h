@@ -41,8 +41,7 @@ __device__ __forceinline__ float weight_of(float value, float unit, float offset
 }
 #endif
 
-// A weight too small to matter is 0: on the CPU, products with it could be subnormal, and those are very
-// slow.
+// A weight too small to matter is 0: a CPU is very slow on the subnormal numbers that it could lead to.
 HEED_HOST_DEVICE float weight_of(float score, float lse) {
   const float exponent = score - lse;
 #ifdef __CUDA_ARCH__

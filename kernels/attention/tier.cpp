@@ -1,11 +1,17 @@
 #include "kernels/attention/tier.h"
 
-#include "kernels/attention/gpu.h"
+#include <cstdlib>
+
+#include "kernels/gpu/device.h"
 
 namespace heed {
 
 TierTarget TierTarget::current() {
-  TierTarget target = {.gpu = gpu_info(), .first = requested_kernel()};
+  const char* found = std::getenv("HEED_ATTENTION");
+  const std::string_view first = found == nullptr ? "" : found;
+  require(first.empty() || first == "hopper" || first == "cudnn" || first == "portable" || first == "plain",
+          "HEED_ATTENTION must be hopper, cudnn, portable or plain, got '", first, "'");
+  TierTarget target = {.gpu = gpu_info(), .first = first};
   if constexpr (kHasCuda) {
     target.gpu.arch = usable_arch();
     target.has_hopper = runs_hopper();

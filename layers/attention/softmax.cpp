@@ -1,9 +1,9 @@
 // `full` and `flash`: the same attention, with and without its weights in memory.
 #include <cmath>
 
-#include "layers/attention/position_bias.h"
 #include "layers/attention/key_value_cache.h"
 #include "layers/attention/memory.h"
+#include "layers/attention/position_bias.h"
 #include "layers/ops/general.h"
 
 namespace heed {
@@ -61,7 +61,7 @@ class SoftmaxAttention : public Attention {
     AttentionCall call = token_call(heads, pass);
     call.bias = extras.bias.value;
     call.relative_bias = extras.relative_bias.value;
-    return attention_kernel(call);
+    return attention_kernel(call, /*has_d_lse=*/options_.memory > 0);
   }
 
   std::optional<int64_t> carried_tokens() const override {

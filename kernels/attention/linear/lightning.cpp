@@ -4,7 +4,6 @@
 #include <cmath>
 #include <functional>
 
-#include "kernels/attention/gpu.h"
 #include "kernels/attention/heads.h"
 #include "kernels/attention/linear/plan.h"
 #include "kernels/map.h"
@@ -24,7 +23,7 @@ Tensor transposed(const Tensor& state) { return state ? state.transpose(2, 3) : 
 
 // x as a scan takes it.
 Tensor operand(const Tensor& x) {
-  return x.device() == Device::cpu || x.dtype() == DType::f32 ? x : with_aligned_rows(x);
+  return x.device() == Device::cpu || x.dtype() == DType::f32 || has_aligned_rows(x) ? x : aligned_copy(x);
 }
 
 // A call whose q, k and v are operands, and what to do with its scans: launch them, or note their tiers.

@@ -35,9 +35,8 @@ int64_t BiasGradientSums::bytes(const AttentionBackward& backward) {
   const Tensor &table = backward.d_relative_bias, &dense = backward.d_bias;
   const int64_t of_table = table ? kExact * table.count() : 0;
   if (!dense) return of_table;
-  return of_table + dense.count() * (is_line(four_axes(dense))                   ? kExact
-                                     : needs_fp32_matrix(dense, backward.call.q) ? 4
-                                                                                 : 0);
+  if (is_line(four_axes(dense))) return of_table + kExact * dense.count();
+  return of_table + (needs_fp32_matrix(dense, backward.call.q) ? 4 * dense.count() : 0);
 }
 
 BiasGradientSums::BiasGradientSums(const AttentionBackward& backward)

@@ -307,9 +307,9 @@ void with_variant(const Problem& p, const Body& body) {
     body.template operator()<T, kWidth, BiasKind::none>();
   };
   const auto with_width = [&]<class T>(T) {
-    const int dim = std::max(p.dim, p.value_dim);
-    if (dim <= 32) return with_bias.template operator()<T, 32>();
-    if (dim <= 64) return with_bias.template operator()<T, 64>();
+    const int width = hopper_width(std::max(p.dim, p.value_dim));
+    if (width == 32) return with_bias.template operator()<T, 32>();
+    if (width == 64) return with_bias.template operator()<T, 64>();
     with_bias.template operator()<T, 128>();
   };
   p.q.dtype == DType::f16 ? with_width(Float16{}) : with_width(BFloat16{});

@@ -1,12 +1,10 @@
 // Backward on Hopper with an atomic dq, after FlashAttention-3 (Shah et al., 2024). A task owns 128 keys, and
 // keeps their dk and dv in registers. The gradient of a tile's scores passes through shared memory, where it
-// replaces the dense bias. From there the tensor cores take it for dq, and spare warps for the bias's
-// gradient.
+// replaces the dense bias. From there the tensor cores take it for dq, and spare warps for d_bias.
 //
 // Warps      0      producer: one thread posts the tasks, and loads all tiles by TMA
 //            1-3    the bias's gradient, if one is asked for (hopper_bias.cuh)
-//            4-11   two consumer warpgroups of 64 keys each, which add their parts of dq to an fp32 sum by
-//            TMA
+//            4-11   two consumer warpgroups of 64 keys each, which add their parts to an fp32 dq by TMA
 // Barriers   queue, key_ring (k and v) and ring (all that a tile of queries brings) have a full and an empty
 //            mbarrier for each stage. `written` says that both warpgroups have stored a stage's d_scores, and
 //            `other_written` the same of the other block, where two items that share a bias form a cluster.

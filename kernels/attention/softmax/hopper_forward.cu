@@ -5,11 +5,9 @@
 //            1-3    idle; the first warpgroup gives its registers to the others
 //            4-11   two consumer warpgroups of 64 queries each; for heads up to 32, a third in 12-15
 // Barriers   queue, q_ring, k_ring and v_ring have a full and an empty mbarrier for each stage. The bias goes
-//            with the keys. Named barriers 1 and 2 make two warpgroups start their matmuls in turn
-//            (ping-pong).
-// Shared     one or two tiles of q, and as many stages of 128 keys, values and biases as fit in 227 KiB, up
-// to
-//            four. Scores, weights and the output stay in registers.
+//            with the keys. Named barriers 1 and 2 make two warpgroups take turns at matmuls (ping-pong).
+// Shared     one or two tiles of q, and up to four stages of 128 keys, values and biases, as 227 KiB allow.
+//            Scores, weights and the output stay in registers.
 #include "kernels/attention/softmax/hopper.cuh"
 
 namespace heed::flash {

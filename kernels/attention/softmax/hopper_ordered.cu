@@ -5,14 +5,13 @@
 // kernel has to clear or convert the sums.
 //
 // Warps      0      producer: one thread posts the tasks, and loads all tiles by TMA
-//            1, 2   acquire and release the semaphores; each waits for L2 at every tile, so it has its own
-//            warp 4-7    turn d_scores into the task's part of dq 8-15   two consumer warpgroups, which keep
-//            k, v, dk and dv of 64 keys each in registers, and never
-//                   wait for each other
-// Barriers   queue, key_ring (k and its spans), value_ring and ring (q, d_out and row terms) have a full and
-// an
-//            empty mbarrier for each stage, and so has score_ring, which takes d_scores to the dq warps.
-//            `role` goes round: warp 1 signals role_given, the dq warps part_stored, and warp 2 role_done.
+//            1, 2   acquire and release the semaphores; each waits for L2 at every tile, so has its own warp
+//            4-7    turn d_scores into the task's part of dq
+//            8-15   two consumer warpgroups, which keep k, v, dk and dv of 64 keys each in registers, and
+//                   never wait for each other
+// Barriers   queue, key_ring (k and its spans), value_ring, ring (q, d_out and row terms) and score_ring
+//            (d_scores, for the dq warps) have a full and an empty mbarrier for each stage. `role` goes
+//            round: warp 1 signals role_given, the dq warps part_stored, and warp 2 role_done.
 // Shared     two stages of k and one of v; three of q, d_out and row terms; two of d_scores.
 #include "kernels/attention/softmax/hopper.cuh"
 

@@ -216,9 +216,7 @@ std::string hopper_backward_refusal(const Backward& backward, const TierTarget& 
 }
 
 int64_t hopper_scratch(const Backward& backward, const TierTarget& /*target*/) {
-  const int64_t dim = head_size(backward.call), width = dim > 64                               ? 128
-                                                        : dim > 32 || orders_dq(backward.call) ? 64
-                                                                                               : 32;
+  const int64_t width = orders_dq(backward.call) ? 64 : hopper_width(head_size(backward.call));
   return scratch_with(backward, round_up(backward.call.q.size(2), 128) * width, suits_tma);
 }
 
@@ -231,16 +229,12 @@ AttentionKernel report(const AttentionCall& call, bool has_d_lse, const TierTarg
   const Tensor& q = call.q;
   const Tensor out = dense({q.size(0), q.size(2), q.size(1), call.v.size(3)}, q.dtype()).transpose(1, 2);
   const Tensor lse = dense({q.size(0), q.size(1), q.size(2)}, DType::f32);
-  const Backward backward = {gradient(q),
-                             gradient(call.k),
-                             gradient(call.v),
-                             gradient(call.bias),
-                             call.relative_bias,
-                             out,
-                             has_d_lse ? lse : Tensor(),
-                             out,
-                             lse,
-                             call};
+  Backward backward = {gradient(q), gradient(call.k), gradient(call.v), gradient(call.bias),
+                       call.relative_bias};
+  backward.d_out = backward.out = out;
+  backward.lse = lse;
+  backward.d_lse = has_d_lse ? lse : Tensor();
+  backward.call = call;
   return kTiers.report({out, lse, call}, call.training ? &backward : nullptr, target);
 }
 

@@ -1,7 +1,7 @@
 // Flash attention's tiers on a GPU. tiers.cpp has their table and says which calls each one takes.
 #pragma once
 
-#include "kernels/attention/gpu.h"
+#include "kernels/attention/heads.h"
 #include "kernels/attention/softmax/attention.h"
 
 namespace heed::flash {
@@ -18,8 +18,7 @@ inline bool is_deterministic(const AttentionCall& call) {
 // Whether backward must compute the output again in fp32; see kFewKeys.
 bool needs_exact_output(const AttentionCall& call);
 
-// Whether a tier can read a tensor in place.
-inline bool has_aligned_rows(const Tensor& x) { return Strided(x).has_aligned_rows(); }
+// Whether TMA can read the tensor in place.
 bool suits_tma(const Tensor& x);
 
 // The kernel with an aligned copy of each input that a tier cannot read.
@@ -40,6 +39,8 @@ std::string hopper_backward_refusal(const AttentionBackward& backward, const Tie
 int64_t hopper_scratch(const AttentionBackward& backward, const TierTarget& target);
 void hopper_forward(const AttentionForward& forward, bool window_shifts);
 void hopper_backward(const AttentionBackward& backward, bool window_shifts);
+// It pads heads to this width.
+constexpr int hopper_width(int64_t dim) { return dim <= 32 ? 32 : dim <= 64 ? 64 : 128; }
 // Whether its backward is hopper_ordered.cu's, which alone has dropout and an order for dq's sums.
 bool orders_dq(const AttentionCall& call);
 
