@@ -14,10 +14,10 @@
 #include "kernels/attention/softmax/hopper_bias.cuh"
 
 namespace heed::flash {
-namespace {
+namespace atomic_dq {
 
-constexpr int kWarps = 8;  // consumers
-constexpr int kBlockThreads = 3 * kGroupThreads;
+inline constexpr int kWarps = 8;  // consumers
+inline constexpr int kBlockThreads = 3 * kGroupThreads;
 
 // For each head, with its queries padded to whole tiles.
 struct Scratch {
@@ -318,7 +318,7 @@ void start_backward(const AttentionBackward& backward, const Problem& p, const G
         g.dq, scratch);
 }
 
-}  // namespace
+}  // namespace atomic_dq
 
 void hopper_backward(const AttentionBackward& given, bool window_shifts) {
   const AttentionBackward backward = with_readable_inputs(given, suits_tma);
@@ -329,7 +329,8 @@ void hopper_backward(const AttentionBackward& given, bool window_shifts) {
   if (g.d_bias.is_shared()) bias_sums.clear_matrix();
   with_variant(p, [&]<class T, int kWidth, BiasKind kBias>() {
     // That one variant is always ordered.
-    if constexpr (kWidth != 64 || kBias != BiasKind::none) start_backward<T, kWidth, kBias>(backward, p, g);
+    if constexpr (kWidth != 64 || kBias != BiasKind::none)
+      atomic_dq::start_backward<T, kWidth, kBias>(backward, p, g);
   });
   bias_sums.finish();
 }

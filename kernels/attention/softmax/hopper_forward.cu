@@ -11,7 +11,6 @@
 #include "kernels/attention/softmax/hopper.cuh"
 
 namespace heed::flash {
-namespace {
 
 struct ForwardTensors {
   TileMap q, k, v, bias;
@@ -20,7 +19,7 @@ struct ForwardTensors {
 };
 
 template <class T, int kWidth, BiasKind kBias, bool kDrops = false>
-struct Forward {
+struct HopperForward {
   static constexpr bool kIsDense = kBias == BiasKind::dense;
   static constexpr int kGroups = kWidth == 32 ? 3 : 2;
   static constexpr int kQueries = kGroups * kGroupRows;
@@ -193,14 +192,12 @@ void start_forward(const AttentionForward& forward, const Problem& p) {
         tasks.plan, x);
 }
 
-}  // namespace
-
 void hopper_forward(const AttentionForward& given, bool window_shifts) {
   const AttentionForward forward = with_readable_inputs(given, suits_tma);
   const Problem p(forward.call, window_shifts);
   with_variant(p, [&]<class T, int kWidth, BiasKind kBias>() {
-    if (p.dropout) return start_forward<Forward<T, 64, BiasKind::none, true>, 64>(forward, p);
-    start_forward<Forward<T, kWidth, kBias>, kWidth>(forward, p);
+    if (p.dropout) return start_forward<HopperForward<T, 64, BiasKind::none, true>, 64>(forward, p);
+    start_forward<HopperForward<T, kWidth, kBias>, kWidth>(forward, p);
   });
 }
 

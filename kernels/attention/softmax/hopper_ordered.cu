@@ -16,14 +16,14 @@
 #include "kernels/attention/softmax/hopper.cuh"
 
 namespace heed::flash {
-namespace {
+namespace ordered_dq {
 
-constexpr int kWidth = 64;
-constexpr int kQueries = 128;  // in a tile
-constexpr int kStep = 64;      // queries in registers at a time
-constexpr int kKeyWarps = 8, kQueryWarps = 4;
-constexpr int kTileFours = kQueries * kWidth / 4;  // float4s in a tile of dq
-constexpr int kBlockThreads = 4 * kGroupThreads;
+inline constexpr int kWidth = 64;
+inline constexpr int kQueries = 128;  // in a tile
+inline constexpr int kStep = 64;      // queries in registers at a time
+inline constexpr int kKeyWarps = 8, kQueryWarps = 4;
+inline constexpr int kTileFours = kQueries * kWidth / 4;  // float4s in a tile of dq
+inline constexpr int kBlockThreads = 4 * kGroupThreads;
 
 // The tiles of keys that add a part to a tile of dq.
 struct alignas(8) KeyTiles {
@@ -357,7 +357,7 @@ __global__ void __launch_bounds__(kThreads)
 }
 
 template <class T, bool kDrops>
-void start_ordered(const AttentionBackward& backward, const Problem& p, const Gradients& g) {
+void start_backward(const AttentionBackward& backward, const Problem& p, const Gradients& g) {
   using Block = OrderedBackward<T, kDrops>;
   const AttentionCall& call = backward.call;
   const auto head_tiles = static_cast<int>(ceil_div(p.pattern.queries, kQueries));
@@ -383,11 +383,12 @@ void start_ordered(const AttentionBackward& backward, const Problem& p, const Gr
         tasks.plan, x);
 }
 
-}  // namespace
+}  // namespace ordered_dq
 
 void ordered_backward(const AttentionBackward& backward, const Problem& p, const Gradients& g) {
   const auto with_type = [&]<class T>(T) {
-    p.dropout ? start_ordered<T, true>(backward, p, g) : start_ordered<T, false>(backward, p, g);
+    p.dropout ? ordered_dq::start_backward<T, true>(backward, p, g)
+              : ordered_dq::start_backward<T, false>(backward, p, g);
   };
   p.q.dtype == DType::f16 ? with_type(Float16{}) : with_type(BFloat16{});
 }
