@@ -6,10 +6,10 @@
 #include <string>
 
 #include "layers/fp8_amax.h"
+#include "layers/model.h"
 #include "layers/ops/fused.h"
 #include "layers/options.h"
 #include "layers/parameters.h"
-#include "layers/pass.h"
 
 namespace heed {
 
@@ -26,8 +26,8 @@ class Linear {
   Linear(Parameters& parameters, const std::string& name, int64_t inputs, int64_t outputs, bool has_bias,
          float gain = 1, Role role = Role::matrix)
       : weight_name_(name + ".weight"),
-        weight_(
-            &parameters.add(weight_name_, {outputs, inputs}, {.deviation = gain * weight_deviation(inputs)}, role)),
+        weight_(&parameters.add(weight_name_, {outputs, inputs},
+                                {.deviation = gain * weight_deviation(inputs)}, role)),
         bias_(has_bias ? &parameters.add(name + ".bias", {outputs}, {}) : nullptr) {}
 
   Var operator()(const Var& x) const { return linear(x, *weight_, bias()); }

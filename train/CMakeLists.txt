@@ -35,7 +35,7 @@ if(HEED_HAS_CUDA)
   list(JOIN HEED_CUDA_ARCHS ", sm_" archs)
   set(cuda_build "${CUDAToolkit_VERSION}, for sm_${archs}")
 endif()
-set_property(SOURCE commands/version.cpp PROPERTY COMPILE_DEFINITIONS
+set_property(SOURCE commands/program.cpp PROPERTY COMPILE_DEFINITIONS
   HEED_VERSION="${PROJECT_VERSION}" HEED_CUDA_BUILD="${cuda_build}"
   HEED_BUILD="${CMAKE_BUILD_TYPE}, ${CMAKE_CXX_COMPILER_ID} ${CMAKE_CXX_COMPILER_VERSION}, ${CMAKE_SYSTEM_PROCESSOR}")
 

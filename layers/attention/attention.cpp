@@ -1,7 +1,10 @@
 #include "layers/attention/attention.h"
 
 #include <algorithm>
+#include <bit>
 
+#include "kernels/map.h"
+#include "layers/attention/key_value_cache.h"
 #include "layers/ops/general.h"
 
 namespace heed {
@@ -16,7 +19,8 @@ Var AttentionInput::split(const Var& tokens, int64_t heads) const {
 
 Var AttentionInput::join(const Var& heads) const {
   Var y = transpose(heads, 1, 2);
-  if (span == AttentionSpan::time) y = transpose(reshape(y, {x.size(0), -1, frames, y.size(2), y.size(3)}), 1, 2);
+  if (span == AttentionSpan::time)
+    y = transpose(reshape(y, {x.size(0), -1, frames, y.size(2), y.size(3)}), 1, 2);
   return reshape(y, {x.size(0), x.size(1), -1});
 }
 
@@ -29,7 +33,8 @@ Var Attention::attend(const Heads& /*heads*/, const Pass& /*pass*/) const {
 }
 
 Heads Attention::heads_of(const AttentionInput& input, const Pass& pass) const {
-  Heads heads = input.packed ? prepare(input.packed, input.kv_heads, input.rotary) : prepare_cross(input.across);
+  Heads heads =
+      input.packed ? prepare(input.packed, input.kv_heads, input.rotary) : prepare_cross(input.across);
   if (pass.reports != nullptr && !pass.reports->empty()) pass.reports->back().kernel = kernel(heads, pass);
   return heads;
 }
@@ -40,14 +45,15 @@ config::Keys attention_keys(AttentionOptions& options) {
   };
   const AttentionKind& kind = kind_of_attention(options.kind);
   config::Keys others, keys;
-  for (const AttentionKind& other : attention_kinds()) std::ranges::move(declared_by(other), back_inserter(others));
+  for (const AttentionKind& other : attention_kinds())
+    std::ranges::move(declared_by(other), back_inserter(others));
   for (const std::string& name : kind.keys) {
     const auto found = std::ranges::find(others, message(config::kAttention, '.', name), &config::Key::name);
     if (found != others.end()) keys.push_back(*found);
   }
   for (const config::Key& key : declared_by(kind)) {
-    require(key.name.starts_with("model.attention."), "the attention kind '", kind.name, "' declares the key ",
-            key.name, ", whose name must start with model.attention.");
+    require(key.name.starts_with("model.attention."), "the attention kind '", kind.name,
+            "' declares the key ", key.name, ", whose name must start with model.attention.");
     keys.push_back(key);
   }
   return keys;
@@ -67,6 +73,28 @@ std::unique_ptr<Attention> make_attention(const AttentionSetup& setup, const std
   AttentionOptions options = setup.options;
   options.kind = kind;
   return make_attention({setup.parameters, setup.name, setup.model, options, setup.grid});
+}
+
+Heads with_earlier_keys(const Heads& heads, KeyValueCache& cache, int64_t kept) {
+  const int64_t added = heads.k.size(2), earlier = std::min(cache.length, kept);
+  const bool is_full = !cache.keys || cache.length + added > cache.keys.size(2);
+  const int64_t start = is_full ? earlier : cache.length;
+  const auto extended = [&](Tensor& buffer, const Tensor& rows) {
+    if (is_full) {
+      // Room for as many again keeps the cost of moving constant for each token.
+      Shape shape = rows.shape();
+      shape[2] = static_cast<int64_t>(std::bit_ceil<uint64_t>(2 * earlier + added));
+      const Tensor moved = Tensor::empty(shape, rows.dtype(), rows.device());
+      if (earlier > 0)
+        copy(moved.slice(2, 0, earlier), buffer.slice(2, cache.length - earlier, cache.length));
+      buffer = moved;
+    }
+    copy(buffer.slice(2, start, start + added), rows);
+    return buffer.slice(2, start - earlier, start + added);
+  };
+  Heads result = {heads.q, extended(cache.keys, heads.k.value), extended(cache.values, heads.v.value)};
+  cache.length = start + added;
+  return result;
 }
 
 }  // namespace heed

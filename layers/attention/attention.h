@@ -4,10 +4,10 @@
 #include <string>
 
 #include "layers/attention/registry.h"
+#include "layers/model.h"
 #include "layers/ops/attention.h"
 #include "layers/ops/fused.h"
 #include "layers/parameters.h"
-#include "layers/pass.h"
 
 namespace heed {
 

@@ -1,7 +1,7 @@
 #pragma once
 
+#include "layers/model.h"
 #include "layers/ops/attention.h"
-#include "layers/pass.h"
 
 namespace heed {
 

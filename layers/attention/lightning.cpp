@@ -4,7 +4,7 @@
 #include <cmath>
 
 #include "kernels/map.h"
-#include "layers/attention/position_bias.h"
+#include "layers/attention/tables.h"
 #include "layers/modules.h"
 #include "layers/ops/general.h"
 

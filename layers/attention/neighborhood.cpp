@@ -4,8 +4,7 @@
 #include <cmath>
 
 #include "layers/attention/key_value_cache.h"
-#include "layers/attention/memory.h"
-#include "layers/attention/position_bias.h"
+#include "layers/attention/tables.h"
 #include "layers/ops/general.h"
 
 namespace heed {
@@ -212,7 +211,7 @@ AttentionKind neighborhood_kind() {
           .default_window = [](const auto& options,
                                const Shape& grid) { return neighborhood_of(options, grid).window; },
           .is_causal_by_axis = true,
-.own_keys = keys};
+          .own_keys = keys};
 }
 
 }  // namespace heed

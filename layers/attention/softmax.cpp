@@ -2,8 +2,7 @@
 #include <cmath>
 
 #include "layers/attention/key_value_cache.h"
-#include "layers/attention/memory.h"
-#include "layers/attention/position_bias.h"
+#include "layers/attention/tables.h"
 #include "layers/ops/general.h"
 
 namespace heed {

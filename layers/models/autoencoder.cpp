@@ -1,4 +1,4 @@
-#include "layers/models/autoencoder.h"
+#include "layers/models/vision.h"
 
 #include <cmath>
 #include <numbers>
@@ -59,12 +59,14 @@ Tensor clamped(const Tensor& x) { return map(MapOp::clamp, x); }
 Autoencoder::Autoencoder(Parameters& parameters, const TransformerOptions& model,
                          const AutoencoderOptions& options)
     : options_(options),
-      from_pixels_(parameters, "encoder.input", options.patching.values(), model.width, true, 1, Role::embedding),
+      from_pixels_(parameters, "encoder.input", options.patching.values(), model.width, true, 1,
+                   Role::embedding),
       encoder_(parameters, causal_in_time(model, options.patching), options.patching.grid(), "encoder."),
       to_bits_(parameters, "encoder.output", model.width, options.bits, true, 1, Role::output),
       from_bits_(parameters, "decoder.input", options.bits, model.width, true, 1, Role::embedding),
       decoder_(parameters, causal_in_time(model, options.patching), options.patching.grid(), "decoder."),
-      to_pixels_(parameters, "decoder.output", model.width, options.patching.values(), true, kOutputGain, Role::output) {
+      to_pixels_(parameters, "decoder.output", model.width, options.patching.values(), true, kOutputGain,
+                 Role::output) {
   std::vector<float> powers(options.bits);
   for (int bit = 0; bit < options.bits; ++bit) powers[bit] = std::ldexp(1.0F, bit);
   powers_ = &parameters.add_constant(Tensor::from(powers, {options.bits}));

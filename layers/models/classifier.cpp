@@ -1,4 +1,4 @@
-#include "layers/models/classifier.h"
+#include "layers/models/vision.h"
 
 #include <algorithm>
 
@@ -56,10 +56,13 @@ Classifier::Classifier(Parameters& parameters, const TransformerOptions& model,
                      model.attention.begin() + layers_before % std::ssize(model.attention),
                      model.attention.end(), stage.attention.begin());
     const std::string prefix = options.stages > 1 ? message("stages.", i, '.') : "";
-    stages_.push_back({grid, Linear(parameters, prefix + "input", inputs, stage.width, true, 1, i == 0 ? Role::embedding : Role::matrix),
+    stages_.push_back({grid,
+                       Linear(parameters, prefix + "input", inputs, stage.width, true, 1,
+                              i == 0 ? Role::embedding : Role::matrix),
                        Transformer(parameters, stage, grid, prefix)});
   }
-  head_ = &parameters.add("head.weight", {options.classes, stage.width}, {.deviation = kEmbeddingDeviation}, Role::output);
+  head_ = &parameters.add("head.weight", {options.classes, stage.width}, {.deviation = kEmbeddingDeviation},
+                          Role::output);
   head_bias_ = &parameters.add("head.bias", {options.classes}, {});
 }
 

@@ -1,4 +1,4 @@
-#include "layers/models/patching.h"
+#include "layers/models/vision.h"
 
 #include "kernels/map.h"
 

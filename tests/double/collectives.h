@@ -4,7 +4,7 @@
 #include <cstring>
 
 #include "train/ranks/channel.h"
-#include "train/ranks/collectives.h"
+#include "train/ranks/process_group.h"
 
 namespace heed::test {
 

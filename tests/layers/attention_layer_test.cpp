@@ -1,6 +1,6 @@
 // The layers `flash`, `full` and `lightning`: window, bias, memory, decay and documents.
 #include "kernels/adamw.h"
-#include "layers/attention/position_bias.h"
+#include "layers/attention/tables.h"
 #include "layers/ops/general.h"
 #include "layers/ops/lightning.h"
 #include "layers/transformer.h"

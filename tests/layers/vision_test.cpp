@@ -1,8 +1,7 @@
 #include <numeric>
 
-#include "layers/attention/position_bias.h"
-#include "layers/models/autoencoder.h"
-#include "layers/models/classifier.h"
+#include "layers/attention/tables.h"
+#include "layers/models/vision.h"
 #include "support/gradients.h"
 
 namespace heed::test {

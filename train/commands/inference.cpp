@@ -11,6 +11,8 @@
 namespace heed {
 namespace {
 
+using Reads = TaskRequest::Reads;
+
 // What both start from.
 struct TrainedModel {
   // Refuses overrides that would make it another model. Another attention is let through: loading the weights
@@ -60,9 +62,9 @@ int eval_command(const Arguments& arguments) {
   const TrainedModel model(arguments);
   const bool other_data = model.is_overridden("data.path") && !arguments.split;
   const Split split = other_data || arguments.split == "test" ? Split::test : Split::validation;
-  const std::unique_ptr<Task> task = other_data
-                                         ? task_for_other_data(model.config, model.checkpoint.assets())
-                                         : task_for_split(model.config, model.checkpoint.assets(), split);
+  const auto assets = model.checkpoint.assets();
+  const auto task =
+      open_task(model.config, {other_data ? Reads::other_data : Reads::one_split, &assets, split});
   if (!other_data) {
     const auto change = model.checkpoint.first_change_in(*task);
     if (change) warn("this is not the data that the run had: " + *change);
@@ -88,7 +90,8 @@ int predict_command(const Arguments& arguments) {
   require(arguments.output != "", "--output '' must name a file");
   const TrainedModel model = open_model(arguments);
   if (arguments.output) require_not_a_source("--output", *arguments.output, arguments.input, model.config);
-  const std::unique_ptr<Task> task = task_for_prediction(model.config, model.checkpoint.assets());
+  const auto assets = model.checkpoint.assets();
+  const auto task = open_task(model.config, {Reads::nothing, &assets});
   Engine engine(model.config, model.hardware, task->model_spec(), Purpose::inference);
   model.checkpoint.load_into(engine);
   engine.with_model([&](const LoadedModel& loaded) {

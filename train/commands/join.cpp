@@ -12,7 +12,7 @@
 #include "train/config/keys.h"
 #include "train/config/load.h"
 #include "train/ranks/channel.h"
-#include "train/ranks/collectives.h"
+#include "train/ranks/process_group.h"
 
 namespace heed {
 namespace {

@@ -1,14 +1,17 @@
-// From main() to the command line, and from exceptions to exit statuses.
+// From main() to the command line, from exceptions to exit statuses, and the program's version.
 #include <fcntl.h>
 #include <unistd.h>
 
 #include <csignal>
 #include <iostream>
 
+#include "core/device.h"
 #include "core/error.h"
 #include "core/log.h"
 #include "core/process.h"
+#include "kernels/gpu/cudnn.h"
 #include "train/commands/commands.h"
+#include "train/ranks/process_group.h"
 
 namespace heed {
 namespace {
@@ -23,6 +26,16 @@ void fill_closed_streams() {
 Ending report(const char* text, int status) {
   note(message("error: ", text));
   return {status, text};
+}
+
+std::string gpus_found() {
+  try {
+    if (gpu_count() == 0) return "none found";
+    const GpuInfo gpu = gpu_info();
+    return message(gpu_count(), " found, the first a ", gpu.name, " (sm_", gpu.arch, ")");
+  } catch (const Error& error) {
+    return error.what();
+  }
 }
 
 }  // namespace
@@ -50,6 +63,13 @@ int run_program(int argc, char** argv) {
   fill_closed_streams();
   handle_signals();
   return run_to_the_end({argv + 1, argv + argc}).status;
+}
+
+std::string version_text() {
+  const std::string nccl = nccl_version();
+  return message(
+      "heed " HEED_VERSION "\nbuild: " HEED_BUILD "\nCUDA: " HEED_CUDA_BUILD "\ncuDNN: ", cudnn_version(),
+      "\nNCCL: ", nccl.empty() ? "not in this build, or not found" : nccl, "\nGPUs: ", gpus_found());
 }
 
 }  // namespace heed

@@ -3,7 +3,7 @@
 
 #include <map>
 
-#include "train/config/registry.h"
+#include "train/config/config.h"
 #include "train/config/yaml.h"
 
 namespace heed::config {

@@ -65,7 +65,9 @@ bool is_out_of_patience(const TrainConfig& train, const TrainingState& state) {
 std::unique_ptr<Task> prepare_training(Config& config) {
   const std::optional<Pretrained> from =
       config.from.empty() ? std::nullopt : std::optional(open_pretrained(config));
-  std::unique_ptr<Task> task = task_for_training(config, from ? &*from : nullptr);
+  std::unique_ptr<Task> task =
+      open_task(config, {.reads = TaskRequest::Reads::training_data, .from = from ? &*from : nullptr});
+  task->complete(config);
   config.train.steps = total_steps(config.train, *task->dataset(Split::train));
   return task;
 }

@@ -2,7 +2,7 @@
 
 #include <optional>
 
-#include "train/report/run_report.h"
+#include "train/report/report.h"
 #include "train/run/folder.h"
 
 namespace heed {

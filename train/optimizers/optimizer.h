@@ -4,7 +4,7 @@
 
 #include "kernels/step_guard.h"
 #include "layers/parameters.h"
-#include "train/config/registry.h"
+#include "train/config/config.h"
 
 namespace heed {
 

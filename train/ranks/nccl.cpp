@@ -1,7 +1,7 @@
 // Collectives by NCCL. The library is opened at first use, so that heed starts without it.
 #include "core/error.h"
 #include "train/ranks/channel.h"
-#include "train/ranks/collectives.h"
+#include "train/ranks/process_group.h"
 
 #ifdef HEED_NCCL_LIBRARY
 

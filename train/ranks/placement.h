@@ -1,10 +1,11 @@
-// Which rank a process is and where the ranks meet, from the variables that launchers set.
+// How ranks start: which one a process is and where they meet, from the variables that launchers set.
 #pragma once
 
 #include <functional>
 #include <optional>
 #include <string>
 #include <string_view>
+#include <vector>
 
 namespace heed {
 
@@ -35,5 +36,9 @@ std::string first_node(std::string_view list);
 
 // The number that all of `text` spells in decimal, if it lies from `least` to `most`.
 std::optional<int> whole_number(std::string_view text, int least, int most);
+
+// Runs this program with `words` once for each rank, passes signals on, and returns the highest exit status.
+// No rank outlives it, and none outlives a failed one by more than a few seconds.
+int supervise(int ranks, const std::vector<std::string>& words);
 
 }  // namespace heed

@@ -5,6 +5,8 @@
 #include <string>
 #include <vector>
 
+#include "core/tensor.h"
+
 namespace heed {
 
 class Channel;
@@ -35,5 +37,25 @@ struct ProcessGroup {
   void leave() const;
   void fail(const std::exception& error) const;
 };
+
+// All that training needs of the GPUs' network. Every rank makes the same calls in the same order. They work
+// in place, on contiguous tensors, and are queued on the current stream. `parts` has one of any size for each
+// rank.
+class Collectives {
+ public:
+  virtual ~Collectives() = default;
+  virtual void all_reduce(const Tensor& x) = 0;                       // fp32: all get the sum
+  virtual void all_max(const Tensor& x) = 0;                          // fp32: all get the largest
+  virtual void reduce_scatter(const std::vector<Tensor>& parts) = 0;  // fp32: each gets its part's sum
+  virtual void all_gather(const std::vector<Tensor>& parts) = 0;      // all get each rank's own part
+  virtual void broadcast(const Tensor& x) = 0;                        // all get rank 0's
+};
+
+// nccl.cpp defines these, and the tests link a double in its place.
+int visible_gpus();
+void use_gpu(int index);
+// Every rank calls it. Refuses a device that it cannot serve.
+std::unique_ptr<Collectives> connect_collectives(Channel& channel, Device device);
+std::string nccl_version();  // empty if NCCL cannot be opened
 
 }  // namespace heed

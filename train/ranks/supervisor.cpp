@@ -1,4 +1,4 @@
-#include "train/ranks/supervisor.h"
+#include "train/ranks/placement.h"
 
 #include <fcntl.h>
 #include <sys/wait.h>
@@ -14,7 +14,6 @@
 #include "core/log.h"
 #include "core/process.h"
 #include "data/files/child_process.h"
-#include "train/ranks/placement.h"
 #include "train/ranks/socket.h"
 
 namespace heed {

@@ -1,4 +1,4 @@
-#include "train/report/draw.h"
+#include "train/report/page.h"
 
 #include <fmt/format.h>
 

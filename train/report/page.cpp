@@ -7,7 +7,6 @@
 #include "core/error.h"
 #include "core/log.h"
 #include "data/files/output_file.h"
-#include "train/report/draw.h"
 #include "train/run/folder.h"
 
 namespace heed {

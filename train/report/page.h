@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <filesystem>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "train/tasks/figure.h"
@@ -24,5 +25,14 @@ std::string html_figures(const std::string& heading, const std::vector<Figure>& 
 // Replaces the folder's report with a page that needs no other file, and runs no script. It is not synced:
 // a run does not wait for the disk for something that its next validation writes again.
 void save_page(const std::filesystem::path& folder, const std::string& body);
+
+// At most `most` bytes of the text, such that no markup can come of them.
+std::string html_text(std::string_view text, size_t most = 1 << 14);
+
+// Figures as HTML and inline SVG, for the styles of page.cpp. Each result's size is bounded.
+std::string draw(const std::string& text);
+std::string draw(const Lines& lines);  // series of one name share a colour
+std::string draw(const Matrix& matrix);
+std::string draw(const Image& image);
 
 }  // namespace heed

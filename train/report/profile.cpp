@@ -1,4 +1,4 @@
-#include "train/report/profile.h"
+#include "train/report/report.h"
 
 #include <cxxabi.h>
 #include <fmt/format.h>

@@ -6,7 +6,7 @@
 #include "core/side_streams.h"
 #include "kernels/adamw.h"
 #include "layers/ops/gradient.h"
-#include "train/ranks/collectives.h"
+#include "train/ranks/process_group.h"
 
 namespace heed {
 

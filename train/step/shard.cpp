@@ -1,7 +1,7 @@
 #include "train/step/shard.h"
 
 #include "kernels/adamw.h"
-#include "train/ranks/collectives.h"
+#include "train/ranks/process_group.h"
 
 namespace heed {
 

@@ -4,7 +4,7 @@
 #include <cstddef>
 
 #include "kernels/map.h"
-#include "train/ranks/collectives.h"
+#include "train/ranks/process_group.h"
 
 namespace heed {
 namespace {

@@ -5,7 +5,7 @@
 #include <cmath>
 
 #include "data/files/csv.h"
-#include "layers/models/classifier.h"
+#include "layers/models/vision.h"
 #include "train/tasks/images.h"
 
 namespace heed {

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "data/images/image_dataset.h"
-#include "layers/models/patching.h"
+#include "layers/models/vision.h"
 #include "train/config/types.h"
 #include "train/tasks/task.h"
 

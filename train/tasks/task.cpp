@@ -15,14 +15,6 @@ namespace {
 using nlohmann::ordered_json;
 using Reads = TaskRequest::Reads;
 
-std::unique_ptr<Task> open_task(const Config& config, const TaskRequest& request) {
-  try {
-    return Registry<TaskKind>::at(config.task).make(config, request);
-  } catch (const ordered_json::exception& error) {
-    refuse("the checkpoint's assets do not describe a ", config.task, " task: ", error.what());
-  }
-}
-
 using FileKey = std::pair<std::string, std::string>;
 
 FileKey key_in(const ordered_json& file) { return {file.at("key"), file.at("name")}; }
@@ -71,28 +63,18 @@ void require_not_a_source(const char* key, const std::string& output, const std:
   }
 }
 
-std::unique_ptr<Task> task_for_training(Config& config, const Pretrained* from) {
-  std::unique_ptr<Task> task = open_task(config, {.reads = Reads::training_data, .from = from});
-  require(task->dataset(Split::train) != nullptr, "task ", config.task, " has no training split");
-  task->complete(config);
+std::unique_ptr<Task> open_task(const Config& config, const TaskRequest& request) try {
+  std::unique_ptr<Task> task = Registry<TaskKind>::at(config.task).make(config, request);
+  const Split split = request.reads == Reads::training_data ? Split::train : request.split;
+  require(request.reads == Reads::nothing || task->dataset(split) != nullptr, "task ", config.task,
+          " has no ",
+          split == Split::train  ? "training"
+          : split == Split::test ? "test"
+                                 : "validation",
+          " split here");
   return task;
-}
-
-std::unique_ptr<Task> task_for_split(const Config& config, const ordered_json& assets, Split split) {
-  std::unique_ptr<Task> task = open_task(config, {Reads::one_split, &assets, split});
-  require(task->dataset(split) != nullptr, "this run has no ", split == Split::test ? "test" : "validation",
-          " split");
-  return task;
-}
-
-std::unique_ptr<Task> task_for_other_data(const Config& config, const ordered_json& assets) {
-  std::unique_ptr<Task> task = open_task(config, {Reads::other_data, &assets});
-  require(task->dataset(Split::test) != nullptr, "task ", config.task, " cannot score other data");
-  return task;
-}
-
-std::unique_ptr<Task> task_for_prediction(const Config& config, const ordered_json& assets) {
-  return open_task(config, {Reads::nothing, &assets});
+} catch (const ordered_json::exception& error) {
+  refuse("the checkpoint's assets do not describe a ", config.task, " task: ", error.what());
 }
 
 ordered_json fingerprint_of(const Task& task) {

@@ -5,7 +5,7 @@
 #include <nlohmann/json.hpp>
 #include <ostream>
 
-#include "train/config/registry.h"
+#include "train/config/config.h"
 #include "train/step/model_spec.h"
 #include "train/tasks/figure.h"
 
@@ -61,7 +61,12 @@ struct Pretrained {  // NOLINT(bugprone-exception-escape): a null JSON value can
 
 // Why a task is made, which says what it has to read.
 struct TaskRequest {
-  enum class Reads : uint8_t { training_data, one_split, other_data, nothing };
+  enum class Reads : uint8_t {
+    training_data,  // every split; a resumed run does so too
+    one_split,      // of the run's own data
+    other_data,     // all of data.path becomes Split::test
+    nothing,        // for `predict`
+  };
 
   Reads reads;
   const nlohmann::ordered_json* assets = nullptr;  // a checkpoint's; null when training
@@ -82,15 +87,8 @@ void require_not_a_source(const char* key, const std::string& output, const std:
 // Identifies the files that a task has read, wherever their folder lies.
 nlohmann::ordered_json fingerprint_of(const Task& task);
 
-// Reads every split, and lets the task complete the config. A resumed run does so too, and then compares
-// fingerprints.
-std::unique_ptr<Task> task_for_training(Config& config, const Pretrained* from = nullptr);
-// Reads the run's data again, with the stored vocabulary. Refuses a split that the config lacks.
-std::unique_ptr<Task> task_for_split(const Config& config, const nlohmann::ordered_json& assets, Split split);
-// All of data.path becomes Split::test, whatever data.validation and data.test say.
-std::unique_ptr<Task> task_for_other_data(const Config& config, const nlohmann::ordered_json& assets);
-// Reads no data.
-std::unique_ptr<Task> task_for_prediction(const Config& config, const nlohmann::ordered_json& assets);
+// Makes the config's task. Refuses one that lacks the split that the request is for.
+std::unique_ptr<Task> open_task(const Config& config, const TaskRequest& request);
 
 // Names the first file that differs between two fingerprints: "notes/a.txt was added", "… was removed",
 // "… has changed". Empty if none does.

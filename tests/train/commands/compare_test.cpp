@@ -3,7 +3,7 @@
 #include <thread>
 
 #include "data/files/output_file.h"
-#include "train/commands/compare/plan.h"
+#include "train/commands/compare/compare.h"
 #include "train/commands/sandbox.h"
 
 namespace heed::test {

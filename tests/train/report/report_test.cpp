@@ -3,9 +3,8 @@
 #include <random>
 
 #include "train/commands/sandbox.h"
-#include "train/report/draw.h"
-#include "train/report/history.h"
 #include "train/report/page.h"
+#include "train/report/report.h"
 
 namespace heed::test {
 namespace {

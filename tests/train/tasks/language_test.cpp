@@ -8,6 +8,20 @@
 namespace heed::test {
 namespace {
 
+using Reads = TaskRequest::Reads;
+using Assets = nlohmann::ordered_json;
+
+auto task_for_training(const Config& config) { return open_task(config, {Reads::training_data}); }
+auto task_for_split(const Config& config, const Assets& assets, Split split) {
+  return open_task(config, {Reads::one_split, &assets, split});
+}
+auto task_for_other_data(const Config& config, const Assets& assets) {
+  return open_task(config, {Reads::other_data, &assets});
+}
+auto task_for_prediction(const Config& config, const Assets& assets) {
+  return open_task(config, {Reads::nothing, &assets});
+}
+
 class Language : public WithDataFiles {
  protected:
   static Config config_for(const std::string& path, int64_t context, double validation = 0) {

@@ -1,4 +1,4 @@
-#include "train/commands/compare/plan.h"
+#include "train/commands/compare/compare.h"
 
 #include <algorithm>
 #include <optional>

@@ -1,4 +1,4 @@
-#include "train/commands/compare/results.h"
+#include "train/commands/compare/compare.h"
 
 #include <fmt/format.h>
 

@@ -1,4 +1,4 @@
-#include "layers/attention/position_bias.h"
+#include "layers/attention/tables.h"
 
 #include <algorithm>
 #include <bit>
@@ -6,9 +6,9 @@
 #include <numeric>
 #include <utility>
 
-#include "layers/ops/general.h"
 #include "kernels/map.h"
 #include "kernels/math.h"
+#include "layers/ops/general.h"
 
 namespace heed {
 namespace {
@@ -17,7 +17,7 @@ constexpr int64_t kRadius = PositionBias::kRadius;
 constexpr int64_t kDistances = 2 * kRadius + 1;
 constexpr int64_t kBuckets = 32;
 constexpr int64_t kMostTokens = 1 << 15;  // on a grid
-constexpr float kOffTheTable = 1 << 23;  // An index outside a table reads as 0.
+constexpr float kOffTheTable = 1 << 23;   // An index outside a table reads as 0.
 
 // A table of [heads, shape...] that starts as ALiBi. distance_at takes an index within one head.
 const Var* add_table(const AttentionSetup& setup, const char* name, Shape shape,

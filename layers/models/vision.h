@@ -1,0 +1,100 @@
+// The models for images and video.
+#pragma once
+
+#include "core/tensor.h"
+#include "layers/model.h"
+#include "layers/transformer.h"
+
+namespace heed {
+
+// How examples of [size..., channels] are cut into patches. An axis has ⌈size / stride⌉ of them, and is
+// padded with zeros, mid-grey in an image, at both ends to hold them.
+struct Patching {
+  Shape size, patch, stride;
+  int64_t channels;
+  bool first_frame_alone = false;  // all the padding of the first axis goes before it
+
+  Shape grid() const;
+  int64_t values() const { return count_of(patch) * channels; }  // in a patch
+
+  // From contiguous [batch, size..., channels] to [batch, patches, values]. Bytes come to span -1 to 1.
+  Tensor cut(const Tensor& examples, DType dtype) const;
+  // The way back to bytes, for patches that do not overlap.
+  Tensor join(const Tensor& patches) const;
+};
+
+struct ClassifierOptions {
+  Patching patching;
+  int64_t classes = 2;
+  int64_t stages = 1;  // Each after the first merges 2 × 2 tokens, and has twice the width and the heads.
+  bool multi_label = false;
+  double label_smoothing = 0;
+};
+
+// Labels images, clips or sequences. It pools by the class token if the body has one, or else by the mean.
+class Classifier : public Model {
+ public:
+  Classifier(Parameters& parameters, const TransformerOptions& model, const ClassifierOptions& options);
+
+  // The batch has the fields of `Examples` in data/images. The sums are the examples that are right and, for
+  // few enough classes, a confusion matrix of [true, predicted].
+  Score score(const std::vector<Tensor>& batch, const Pass& pass) const override;
+  static int64_t sums_for(const ClassifierOptions& options);
+
+  // fp32 [examples, classes].
+  Tensor probabilities(const Tensor& examples) const;
+
+ private:
+  struct Stage {
+    Shape grid;
+    Linear input;  // from patches, or from the merged tokens of the stage before
+    Transformer body;
+  };
+
+  Var logits(const Tensor& examples, const Pass& pass) const;
+  Tensor sums(const Tensor& scores, const Tensor& wanted, const Tensor& is_real) const;
+
+  ClassifierOptions options_;
+  std::vector<Stage> stages_;
+  const Var *head_, *head_bias_;
+};
+
+struct AutoencoderOptions {
+  Patching patching;
+  int64_t bits = 16;
+  double commitment = 0, entropy = 0;  // the weights of those terms
+};
+
+// A tokenizer for images and clips: an encoder, lookup-free quantisation to the signs of `bits` numbers,
+// and a decoder. Both are causal in time. docs/reconstruct.md gives the loss.
+class Autoencoder : public Model {
+ public:
+  // Score::sums: of the examples, of their PSNR and their mean squared error, and then each code's count.
+  enum Sum : uint8_t { kExamples, kPsnr, kError, kFirstCode };
+
+  Autoencoder(Parameters& parameters, const TransformerOptions& model, const AutoencoderOptions& options);
+
+  // The batch has the fields of `Examples` in data/images. The count is of tokens.
+  Score score(const std::vector<Tensor>& batch, const Pass& pass) const override;
+
+  // Between one example's bytes and its tokens, row-major on the grid.
+  std::vector<int32_t> encode(const std::vector<uint8_t>& pixels) const;
+  std::vector<uint8_t> decode(const std::vector<int32_t>& tokens) const;
+
+ private:
+  Var latents(const Tensor& patches, const Pass& pass) const;  // fp32 [examples, tokens, bits]
+  Var decoded(const Var& signs, const Pass& pass) const;       // fp32 patches
+  Tensor codes(const Tensor& latents) const;                   // int32 [examples × tokens]
+  Var entropy_term(const Var& latents, const Tensor& is_real, const Tensor& tokens) const;
+
+  AutoencoderOptions options_;
+  Linear from_pixels_;
+  Transformer encoder_;
+  Linear to_bits_, from_bits_;
+  Transformer decoder_;
+  Linear to_pixels_;
+  const Tensor* powers_;       // of two, one for each bit
+  const Tensor* group_signs_;  // [256, 8]: the bits of each byte, as ±1
+};
+
+}  // namespace heed

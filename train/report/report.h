@@ -1,0 +1,86 @@
+// What heed shows of a run: its curves, its report.html and its profile.
+#pragma once
+
+#include <chrono>
+#include <filesystem>
+#include <functional>
+#include <string>
+
+#include "train/run/checkpoint.h"
+#include "train/step/hardware.h"
+#include "train/tasks/figure.h"
+#include "train/tasks/task.h"
+
+namespace heed {
+
+struct LogPoint {
+  double step = 0;
+  double seconds = 0;  // spent in steps so far: each logged step stands for those since the one before
+  double loss = 0, lr = 0, step_ms = 0;
+  double lines = 1;  // of the log, of which this is the mean
+};
+
+// Points of which neighbours are merged whenever there are too many.
+class Curve {
+ public:
+  void add(const LogPoint& point);
+  // Takes each point's seconds from where its step lies on a training curve.
+  void time_by(const Curve& train);
+  Series series(std::string name, double LogPoint::*x, double LogPoint::*y) const;
+  // Such as tokens a second, against the step.
+  Series throughput(std::string name, double per_step) const;
+
+ private:
+  std::vector<LogPoint> points_;
+  double lines_per_point_ = 1;
+};
+
+// The curves in a run's metrics.jsonl, in bounded memory. Each line is read once, however often they are
+// drawn.
+class History {
+ public:
+  // Takes in the lines that the run has logged since the last call.
+  void read(const std::filesystem::path& run);
+
+  Curve train, validation;
+
+ private:
+  std::streamoff bytes_read_ = 0;
+  double step_ = 0, seconds_ = 0;
+};
+
+// A run's report.html. It only reads the run, and whatever goes wrong in it is a warning. All that it is
+// given must outlive it.
+class RunReport {
+ public:
+  RunReport(const Snapshot& run, const Hardware& hardware, Engine& engine);
+
+  void count(const StepResult& step) { per_step_ = step.count; }
+  // Writes the page, with the view of the model that it had before.
+  void write();
+  // Writes the page after a validation or a save. The view is drawn anew only as often as keeps it cheap.
+  void update(const Evaluation& validation);
+  // The engine must hold the best weights.
+  void finish(const Evaluation& validation, const nlohmann::ordered_json& test);
+
+ private:
+  using Clock = std::chrono::steady_clock;
+
+  void draw_view(const std::string& of, const Evaluation& validation);
+  void attempt(const std::function<void()>& work);
+
+  Snapshot run_;
+  const Hardware& hardware_;
+  Engine& engine_;
+  History history_;
+  double per_step_ = 0;  // of the task's unit
+  nlohmann::ordered_json test_;
+  std::string view_;
+  Clock::time_point next_view_;
+  bool has_warned_ = false;
+};
+
+// Trains a new model for a few steps, and returns a table of where a step's time and memory go.
+std::string profile_step(const Config& config, const Hardware& hardware, const Task& task);
+
+}  // namespace heed
