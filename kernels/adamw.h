@@ -21,8 +21,8 @@ struct AdamWSettings {
 
   HEED_HOST_DEVICE BiasCorrection correction(const UpdateCounters& counters) const {
     const auto updates = static_cast<double>(counters.updates);
-    return {static_cast<float>(1 / (1 - pow(static_cast<double>(beta1), updates))),
-            static_cast<float>(1 / (1 - pow(static_cast<double>(beta2), updates)))};
+    return {static_cast<float>(1 / (1 - std::pow(static_cast<double>(beta1), updates))),
+            static_cast<float>(1 / (1 - std::pow(static_cast<double>(beta2), updates)))};
   }
 
   HEED_HOST_DEVICE void update(float& weight, float& first, float& second, float gradient, bool decays,

@@ -45,7 +45,7 @@ struct GuardRule {
     step.loss = step.loss_sum / divisor;
     step.counted = step.count;
     step.loss_sum = step.count = 0;
-    step.grad_norm = static_cast<float>(sqrt(squares) / divisor / step.loss_scale);
+    step.grad_norm = static_cast<float>(std::sqrt(squares) / divisor / step.loss_scale);
     const float clipping = clip > 0 ? fminf(1, clip / (step.grad_norm + 1e-6F)) : 1;
     step.gradient_factor = clipping / divisor / step.loss_scale;
 

@@ -19,7 +19,7 @@ TEST_P(Aside, ChangesNoBitOfASharedParametersGradient) {
   Parameters parameters;
   const Var& weight = parameters.add("weight", {kWidth, kWidth}, {.deviation = 0.1F});
   const Var& bias = parameters.add("bias", {kWidth}, {.mean = 1});
-  parameters.allocate(device(), DType::f32, 1, 1);
+  parameters.allocate(device(), DType::f32, 1);
   parameters.allocate_gradients();
   const Tensor input = random_tensor({device() == Device::cpu ? 40 : 20000, kWidth}, DType::f32, device(), 2);
   const auto pass = [&] {
