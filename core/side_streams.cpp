@@ -67,7 +67,7 @@ void SideStreams::finish_oldest() {
 void add_aside(SideJob kind, const Tensor& total, std::function<void()> work) {
   if (active == nullptr || total.device() == Device::cpu) return work();
   finish_adding_to(total);
-  while (kind == SideJob::product &&
+  while (kind == SideJob::matmul &&
          std::ranges::count(active->jobs_, kind, &SideStreams::Job::kind) == kMostProducts)
     active->finish_oldest();
   SideStreams::Job& job = active->jobs_.emplace_back(kind, total, std::move(work));

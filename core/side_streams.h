@@ -12,8 +12,8 @@
 
 namespace heed {
 
-// Each kind has a stream. A product keeps large inputs in memory, and takes cuBLAS's workspace.
-enum class SideJob : uint8_t { sum, product };
+// Each kind has a stream. A matmul keeps large inputs in memory, and takes cuBLAS's workspace.
+enum class SideJob : uint8_t { sum, matmul };
 
 class SideStreams {
  public:

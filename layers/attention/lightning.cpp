@@ -47,17 +47,11 @@ class LightningAttention : public Attention {
   }
 
   Var attend(const Heads& heads, const Pass& pass) const override {
-    Tensor* state = pass.carried != nullptr ? &pass.carried->states[name_] : nullptr;
     const LightningResult result =
-        lightning_attention({heads.q, heads.k, with_dropout(heads.v, pass)},
-                            {.slopes = fixed_slopes_ != nullptr ? *fixed_slopes_ : Tensor(),
-                             .initial_state = state != nullptr ? *state : Tensor(),
-                             .documents = pass.documents,
-                             .causal = causal_,
-                             .scale = 1 / std::sqrt(static_cast<float>(heads.q.size(3)))},
+        lightning_attention({heads.q, heads.k, with_dropout(heads.v, pass)}, call_for(heads, pass),
                             {.slopes = log_slopes_ != nullptr ? exp(cast(*log_slopes_, DType::f32)) : Var(),
-                             .return_state = state != nullptr});
-    if (state != nullptr) *state = result.state.value;
+                             .return_state = pass.carried != nullptr});
+    if (pass.carried != nullptr) pass.carried->states[name_] = result.state.value;
     return result.out;
   }
 
@@ -69,11 +63,24 @@ class LightningAttention : public Attention {
     return causal_ ? std::optional<int64_t>(0) : std::nullopt;
   }
 
-  AttentionKernel kernel(const Heads& heads, const Pass& /*pass*/) const override {
-    return lightning_kernel({heads.q.value, heads.k.value, heads.v.value});
+  AttentionKernel kernel(const Heads& heads, const Pass& pass) const override {
+    LightningCall call = call_for(heads, pass);
+    if (log_slopes_ != nullptr) call.slopes = log_slopes_->value;  // Only its shape counts.
+    return lightning_kernel(call, log_slopes_ != nullptr);
   }
 
  private:
+  LightningCall call_for(const Heads& heads, const Pass& pass) const {
+    return {.q = heads.q.value,
+            .k = heads.k.value,
+            .v = heads.v.value,
+            .slopes = fixed_slopes_ != nullptr ? *fixed_slopes_ : Tensor(),
+            .initial_state = pass.carried != nullptr ? pass.carried->states[name_] : Tensor(),
+            .documents = pass.documents,
+            .causal = causal_,
+            .scale = 1 / std::sqrt(static_cast<float>(heads.q.size(3)))};
+  }
+
   // The weights never exist, so all those of a key are dropped together, through its value.
   Var with_dropout(const Var& v, const Pass& pass) const {
     const Dropout settings = pass.dropout(dropout_, site_);

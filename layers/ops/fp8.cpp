@@ -67,7 +67,7 @@ struct Fp8Linear {
     add_gradient(layer.bias.grad, gradient.column_sums);
     if (const Tensor d_weight = gradient_accumulator(layer.weight.grad)) {
       const Fp8Matmul matmul = {.out = d_weight, .a = dy.columns, .b = input_columns, .accumulate = true};
-      add_aside(SideJob::product, d_weight, [matmul] { launch(matmul); });
+      add_aside(SideJob::matmul, d_weight, [matmul] { launch(matmul); });
       add_gradient(layer.weight.grad, d_weight);
     }
     const Tensor dx =

@@ -42,7 +42,7 @@ struct AppliedLinear {
   void add_weight_gradient(const Tensor& dy) const {
     if (const Tensor d_weight = gradient_accumulator(weight.grad)) {
       const Matmul matmul = {.out = d_weight, .a = dy.transpose(0, 1), .b = input, .accumulate = true};
-      add_aside(SideJob::product, d_weight, [matmul] { launch(matmul); });
+      add_aside(SideJob::matmul, d_weight, [matmul] { launch(matmul); });
       add_gradient(weight.grad, d_weight);
     }
   }
