@@ -10,7 +10,6 @@ from heed._library import MAX_RANK
 
 FLOATS = (torch.float32, torch.bfloat16, torch.float16)
 INTEGERS = (torch.int32, torch.int64)
-_AUTOCAST_TAKES_DEVICE = hasattr(torch, "get_autocast_dtype")  # from PyTorch 2.4
 
 
 def refusal(name: str, rule: str, found: object) -> ValueError:
@@ -32,27 +31,9 @@ def check_tensor(name: str, x: Any, dtypes: tuple[torch.dtype, ...], q: Tensor) 
         raise refusal(name, f"have at most {MAX_RANK} axes", list(x.shape))
 
 
-def autocast_dtype(device_type: str) -> torch.dtype | None:
-    if device_type == "meta":
-        return None
-    if _AUTOCAST_TAKES_DEVICE:
-        return torch.get_autocast_dtype(device_type) if torch.is_autocast_enabled(device_type) else None
-    if device_type == "cpu":
-        return torch.get_autocast_cpu_dtype() if torch.is_autocast_cpu_enabled() else None
-    return torch.get_autocast_gpu_dtype() if torch.is_autocast_enabled() else None
-
-
-def window_sides(window: Any) -> tuple[int, int]:
-    """(left, right) as the kernels take them, with -1 for no limit."""
-    if window is None:
-        return -1, -1
-    is_pair = isinstance(window, (tuple, list)) and len(window) == 2
-    if not is_pair or not all(side is None or (is_whole(side) and side >= 0) for side in window):
-        raise refusal(
-            "window", "be (left, right), each a count of keys from 0 or None for no limit", repr(window)
-        )
-    left, right = (-1 if side is None or side >= 2**62 else int(side) for side in window)
-    return left, right
+def check_optional(name: str, x: Any, dtypes: tuple[torch.dtype, ...], q: Tensor) -> None:
+    if x is not None:
+        check_tensor(name, x, dtypes, q)
 
 
 def dropout_state(seed: int | None, device: torch.device) -> Tensor:

@@ -6,18 +6,10 @@ import torch
 from torch import Tensor
 
 from heed import _ops
-from heed._arguments import (
-    FLOATS,
-    INTEGERS,
-    autocast_dtype,
-    check_tensor,
-    dropout_state,
-    is_whole,
-    refusal,
-    window_sides,
-)
+from heed._arguments import FLOATS, INTEGERS, check_optional, check_tensor, dropout_state, is_whole, refusal
 
 _LARGEST_HEAD = 256
+_AUTOCAST_TAKES_DEVICE = hasattr(torch, "get_autocast_dtype")  # from PyTorch 2.4
 
 
 def attention(
@@ -66,20 +58,25 @@ def attention(
         The output, [B, H, M, Dv], or with a return_* flag a tuple: the output, then lse, then the weights.
     """
     dtype = check_floats(q, k, v, bias, relative_bias)
-    _check_patterns(q, alibi_slopes, mask, key_lengths, documents)
+    check_optional("alibi_slopes", alibi_slopes, FLOATS, q)
+    if alibi_slopes is not None and alibi_slopes.requires_grad and torch.is_grad_enabled():
+        raise refusal("alibi_slopes", "be constant (relative_bias can be learned)", "requires_grad=True")
+    check_optional("mask", mask, (torch.bool,), q)
+    check_optional("key_lengths", key_lengths, INTEGERS, q)
+    check_optional("documents", documents, INTEGERS, q)
     check_numbers(scale, dropout, seed)
     # The weights take several calls. fp32 sends them all to one kernel, which draws one dropout mask.
     working = torch.float32 if return_weights else dtype
     grid = q.shape[2:-1]
     q, k, v = (as_rows(x, working) for x in (q, k, v))
-    biases = [x if x is None or x.dtype == working else x.float() for x in (bias, relative_bias)]
+    biases = as_bias(bias, working), as_bias(relative_bias, working)
     # With dropout a call without gradients may be repeated with them, as checkpointing does.
     training = dropout > 0 or (
         torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in (q, k, v, *biases))
     )
     state = dropout_state(seed, q.device) if dropout > 0 else None
     tensors = (*biases, alibi_slopes, mask, key_lengths, documents, state)
-    options = (bool(causal), *window_sides(window), scale, dropout, bool(deterministic), bool(training))
+    options = (bool(causal), *_window_sides(window), scale, dropout, bool(deterministic), bool(training))
 
     out, lse = _ops.attention(q, k, v, *tensors, *options)
     if len(grid) > 1:
@@ -108,6 +105,10 @@ def as_rows(x: Tensor, dtype: torch.dtype) -> Tensor:
     return x if x.dtype == dtype else x.to(dtype)
 
 
+def as_bias(x: Tensor | None, dtype: torch.dtype) -> Tensor | None:
+    return x if x is None or x.dtype == dtype else x.float()
+
+
 def _weights(attend: Callable[[Tensor], Tensor], k: Tensor) -> Tensor:
     """The output for an identity v, a head's width of columns at a time. Each block is a view of `band`."""
     batch, heads, keys, _ = k.shape
@@ -130,7 +131,7 @@ def check_floats(
     device_type = q.device.type
     if device_type not in ("cpu", "cuda", "meta"):
         raise refusal("q", "be on the CPU or a CUDA device", q.device)
-    autocast = autocast_dtype(device_type)
+    autocast = _autocast_dtype(device_type)
     check_tensor("k", k, FLOATS if autocast else (q.dtype,), q)
     check_tensor("v", v, FLOATS if autocast else (q.dtype,), q)
     for name, x in (("q", q), ("k", k), ("v", v)):
@@ -139,28 +140,31 @@ def check_floats(
     if (k.dim() > 4 or v.dim() > 4) and k.shape[2:-1] != v.shape[2:-1]:
         raise refusal("v", f"have the grid of k, {list(k.shape[2:-1])}", list(v.shape))
     for name, term in (("bias", bias), ("relative_bias", relative_bias)):
-        if term is not None:
-            check_tensor(name, term, FLOATS if autocast else (q.dtype, torch.float32), q)
+        check_optional(name, term, FLOATS if autocast else (q.dtype, torch.float32), q)
     return autocast or q.dtype
 
 
-def _check_patterns(
-    q: Tensor,
-    slopes: Tensor | None,
-    mask: Tensor | None,
-    key_lengths: Tensor | None,
-    documents: Tensor | None,
-) -> None:
-    if slopes is not None:
-        check_tensor("alibi_slopes", slopes, FLOATS, q)
-        if slopes.requires_grad and torch.is_grad_enabled():
-            raise refusal("alibi_slopes", "be constant (relative_bias can be learned)", "requires_grad=True")
-    if mask is not None:
-        check_tensor("mask", mask, (torch.bool,), q)
-    if key_lengths is not None:
-        check_tensor("key_lengths", key_lengths, INTEGERS, q)
-    if documents is not None:
-        check_tensor("documents", documents, INTEGERS, q)
+def _autocast_dtype(device_type: str) -> torch.dtype | None:
+    if device_type == "meta":
+        return None
+    if _AUTOCAST_TAKES_DEVICE:
+        return torch.get_autocast_dtype(device_type) if torch.is_autocast_enabled(device_type) else None
+    if device_type == "cpu":
+        return torch.get_autocast_cpu_dtype() if torch.is_autocast_cpu_enabled() else None
+    return torch.get_autocast_gpu_dtype() if torch.is_autocast_enabled() else None
+
+
+def _window_sides(window: Any) -> tuple[int, int]:
+    """(left, right) as the kernels take them, with -1 for no limit."""
+    if window is None:
+        return -1, -1
+    is_pair = isinstance(window, (tuple, list)) and len(window) == 2
+    if not is_pair or not all(side is None or (is_whole(side) and side >= 0) for side in window):
+        raise refusal(
+            "window", "be (left, right), each a count of keys from 0 or None for no limit", repr(window)
+        )
+    left, right = (-1 if side is None or side >= 2**62 else int(side) for side in window)
+    return left, right
 
 
 def check_numbers(scale: float | None, dropout: float, seed: int | None) -> None:

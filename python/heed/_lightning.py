@@ -9,17 +9,9 @@ import torch
 from torch import Tensor
 
 from heed import _library
-from heed._arguments import FLOATS, INTEGERS, check_tensor, refusal
+from heed._arguments import FLOATS, INTEGERS, check_optional, refusal
 from heed._attention import as_rows, check_floats
-from heed._ops import (
-    below_autograd,
-    define,
-    empty_rows,
-    gradients_like,
-    refuse_second_derivative,
-    registry,
-    spread,
-)
+from heed._ops import define, define_backward, empty_rows, register_autograd
 
 # The fields of heed_lightning_call, in its order. The first five have gradients.
 _CALL = (
@@ -63,16 +55,13 @@ def lightning_attention(
         The output, [B, H, M, Dv], or with return_state a tuple: the output, then the state.
     """
     dtype = check_floats(q, k, v, None, None)
-    if slopes is not None:
-        check_tensor("slopes", slopes, FLOATS, q)
-        if slopes.shape[1:] == (1, 1):
-            slopes = slopes[:, 0, 0]
-    if initial_state is not None:
-        check_tensor("initial_state", initial_state, (torch.float32,), q)
-    if documents is not None:
-        check_tensor("documents", documents, INTEGERS, q)
+    check_optional("slopes", slopes, FLOATS, q)
+    check_optional("initial_state", initial_state, (torch.float32,), q)
+    check_optional("documents", documents, INTEGERS, q)
     if not isinstance(scale, (float, Real)):
         raise refusal("scale", "be a number", repr(scale))
+    if slopes is not None and slopes.shape[1:] == (1, 1):
+        slopes = slopes[:, 0, 0]
 
     tensors = (*(as_rows(x, dtype) for x in (q, k, v)), slopes, initial_state, documents)
     out, state = _forward_op(bool(return_state), *tensors, bool(causal), bool(normalize), scale)
@@ -97,37 +86,12 @@ def _forward(results: Sequence[Tensor], return_state: bool, *call: Any) -> None:
     _library.call("heed_lightning_forward", out.device, outputs + _pack_call(call))
 
 
-def _backward(gradients: list[Tensor], wanted: list[bool], d_out: Tensor, d_state: Any, *call: Any) -> None:
-    tensors = _library.pack([*spread(gradients, wanted), d_out, d_state])
-    _library.call("heed_lightning_backward", d_out.device, tensors + _pack_call(call))
+def _gradients(wanted: Any, d_out: Tensor, d_state: Tensor, return_state: bool, *call: Any) -> Any:
+    return _backward_op(wanted, d_out, d_state if return_state else None, *call)
 
 
 _forward_op = define(
     "lightning", f"(bool return_state, {_CALL}) -> (Tensor, Tensor)", _forward_outputs, _forward
 )
-_backward_op = define(
-    "lightning_backward",
-    f"(bool[] wanted, Tensor d_out, Tensor? d_state, {_CALL}) -> Tensor[]",
-    lambda wanted, d_out, d_state, *call: gradients_like(call[:_GRADIENTS], wanted),
-    _backward,
-)
-
-
-class _Lightning(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, return_state: bool, *call: Any) -> tuple[Tensor, Tensor]:
-        out, state = below_autograd(_forward_op, (return_state, *call))
-        ctx.save_for_backward(*call[:_TENSORS])
-        ctx.return_state, ctx.options = return_state, call[_TENSORS:]
-        return out, state
-
-    @staticmethod
-    def backward(ctx: Any, d_out: Tensor, d_state: Tensor) -> tuple[Tensor | None, ...]:
-        refuse_second_derivative("lightning_attention")
-        wanted, others = ctx.needs_input_grad[1 : 1 + _GRADIENTS], ctx.needs_input_grad[1 + _GRADIENTS :]
-        arrived = d_out, d_state if ctx.return_state else None
-        gradients = _backward_op(wanted, *arrived, *ctx.saved_tensors, *ctx.options)
-        return None, *spread(gradients, wanted), *(None for _ in others)
-
-
-registry.impl("lightning", _Lightning.apply, "Autograd")
+_backward_op = define_backward("lightning", "Tensor d_out, Tensor? d_state", _CALL, _GRADIENTS, _pack_call)
+register_autograd("lightning", "lightning_attention", _gradients, slice(1, 1 + _TENSORS), _GRADIENTS)

@@ -10,16 +10,8 @@ from torch import Tensor
 
 from heed import _library
 from heed._arguments import FLOATS, check_tensor, dropout_state, is_whole, refusal
-from heed._attention import attention, check_floats, check_numbers
-from heed._ops import (
-    below_autograd,
-    define,
-    define_softmax,
-    refuse_second_derivative,
-    registry,
-    settled,
-    spread,
-)
+from heed._attention import as_bias, attention, check_floats, check_numbers
+from heed._ops import define, define_softmax, register_autograd, settled, spread
 
 PerAxis = int | Sequence[int]
 Flags = bool | Sequence[bool]
@@ -80,8 +72,9 @@ def neighborhood_attention(
     _check_extras(k, v, extra_keys, extra_values)
     q, k, v = (x.to(dtype) for x in (q, k, v))
     state = dropout_state(seed, q.device) if dropout > 0 else None
-    table = _table(relative_bias, dtype)
-    out, lse = _fused(q, k, v, table, state, *shape, scale, dropout, bool(deterministic))
+    out, lse = _fused(
+        q, k, v, as_bias(relative_bias, dtype), state, *shape, scale, dropout, bool(deterministic)
+    )
     if extra_keys is not None and extra_values is not None and extra_keys.shape[2] > 0:
         extras = q, extra_keys.to(dtype), extra_values.to(dtype)
         other, other_lse = attention(
@@ -109,7 +102,7 @@ def neighborhood_qk(
     """
     dtype = check_floats(q, k, k, None, relative_bias)
     shape = _window(q, window, dilation, stride, causal)
-    return _qk(q.to(dtype), k.to(dtype), _table(relative_bias, dtype), *shape)
+    return _qk(q.to(dtype), k.to(dtype), as_bias(relative_bias, dtype), *shape)
 
 
 def neighborhood_av(
@@ -157,10 +150,6 @@ def _window(x: Tensor, window: Any, dilation: Any, stride: Any, causal: Any) -> 
             found = f"window {keys} with dilation {step} on an axis of length {length}"
             raise refusal("window × dilation", "be at most the length", found)
     return result
-
-
-def _table(relative_bias: Tensor | None, dtype: torch.dtype) -> Tensor | None:
-    return relative_bias if relative_bias is None or relative_bias.dtype == dtype else relative_bias.float()
 
 
 def _check_extras(k: Tensor, v: Tensor, keys: Any, values: Any) -> None:
@@ -234,22 +223,7 @@ def _half_of_pair(
     forward = define(name, f"({inputs}, {_WINDOW}) -> Tensor", output, run)
     signature = f"(bool[] wanted, Tensor arrived, {inputs}, {_WINDOW}) -> Tensor[]"
     backward = define(f"{name}_backward", signature, _pair_gradients, run_backward)
-
-    class Half(torch.autograd.Function):
-        @staticmethod
-        def forward(ctx: Any, *call: Any) -> Any:
-            ctx.save_for_backward(*call[:count])
-            ctx.shape = call[count:]
-            return below_autograd(forward, call)
-
-        @staticmethod
-        def backward(ctx: Any, arrived: Tensor) -> tuple[Tensor | None, ...]:
-            refuse_second_derivative(name)
-            wanted = ctx.needs_input_grad[:count]
-            gradients = backward(wanted, arrived, *ctx.saved_tensors, *ctx.shape)
-            return *spread(gradients, wanted), *(None for _ in ctx.shape)
-
-    registry.impl(name, Half.apply, "Autograd")
+    register_autograd(name, name, backward, slice(0, count), count)
     return forward
 
 

@@ -22,7 +22,7 @@ _CALL = (
 _TENSORS = 10
 _OPTIONS = struct.Struct("qqqddqq")
 
-registry = torch.library.Library("heed", "DEF")
+_registry = torch.library.Library("heed", "DEF")
 
 
 def define(
@@ -35,10 +35,10 @@ def define(
         run(results, *arguments)
         return results
 
-    registry.define(name + signature)
-    registry.impl(name, filled, "CPU")
-    registry.impl(name, filled, "CUDA")
-    registry.impl(name, outputs, "Meta")
+    _registry.define(name + signature)
+    _registry.impl(name, filled, "CPU")
+    _registry.impl(name, filled, "CUDA")
+    _registry.impl(name, outputs, "Meta")
     operator: Callable[..., Any] = getattr(torch.ops.heed, name).default
     return operator
 
@@ -52,15 +52,6 @@ def empty_rows(like: Tensor, size: int) -> Tensor:
     for length in reversed(shape[2:-1]):
         steps.insert(0, steps[0] * length)
     return like.new_empty_strided(shape, (steps[0], size, *steps[1:], 1))
-
-
-def gradients_like(inputs: Sequence[Tensor], wanted: Sequence[bool]) -> list[Tensor]:
-    """Room for the wanted gradients of the inputs, which start with q, k and v."""
-    return [
-        empty_rows(x, x.shape[-1]) if i < 3 else x.new_empty(x.shape)
-        for i, x in enumerate(inputs)
-        if wanted[i]
-    ]
 
 
 def spread(gradients: list[Tensor], wanted: Sequence[bool]) -> list[Tensor | None]:
@@ -79,57 +70,84 @@ def below_autograd(operator: Callable[..., Any], arguments: Sequence[Any]) -> An
         del guard
 
 
-def refuse_second_derivative(name: str) -> None:
-    if torch.is_grad_enabled():
-        raise RuntimeError(
-            f"heed.{name} has no second derivative, so create_graph=True cannot pass through it"
-        )
+def define_backward(
+    name: str, arrived: str, fields: str, differentiable: int, pack_call: Callable[[Sequence[Any]], bytes]
+) -> Callable[..., Any]:
+    """Makes the operator for a C backward, whose struct holds the gradients, `arrived` and then the call."""
+    count, c_name = arrived.count("Tensor"), f"heed_{name}_backward"
+
+    def outputs(wanted: list[bool], *rest: Any) -> list[Tensor]:
+        inputs = rest[count : count + differentiable]  # q, k and v come first
+        return [
+            empty_rows(x, x.shape[-1]) if i < 3 else x.new_empty(x.shape)
+            for i, x in enumerate(inputs)
+            if wanted[i]
+        ]
+
+    def run(gradients: list[Tensor], wanted: list[bool], *rest: Any) -> None:
+        packed = _library.pack([*spread(gradients, wanted), *rest[:count]])
+        _library.call(c_name, rest[0].device, packed + pack_call(rest[count:]))
+
+    return define(f"{name}_backward", f"(bool[] wanted, {arrived}, {fields}) -> Tensor[]", outputs, run)
+
+
+def register_autograd(
+    name: str,
+    public_name: str,
+    backward: Callable[..., list[Tensor]],
+    tensors: slice,
+    differentiable: int,
+    keeps_results: bool = False,
+) -> None:
+    """Gives an operator its gradients: backward(wanted, *the results' gradients, *kept results, *call).
+
+    `tensors` is where the call has its tensors, and those with gradients come first. If the results are kept,
+    the gradient of one that nothing used is None.
+    """
+    operator, first, end = getattr(torch.ops.heed, name).default, tensors.start, tensors.stop
+
+    class Function(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx: Any, *call: Any) -> Any:
+            results = below_autograd(operator, call)
+            ctx.save_for_backward(*(results if keeps_results else ()), *call[tensors])
+            ctx.before, ctx.after = call[:first], call[end:]
+            ctx.set_materialize_grads(not keeps_results)
+            return results
+
+        @staticmethod
+        def backward(ctx: Any, *arrived: Tensor | None) -> tuple[Tensor | None, ...]:
+            if torch.is_grad_enabled():
+                problem = "has no second derivative, so create_graph=True cannot pass through it"
+                raise RuntimeError(f"heed.{public_name} {problem}")
+            wanted = ctx.needs_input_grad[first : first + differentiable]
+            gradients = backward(wanted, *arrived, *ctx.before, *ctx.saved_tensors, *ctx.after)
+            others = ctx.needs_input_grad[first + differentiable :]
+            return *(None for _ in ctx.before), *spread(gradients, wanted), *(None for _ in others)
+
+    _registry.impl(name, Function.apply, "Autograd")
 
 
 def define_softmax(
     name: str, public_name: str, fields: str, differentiable: int, pack_call: Callable[[Sequence[Any]], bytes]
 ) -> Callable[..., Any]:
     """Makes an operator for out and lse. `fields` start with the tensors, and those with gradients first."""
-    tensors, c_forward, c_backward = fields.count("Tensor"), f"heed_{name}_forward", f"heed_{name}_backward"
+    c_name, arrived = f"heed_{name}_forward", "Tensor d_out, Tensor? d_lse, Tensor out, Tensor lse"
 
     def out_and_lse(q: Tensor, k: Tensor, v: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
         return empty_rows(q, v.shape[-1]), q.new_empty(q.shape[:-1], dtype=torch.float32)
 
     def run(results: Sequence[Tensor], *call: Any) -> None:
-        _library.call(c_forward, call[0].device, _library.pack(results) + pack_call(call))
+        _library.call(c_name, call[0].device, _library.pack(results) + pack_call(call))
 
-    def run_backward(gradients: list[Tensor], wanted: list[bool], *rest: Any) -> None:
-        packed = _library.pack([*spread(gradients, wanted), *rest[:4]])
-        _library.call(c_backward, rest[0].device, packed + pack_call(rest[4:]))
+    def gradients(wanted: Any, d_out: Tensor | None, d_lse: Tensor | None, out: Tensor, *rest: Any) -> Any:
+        # d_lse stays None, as even zeros there rule out the fastest kernels.
+        return backward(wanted, torch.zeros_like(out) if d_out is None else d_out, d_lse, out, *rest)
 
     forward = define(name, f"({fields}) -> (Tensor, Tensor)", out_and_lse, run)
-    backward = define(
-        f"{name}_backward",
-        f"(bool[] wanted, Tensor d_out, Tensor? d_lse, Tensor out, Tensor lse, {fields}) -> Tensor[]",
-        lambda wanted, d_out, d_lse, out, lse, *call: gradients_like(call[:differentiable], wanted),
-        run_backward,
-    )
-
-    class Attention(torch.autograd.Function):
-        @staticmethod
-        def forward(ctx: Any, *call: Any) -> tuple[Tensor, Tensor]:
-            out, lse = below_autograd(forward, call)
-            ctx.save_for_backward(out, lse, *call[:tensors])
-            ctx.options = call[tensors:]
-            ctx.set_materialize_grads(False)  # even zeros as lse's gradient rule out the fastest kernels
-            return out, lse
-
-        @staticmethod
-        def backward(ctx: Any, d_out: Tensor | None, d_lse: Tensor | None) -> tuple[Tensor | None, ...]:
-            refuse_second_derivative(public_name)
-            out, *saved = ctx.saved_tensors
-            if d_out is None:
-                d_out = torch.zeros_like(out)
-            wanted = ctx.needs_input_grad[:differentiable]
-            gradients = backward(wanted, d_out, d_lse, out, *saved, *ctx.options)
-            return *spread(gradients, wanted), *(None for _ in ctx.needs_input_grad[differentiable:])
-
-    registry.impl(name, Attention.apply, "Autograd")
+    backward = define_backward(name, arrived, fields, differentiable, pack_call)
+    tensors = slice(0, fields.count("Tensor"))
+    register_autograd(name, public_name, gradients, tensors, differentiable, keeps_results=True)
     return forward
 
 
