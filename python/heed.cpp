@@ -43,7 +43,7 @@ class CallerAllocator : public Allocator {
   Allocator& system_ = current_allocator();
 };
 
-// Turns the C structs of one device into kernels.
+// Turns the C structs of one device into kernels, whose fields are in the same order.
 struct Translator {
   Device device;
 
@@ -85,21 +85,13 @@ struct Translator {
             .training = call.training != 0};
   }
 
-  AttentionForward kernel(const heed_attention_forward_arguments& arguments) const {
-    return {.out = tensor(arguments.out), .lse = tensor(arguments.lse), .call = attention(arguments.call)};
+  AttentionForward kernel(const heed_attention_forward_arguments& in) const {
+    return {tensor(in.out), tensor(in.lse), attention(in.call)};
   }
 
-  AttentionBackward kernel(const heed_attention_backward_arguments& arguments) const {
-    return {.dq = tensor(arguments.dq),
-            .dk = tensor(arguments.dk),
-            .dv = tensor(arguments.dv),
-            .d_bias = tensor(arguments.d_bias),
-            .d_relative_bias = tensor(arguments.d_relative_bias),
-            .d_out = tensor(arguments.d_out),
-            .d_lse = tensor(arguments.d_lse),
-            .out = tensor(arguments.out),
-            .lse = tensor(arguments.lse),
-            .call = attention(arguments.call)};
+  AttentionBackward kernel(const heed_attention_backward_arguments& in) const {
+    return {tensor(in.dq),    tensor(in.dk),    tensor(in.dv),  tensor(in.d_bias), tensor(in.d_relative_bias),
+            tensor(in.d_out), tensor(in.d_lse), tensor(in.out), tensor(in.lse),    attention(in.call)};
   }
 
   LightningCall lightning(const heed_lightning_call& call) const {
@@ -114,20 +106,19 @@ struct Translator {
             .scale = static_cast<float>(call.scale)};
   }
 
-  LightningForward kernel(const heed_lightning_forward_arguments& arguments) const {
-    return {
-        .out = tensor(arguments.out), .state = tensor(arguments.state), .call = lightning(arguments.call)};
+  LightningForward kernel(const heed_lightning_forward_arguments& in) const {
+    return {tensor(in.out), tensor(in.state), lightning(in.call)};
   }
 
-  LightningBackward kernel(const heed_lightning_backward_arguments& arguments) const {
-    return {.dq = tensor(arguments.dq),
-            .dk = tensor(arguments.dk),
-            .dv = tensor(arguments.dv),
-            .d_slopes = tensor(arguments.d_slopes),
-            .d_initial_state = tensor(arguments.d_initial_state),
-            .d_out = tensor(arguments.d_out),
-            .d_state = tensor(arguments.d_state),
-            .call = lightning(arguments.call)};
+  LightningBackward kernel(const heed_lightning_backward_arguments& in) const {
+    return {.dq = tensor(in.dq),
+            .dk = tensor(in.dk),
+            .dv = tensor(in.dv),
+            .d_slopes = tensor(in.d_slopes),
+            .d_initial_state = tensor(in.d_initial_state),
+            .d_out = tensor(in.d_out),
+            .d_state = tensor(in.d_state),
+            .call = lightning(in.call)};
   }
 
   static Neighborhood window(const heed_neighborhood& n, const heed_tensor& tokens) {
@@ -147,34 +138,31 @@ struct Translator {
             .deterministic = call.deterministic != 0};
   }
 
-  NeighborhoodForward kernel(const heed_neighborhood_forward_arguments& arguments) const {
-    return {tensor(arguments.out), tensor(arguments.lse), neighborhood(arguments.call)};
+  NeighborhoodForward kernel(const heed_neighborhood_forward_arguments& in) const {
+    return {tensor(in.out), tensor(in.lse), neighborhood(in.call)};
   }
 
-  NeighborhoodBackward kernel(const heed_neighborhood_backward_arguments& arguments) const {
-    return {tensor(arguments.dq),        tensor(arguments.dk),
-            tensor(arguments.dv),        tensor(arguments.d_relative_bias),
-            tensor(arguments.d_out),     tensor(arguments.d_lse),
-            tensor(arguments.out),       tensor(arguments.lse),
-            neighborhood(arguments.call)};
+  NeighborhoodBackward kernel(const heed_neighborhood_backward_arguments& in) const {
+    return {tensor(in.dq),    tensor(in.dk),  tensor(in.dv),  tensor(in.d_relative_bias), tensor(in.d_out),
+            tensor(in.d_lse), tensor(in.out), tensor(in.lse), neighborhood(in.call)};
   }
 
-  NeighborhoodScores kernel(const heed_neighborhood_scores_arguments& arguments) const {
-    return {tensor(arguments.out),
-            tensor(arguments.q),
-            tensor(arguments.k),
-            tensor(arguments.relative_bias),
-            window(arguments.neighborhood, arguments.q),
-            static_cast<float>(arguments.unused)};
+  NeighborhoodScores kernel(const heed_neighborhood_scores_arguments& in) const {
+    return {tensor(in.out),
+            tensor(in.q),
+            tensor(in.k),
+            tensor(in.relative_bias),
+            window(in.neighborhood, in.q),
+            static_cast<float>(in.unused)};
   }
 
-  NeighborhoodSum kernel(const heed_neighborhood_sum_arguments& arguments) const {
-    return {tensor(arguments.out),
-            tensor(arguments.table),
-            tensor(arguments.weights),
-            tensor(arguments.x),
-            window(arguments.neighborhood, arguments.weights),
-            arguments.to_keys != 0};
+  NeighborhoodSum kernel(const heed_neighborhood_sum_arguments& in) const {
+    return {tensor(in.out),
+            tensor(in.table),
+            tensor(in.weights),
+            tensor(in.x),
+            window(in.neighborhood, in.weights),
+            in.to_keys != 0};
   }
 };
 

@@ -22,8 +22,7 @@ AttentionForward checked_forward(const Heads& heads, const AttentionCall& option
   if (extras.bias) kernel.call.bias = extras.bias.value;
   if (extras.relative_bias) kernel.call.relative_bias = extras.relative_bias.value;
   if (q.rank() == 4 && v.rank() == 4) {
-    kernel.out =
-        Tensor::empty({q.size(0), q.size(2), q.size(1), v.size(3)}, q.dtype(), q.device()).transpose(1, 2);
+    kernel.out = empty_heads(q, v.size(3));
     kernel.lse = Tensor::empty({q.size(0), q.size(1), q.size(2)}, DType::f32, q.device());
   }
   kernel.check();
@@ -106,29 +105,22 @@ Heads split_heads(const Var& packed, int64_t kv_heads) {
   return {parts[0], parts[1], parts[2]};
 }
 
+Tensor empty_heads(const Tensor& queries, int64_t size) {
+  require(queries.rank() == 4, "attention: expected [batch, heads, length, size], got ", queries);
+  const Shape shape = {queries.size(0), queries.size(2), queries.size(1), size};
+  return Tensor::empty(shape, queries.dtype(), queries.device()).transpose(1, 2);
+}
+
 Attended flash_attention(const Heads& heads, const AttentionCall& options, const AttentionExtras& extras) {
   const AttentionForward forward = checked_forward(heads, options, extras);
   launch(forward);
-  const std::vector<GradientPtr> grads = {heads.q.grad, heads.k.grad, heads.v.grad, extras.bias.grad,
-                                          extras.relative_bias.grad};
-  const std::vector<Var> results =
-      record({forward.out, forward.lse}, grads, [=](const std::vector<Tensor>& arrived) {
-        const Tensor& out = forward.out;
-        const AttentionBackward kernel = {
-            .dq = gradient_destination(grads[0]),
-            .dk = gradient_destination(grads[1]),
-            .dv = gradient_destination(grads[2]),
-            .d_bias = gradient_destination(grads[3]),
-            .d_relative_bias = gradient_destination(grads[4]),
-            .d_out = arrived[0] ? arrived[0] : Tensor::zeros(out.shape(), out.dtype(), out.device()),
-            .d_lse = arrived[1],
-            .out = out,
-            .lse = forward.lse,
-            .call = forward.call};
-        launch(kernel);
-        const std::array parts = {kernel.dq, kernel.dk, kernel.dv, kernel.d_bias, kernel.d_relative_bias};
-        for (size_t i = 0; i < parts.size(); ++i) add_gradient(grads[i], parts[i]);
-      });
+  const auto backward = [forward](const auto& d, const auto& arrived) {
+    launch(AttentionBackward{d[0], d[1], d[2], d[3], d[4], arrived[0], arrived[1], forward.out, forward.lse,
+                             forward.call});
+  };
+  const std::vector grads = {heads.q.grad, heads.k.grad, heads.v.grad, extras.bias.grad,
+                             extras.relative_bias.grad};
+  const std::vector<Var> results = record_kernel({forward.out, forward.lse}, grads, backward);
   return {results[0], extras.return_lse ? results[1] : Var()};
 }
 

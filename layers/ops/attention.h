@@ -14,6 +14,10 @@ struct Heads {
 // gradients straight into the packed one.
 Heads split_heads(const Var& packed, int64_t kv_heads);
 
+// Room for `size` features of each query. Its memory is [batch, length, heads, size], so joining its heads
+// takes no copy. The fused ops' outputs are laid out so.
+Tensor empty_heads(const Tensor& queries, int64_t size);
+
 // What an op takes besides an AttentionCall. A bias here replaces the call's, and gets a gradient.
 struct AttentionExtras {
   Var bias, relative_bias;
@@ -26,8 +30,7 @@ struct Attended {
   Var weights;  // [batch, heads, queries, keys], after dropout; only from full_attention
 };
 
-// The q, k and v of `options` are ignored. The output's memory is [batch, length, heads, size],
-// so joining its heads takes no copy.
+// The q, k and v of `options` are ignored.
 Attended flash_attention(const Heads& heads, const AttentionCall& options,
                          const AttentionExtras& extras = {});
 

@@ -236,8 +236,7 @@ Var log_sum_exp(const Var& x) {
   const Tensor values = cast(x.value, DType::f32);
   const Tensor weights = softmax(values).value;
   const auto row_sums = [&](const Tensor& terms) { return sum_to(terms, without(x, -1)); };
-  // A row's mean under its softmax is within log(width) of the result, so without it no exponential
-  // overflows.
+  // A row's mean under its softmax is within log(width) of the result, so taking it out prevents overflow.
   const Tensor centre = row_sums(times(map(MapOp::select, values, weights), weights));
   const Tensor rest = map(MapOp::log, row_sums(map(MapOp::exp, map(MapOp::subtract, values, centre))));
   return result_of(map(MapOp::add, centre, rest), x, [=](const Tensor& dy) { return times(weights, dy); });

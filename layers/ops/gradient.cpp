@@ -1,5 +1,6 @@
 #include "layers/ops/gradient.h"
 
+#include <algorithm>
 #include <utility>
 
 #include "core/side_streams.h"
@@ -46,6 +47,19 @@ Tensor gradient_destination(const GradientPtr& grad) {
   if (!grad) return {};
   const std::function<Tensor()> place = std::exchange(grad->place, nullptr);  // Only one writer may have it.
   return place ? place() : Tensor::empty(grad->shape, grad->dtype, grad->device);
+}
+
+std::vector<Var> record_kernel(const std::vector<Tensor>& values, const std::vector<GradientPtr>& inputs,
+                               const KernelBackward& backward) {
+  // It keeps the first result's form, but not its memory.
+  const Gradient first = {values[0].shape(), values[0].dtype(), values[0].device()};
+  return record(values, inputs, [=](std::vector<Tensor> arrived) {
+    std::vector<Tensor> parts(inputs.size());
+    std::ranges::transform(inputs, parts.begin(), gradient_destination);
+    if (!arrived[0]) arrived[0] = Tensor::zeros(first.shape, first.dtype, first.device);
+    backward(parts, arrived);
+    for (size_t i = 0; i < parts.size(); ++i) add_gradient(inputs[i], parts[i]);
+  });
 }
 
 }  // namespace heed

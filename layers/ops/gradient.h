@@ -15,8 +15,13 @@ Tensor gradient_accumulator(const GradientPtr& grad);
 // A tensor like the input, in any strides, for a kernel to overwrite. Pass it to add_gradient() afterwards.
 Tensor gradient_destination(const GradientPtr& grad);
 
-// While one lives, this thread's add_gradient() calls `added` with each parameter's gradient that it added
-// to.
+// record() for a kernel that overwrites its inputs' gradients. `backward` gets a gradient_destination() for
+// each input, and the results' gradients, of which only the first is always defined.
+using KernelBackward = std::function<void(const std::vector<Tensor>&, const std::vector<Tensor>&)>;
+std::vector<Var> record_kernel(const std::vector<Tensor>& values, const std::vector<GradientPtr>& inputs,
+                               const KernelBackward& backward);
+
+// While one lives, this thread's add_gradient() calls `added` with each parameter's gradient that it changed.
 class GradientWatch {
  public:
   explicit GradientWatch(std::function<void(const Tensor&)> added);

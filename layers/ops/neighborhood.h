@@ -9,8 +9,7 @@ namespace heed {
 // [batch, heads, length, ...] as [batch, heads, *grid, ...], which the kernels take. It never copies.
 Tensor on_grid(const Tensor& x, const Shape& grid);
 
-// The q, k and v of `options` are ignored, and `extras` takes no dense bias. The output's memory is
-// [batch, length, heads, size], so joining its heads takes no copy.
+// The q, k and v of `options` are ignored, and `extras` takes no dense bias.
 Attended neighborhood_attention(const Heads& heads, const Shape& grid, const NeighborhoodCall& options,
                                 const AttentionExtras& extras = {});
 
