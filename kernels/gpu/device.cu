@@ -12,9 +12,15 @@ constexpr bool kHasHopper = false;
 
 __global__ void empty_kernel() {}
 
+// Every attention call needs it, so it is cached. Asking once on each thread also gives that thread the
+// driver's context, without which TMA's encoder fails.
 int loaded_arch() {
-  cudaFuncAttributes attributes = {};
-  check_cuda(cudaFuncGetAttributes(&attributes, empty_kernel), "loading heed's kernels");
+  thread_local int known_gpu = -1;
+  thread_local cudaFuncAttributes attributes = {};
+  if (const int gpu = current_gpu(); gpu != known_gpu) {
+    check_cuda(cudaFuncGetAttributes(&attributes, empty_kernel), "loading heed's kernels");
+    known_gpu = gpu;
+  }
   return attributes.ptxVersion;
 }
 
