@@ -3,16 +3,13 @@
 // tokens from its end.
 //
 // Warps    One or two warpgroups, which each own 64 columns of the state and of the output. All are
-// consumers,
-//          and one lane of some also issues TMA: a warpgroup's first warp stores its output and its second
-//          loads its v, and warps 2 and 3 load k and q.
+//          consumers, and one lane of some also issues TMA: a warpgroup's first warp stores its output and
+//          its second loads its v, and warps 2 and 3 load k and q.
 // Barriers `full`, for each stage, completes when its loads have arrived. The __syncthreads() after a chunk
-// frees
-//          the stage and completes the output. Named barrier 1 + warpgroup comes between the writing of a
-//          warpgroup's weights and the matmul that reads them.
+//          frees the stage and completes the output. Named barrier 1 + warpgroup comes between the writing of
+//          a warpgroup's weights and the matmul that reads them.
 // Shared   For each 64 of depth, 8 KiB of output and 2 to 4 stages of 24 KiB with q, k and v. The weights
-// take
-//          the place of v once it is in registers. 2 KiB hold the barriers and the decays.
+//          take the place of v once it is in registers. 2 KiB hold the barriers and the decays.
 #include "kernels/attention/linear/segment.cuh"
 #include "kernels/gpu/hopper.cuh"
 

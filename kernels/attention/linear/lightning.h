@@ -7,8 +7,7 @@
 
 namespace heed {
 
-// The inputs and options that forward and backward share. Tensors have any strides; all but q, k and v
-// are optional.
+// What forward and backward share. Tensors have any strides, and all but q, k and v are optional.
 struct LightningCall {
   Tensor q;              // [B, H, M, D]
   Tensor k;              // [B, Hkv, N, D]

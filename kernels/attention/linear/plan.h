@@ -60,9 +60,8 @@ struct ScanSizes {
   bool by_distance = false;
   bool suits_hopper = false;
 
-  int planes() const {
-    return by_distance ? 2 : 1;
-  }  // of a state: the second has each term times its distance
+  // Of a state. The second has each term times its distance.
+  int planes() const { return by_distance ? 2 : 1; }
   bool operator==(const ScanSizes&) const = default;
 };
 

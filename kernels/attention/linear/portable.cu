@@ -256,8 +256,8 @@ class Scanner {
         const float4 a = from[0], b = from[1];
         const uint4 pack = {pack_pair<T>(a.x, a.y), pack_pair<T>(a.z, a.w), pack_pair<T>(b.x, b.y),
                             pack_pair<T>(b.z, b.w)};
-        __stwb(reinterpret_cast<uint4*>(to + i * kDown * p_.out.stride[2]),
-               pack);  // nvcc splits an assignment
+        // nvcc would split an assignment into narrower stores.
+        __stwb(reinterpret_cast<uint4*>(to + i * kDown * p_.out.stride[2]), pack);
       });
       return;
     }

@@ -36,8 +36,7 @@ struct StateView {
   }
 };
 
-// Neighbouring blocks differ in their columns or their scan, so that they find each other's reads in the
-// cache.
+// Neighbouring blocks differ in their columns or their scan, so each finds the others' reads in the cache.
 struct Segment {
   static constexpr int kChunk = ScanProblem::kChunk;
 

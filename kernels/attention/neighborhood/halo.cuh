@@ -1,5 +1,4 @@
-// Where a block keeps what in shared memory, and how it copies the halo of its patch there, a chunk at a
-// time.
+// The layout of a block's shared memory, and the copying of its patch's halo there, a chunk at a time.
 #pragma once
 
 #include "kernels/attention/neighborhood/matmuls.cuh"
@@ -205,8 +204,7 @@ class Halo {
     }
   }
 
-  // One warp finds, for each tile along axis a, what it reaches of the chunk and which rows see each
-  // position.
+  // One warp finds, for each tile along axis a, its reach in the chunk and the rows that see each position.
   template <bool kByKeys>
   HEED_DEVICE void map_axis(const Chunk& chunk, int a) const {
     const int origin = a == 0 ? chunk.first[0] : a == 1 ? chunk.first[1] : chunk.first[2];

@@ -1,6 +1,5 @@
 // A warp's two matmuls, rows · columnsᵀ and weights · columns, on tokens anywhere in shared memory. A
-// token's slot there holds its part of one or two tensors, then 16 bytes that keep neighbours in different
-// banks.
+// token's slot there holds its part of one or two tensors, then 16 bytes that prevent bank conflicts.
 #pragma once
 
 #include "kernels/attention/neighborhood/plan.h"
@@ -181,9 +180,8 @@ HEED_DEVICE void with_element(DType dtype, const Use& use) {
   dtype == DType::f32 ? use(0.0F) : dtype == DType::f16 ? use(Float16()) : use(BFloat16());
 }
 
-// In fp32, for any dtype, strides and head size. With `splits` each factor is the sum of two tf32 numbers,
-// and three matmuls on tensor cores (3xTF32) give all but the last few bits. Otherwise it takes plain
-// multiply-adds.
+// In fp32, for any dtype, strides and head size. With `splits` each operand is the sum of two tf32 numbers,
+// and three matmuls on tensor cores (3xTF32) give all but the last few bits. Otherwise it uses FMAs.
 template <int kWidth>
 struct FloatMatmuls : Operands {
   using Element = float;
@@ -240,8 +238,7 @@ struct FloatMatmuls : Operands {
   HEED_DEVICE void hold_rows(int) {}
   HEED_DEVICE void take_column(int slot) { column = slot; }
 
-  // A sum may take its terms in any order, so a lane reads consecutive features where mma expects every
-  // fourth.
+  // A sum's terms may come in any order, so a lane reads consecutive features where mma expects every fourth.
   HEED_DEVICE void find_dots(Scores& scores, int part) const {
     const float* own[2] = {features(rows + Scores::row(0) * layout.bytes, part),
                            features(rows + Scores::row(1) * layout.bytes, part)};

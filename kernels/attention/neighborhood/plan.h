@@ -13,8 +13,7 @@ inline constexpr int kLongestChunk = 480;  // on an axis
 inline constexpr int kLargestChunk = 2047;
 inline constexpr int kLargestTable = 4096;  // entries of a relative bias in shared memory
 
-// Numbers the points of a box of at most a chunk's size, row-major, with multiplications in place of
-// divisions.
+// Numbers the points of a box of at most a chunk's size, row-major, without any division.
 struct SmallBox {
   Point size;
   int volume;

@@ -2,16 +2,13 @@
 // the tokens that the patch meets, to shared memory by cp.async, a chunk at a time.
 //
 // Warps    Up to eight, all alike. Each owns a box of up to 16 tokens, its rows: queries, or keys. All help
-// to copy
-//          a chunk, and the last three map an axis each, for the tiles' reach and the visible rows. Then each
-//          steps through just its own part of the chunk, its columns, 32 at a time.
+//          to copy a chunk, and the last three map an axis each, for the tiles' reach and the visible rows.
+//          Then each steps through just its own part of the chunk, its columns, 32 at a time.
 // Barriers __syncthreads() follows the finding of the patch, each chunk's arrival, and the steps through it.
-// Within
-//          a step __syncwarp() guards the warp's own board and stage.
+//          Within a step __syncwarp() guards the warp's own board and stage.
 // Shared   In this order (BlockLayout in halo.cuh): the header; each warp's ColumnBoard, its RowStage if it
-// needs
-//          one, and the slots of its rows; the entries of a relative bias; the visible rows of each position;
-//          and the chunk. plan_block() chooses their sizes.
+//          needs one, and the slots of its rows; the entries of a relative bias; the visible rows of each
+//          position; and the chunk. plan_block() chooses their sizes.
 #pragma once
 
 #include "kernels/attention/neighborhood/halo.cuh"
