@@ -48,10 +48,6 @@ int64_t available_host_memory() {
 
 }  // namespace
 
-int gpu_count() { return runtime::gpu_count(); }
-void select_gpu(int index) { runtime::select_gpu(index); }
-int current_gpu() { return runtime::current_gpu(); }
-
 GpuInfo gpu_info() {
   GpuInfo info = runtime::gpu_info();
   info.arch = static_cast<int>(std::min<int64_t>(info.arch, environment_number("HEED_MAX_ARCH", INT32_MAX)));

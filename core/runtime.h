@@ -1,5 +1,5 @@
 // The calls into the CUDA runtime that core makes. The build links runtime_cuda.cpp or runtime_absent.cpp,
-// so no other file needs a conditional. Only core includes this header.
+// so no other file needs a conditional. They also define device.h's gpu_count, select_gpu and current_gpu.
 #pragma once
 
 #include <cstdint>
@@ -11,9 +11,6 @@
 
 namespace heed::runtime {
 
-int gpu_count();
-void select_gpu(int index);
-int current_gpu();
 GpuInfo gpu_info();
 int64_t available_memory();
 

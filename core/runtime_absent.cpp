@@ -10,9 +10,6 @@ namespace {
 
 }  // namespace
 
-int gpu_count() { return 0; }
-void select_gpu(int) { absent(); }
-int current_gpu() { absent(); }
 GpuInfo gpu_info() { absent(); }
 int64_t available_memory() { absent(); }
 std::shared_ptr<void> allocate(int64_t) { absent(); }
@@ -30,3 +27,7 @@ std::shared_ptr<CUgraphExec_st> capture(StreamHandle, const std::function<void()
 void replay(CUgraphExec_st*, StreamHandle) { absent(); }
 
 }  // namespace heed::runtime
+
+int heed::gpu_count() { return 0; }
+void heed::select_gpu(int) { runtime::absent(); }
+int heed::current_gpu() { runtime::absent(); }

@@ -16,9 +16,7 @@ void heed::allow_shared_memory(const void* kernel, int64_t bytes, const char* ac
   limit = bytes;
 }
 
-namespace heed::runtime {
-
-int gpu_count() {
+int heed::gpu_count() {
   int count = 0;
   const cudaError_t status = cudaGetDeviceCount(&count);
   if (status == cudaSuccess) return count;
@@ -30,13 +28,15 @@ int gpu_count() {
                       " cannot use it: ", cudaGetErrorString(status)));
 }
 
-void select_gpu(int index) { check_cuda(cudaSetDevice(index), "selecting a GPU"); }
+void heed::select_gpu(int index) { check_cuda(cudaSetDevice(index), "selecting a GPU"); }
 
-int current_gpu() {
+int heed::current_gpu() {
   int index = 0;
   check_cuda(cudaGetDevice(&index), "finding the current GPU");
   return index;
 }
+
+namespace heed::runtime {
 
 GpuInfo gpu_info() {
   static std::mutex mutex;

@@ -8,8 +8,8 @@
 namespace heed {
 namespace {
 
-// A block's. Sums are not counted, as a dry run does not see those that kernels queue.
-constexpr int kMostProducts = 4;
+// As many as a block has. Sums are not counted, as a dry run does not see those that kernels queue.
+constexpr int kMostMatmuls = 4;
 
 thread_local SideStreams* active = nullptr;
 
@@ -68,7 +68,7 @@ void add_aside(SideJob kind, const Tensor& total, std::function<void()> work) {
   if (active == nullptr || total.device() == Device::cpu) return work();
   finish_adding_to(total);
   while (kind == SideJob::matmul &&
-         std::ranges::count(active->jobs_, kind, &SideStreams::Job::kind) == kMostProducts)
+         std::ranges::count(active->jobs_, kind, &SideStreams::Job::kind) == kMostMatmuls)
     active->finish_oldest();
   SideStreams::Job& job = active->jobs_.emplace_back(kind, total, std::move(work));
   is_dry_run() ? job.work() : active->start(job);

@@ -178,30 +178,6 @@ struct DeviceLoader::State {
     // A pool may have handed out a block that queued kernels still use.
     staging_free.record();
   }
-
-  const Batch& next_on_cpu(int64_t pass) {
-    loader.release_before(pass);
-    const Batch& slot = loader.wait_for(pass);
-    copy(fixed, slot);
-    return fixed.empty() ? slot : fixed;
-  }
-
-  const Batch& next_on_gpu(int64_t pass) {
-    Event& upload = uploaded[pass % kUploadsInFlight];
-    upload.synchronize();
-    loader.release_before(pass - kUploadsInFlight + 1);
-    const Batch& slot = loader.wait_for(pass);
-    {
-      const StreamScope scope(uploads);
-      staging_free.wait();
-      copy(staging, slot);
-      upload.record();
-    }
-    upload.wait();
-    copy(fixed, staging);
-    staging_free.record();
-    return fixed;
-  }
 };
 
 DeviceLoader::DeviceLoader(const Dataset& data, const BatchSchedule& schedule, int64_t workers,
@@ -221,8 +197,28 @@ DeviceLoader::~DeviceLoader() {
 }
 
 const Batch& DeviceLoader::next() {
-  const int64_t pass = state_->passes++;
-  return state_->device == Device::cpu ? state_->next_on_cpu(pass) : state_->next_on_gpu(pass);
+  auto& [device, fixed, staging, uploads, uploaded, staging_free, loader, passes] = *state_;
+  const int64_t pass = passes++;
+  if (device == Device::cpu) {
+    loader.release_before(pass);
+    const Batch& slot = loader.wait_for(pass);
+    copy(fixed, slot);
+    return fixed.empty() ? slot : fixed;
+  }
+  Event& upload = uploaded[pass % kUploadsInFlight];
+  upload.synchronize();
+  loader.release_before(pass - kUploadsInFlight + 1);
+  const Batch& slot = loader.wait_for(pass);
+  {
+    const StreamScope scope(uploads);
+    staging_free.wait();
+    copy(staging, slot);
+    upload.record();
+  }
+  upload.wait();
+  copy(fixed, staging);
+  staging_free.record();
+  return fixed;
 }
 
 }  // namespace heed

@@ -1,6 +1,5 @@
-// What stands between backward and any optimizer: it takes the gradient's norm, works out the clipping,
-// adjusts fp16's loss scale and notices divergence. It decides on the device, so that a CUDA graph can hold
-// the step.
+// Between backward and any optimizer: takes the gradient's norm, works out the clipping, adjusts fp16's
+// loss scale and notices divergence. It decides on the device, so that a CUDA graph can hold the step.
 #pragma once
 
 #include <cmath>

@@ -8,9 +8,9 @@
 
 namespace heed {
 
-// Delayed scaling: the largest magnitude (amax) that each weight matrix, its input and its gradient had lately. They set the scales
-// of fp8, and after the first step change only between steps, so that neither the size of a pass nor
-// recomputing changes a scale.
+// Delayed scaling: the largest magnitude (amax) that each weight matrix, its input and its gradient had
+// lately. They set the scales of fp8, and after the first step change only between steps, so that neither
+// the size of a pass nor recomputing changes a scale.
 class Fp8Amax {
  public:
   explicit Fp8Amax(const Parameters& parameters);

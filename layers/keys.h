@@ -20,7 +20,7 @@ struct Source {
 
 // What the user wrote for a key, and where.
 struct Value {
-  enum class Kind : uint8_t { null, plain, string, list, map };  // a plain scalar may be a number or a boolean
+  enum class Kind : uint8_t { null, plain, string, list, map };  // plain may be a number or a boolean
 
   Kind kind = Kind::null;
   std::string text;
@@ -43,7 +43,7 @@ inline constexpr Traits kNoTraits = 0;
 inline constexpr Traits kResumable = 1 << 0;   // a run goes on when it changes
 inline constexpr Traits kUnnamed = 1 << 1;     // it is left out of the run folder's default name
 inline constexpr Traits kInherited = 1 << 2;   // model.from supplies it
-inline constexpr Traits kStructural = 1 << 3;  // it defines the model, so `eval` and `predict` cannot change it
+inline constexpr Traits kStructural = 1 << 3;  // it defines the model: `eval` and `predict` keep it
 inline constexpr Traits kLocked = 1 << 4;      // it must stay as model.from has it
 inline constexpr Traits kPerRank = 1 << 5;     // ranks may differ in it
 inline constexpr Traits kDataFiles = 1 << 6;   // its paths are judged by their content, so they may move
@@ -54,6 +54,9 @@ inline constexpr Traits kOfModel = kInherited | kStructural;
 
 inline constexpr std::string_view kAttention = "model.attention";
 inline constexpr int64_t kMaxContext = 1 << 22;
+
+// Whether the key is model.attention or one of its options, as model.attention_pooling is not.
+inline bool is_of_attention(const std::string& name) { return (name + '.').starts_with("model.attention."); }
 
 struct Key {
   std::string name;  // in full, such as optimizer.lr or model.attention.window
@@ -152,7 +155,7 @@ struct Optional {
   }
 };
 
-// Without `traits`, a key of the model is kOfModel, an option of attention kInherited, and any other has none.
+// By default a key of the model is kOfModel, an option of attention kInherited, and any other has no traits.
 template <class Field, class Type>
 Key key(const std::string& name, Field& field, const Type& type, std::optional<Traits> traits = {}) {
   const auto read = [&field, type](const Value& value) {
@@ -160,7 +163,7 @@ Key key(const std::string& name, Field& field, const Type& type, std::optional<T
     if (result) field = std::move(*result);
     return result.has_value();
   };
-  const Traits usual = name.starts_with(kAttention) ? kInherited : name.starts_with("model.") ? kOfModel : 0;
+  const Traits usual = is_of_attention(name) ? kInherited : name.starts_with("model.") ? kOfModel : 0;
   Key result = {name, traits.value_or(usual), read, [&field, type] { return type.write(field); },
                 [type] { return type.expected(); }};
   if constexpr (std::derived_from<Type, Word>) result.words = type.words;

@@ -1,7 +1,5 @@
 #include "layers/parameters.h"
 
-#include <algorithm>
-
 #include "core/stream.h"
 #include "kernels/adamw.h"
 #include "kernels/generate.h"
@@ -17,7 +15,8 @@ void initialize(const Tensor& out, const Parameter& parameter, uint64_t seed) {
     initialize(exact, parameter, seed);
     return copy(out, exact);
   }
-  if (!init.pattern) return launch(Generate{out, Normal{seed, random_site(parameter.name), init.mean, init.deviation}});
+  if (!init.pattern)
+    return launch(Generate{out, Normal{seed, random_site(parameter.name), init.mean, init.deviation}});
   if (is_dry_run()) return;
   std::vector<float> values(out.count());
   for (int64_t i = 0; i < out.count(); ++i) values[i] = init.pattern(i);
@@ -51,7 +50,8 @@ void Parameters::allocate(Device device, DType dtype, std::optional<uint64_t> se
   };
   const int64_t trained = lay_out(false, 0);
   working_ = Tensor::zeros({lay_out(true, trained)}, dtype, device);
-  master_ = dtype == DType::f32 ? working_.slice(0, 0, trained) : Tensor::zeros({trained}, DType::f32, device);
+  master_ =
+      dtype == DType::f32 ? working_.slice(0, 0, trained) : Tensor::zeros({trained}, DType::f32, device);
   for (Parameter& parameter : all_) {
     parameter.var = parameter.part_of(working_);
     if (seed) initialize(parameter.part_of(parameter.is_frozen ? working_ : master_), parameter, *seed);

@@ -14,8 +14,7 @@ namespace heed {
 struct Init {
   float mean = 0;
   float deviation = 0;
-  // If set, it gives each element's start instead. Weight decay would erase that, so such a parameter is a
-  // vector.
+  // If set, it gives each element's start instead. The role is then a vector, which weight decay spares.
   std::function<float(int64_t index)> pattern;
 };
 

@@ -64,7 +64,8 @@ Block::Block(Parameters& parameters, const std::string& name, const TransformerO
     : activation_(model.activation),
       attention_({parameters, name + ".attention", model, attention, grid}, false, residual_gain(model)),
       cross_(crosses ? std::make_optional<AttentionSublayer>(
-                           AttentionSetup{parameters, name + ".cross", model, attention}, true, residual_gain(model))
+                           AttentionSetup{parameters, name + ".cross", model, attention}, true,
+                           residual_gain(model))
                      : std::nullopt),
       mlp_norm_(parameters, name + ".mlp_norm", model),
       up_(parameters, name + ".mlp.up", model.width, model.mlp_width * inputs_per_output(activation_),

@@ -28,7 +28,7 @@ foreach(folder config ranks optimizers step tasks run report loop commands)
   set(before heed_${folder})
 endforeach()
 heed_builtins(heed_optimizers OptimizerKind train/optimizers/optimizer.h optimizers FIRST optimizers/adamw.cpp)
-heed_builtins(heed_tasks TaskKind train/tasks/task.h tasks FIRST tasks/language/language.cpp tasks/forecast/options.cpp)
+heed_builtins(heed_tasks TaskKind train/tasks/task.h tasks FIRST tasks/language/language.cpp tasks/forecast/forecast.cpp)
 
 set(cuda_build "not in this build")
 if(HEED_HAS_CUDA)

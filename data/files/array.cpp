@@ -65,8 +65,7 @@ Array Array::open(const std::string& path) {
   require(array.shape_.size() <= kMaxRank, path, " has ", array.shape_.size(), " axes, and the limit is ",
           kMaxRank);
 
-  auto needed =
-      static_cast<double>(array.element_bytes_);  // The product of a wrong header may not fit 64 bits.
+  auto needed = static_cast<double>(array.element_bytes_);  // A wrong header may overflow 64 bits.
   for (const int64_t size : array.shape_) needed *= static_cast<double>(size);
   require(!array.shape_.empty() && needed > 0, path, " has the shape ", array.shape_,
           ", which holds no example");

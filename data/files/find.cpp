@@ -2,14 +2,9 @@
 
 #include <fnmatch.h>
 
-#include <algorithm>
 #include <array>
 #include <set>
 #include <span>
-#include <unordered_set>
-
-#include "core/error.h"
-#include "core/log.h"
 
 namespace heed {
 namespace {
@@ -90,8 +85,7 @@ class Walk {
     }
   }
 
-  // Each name, and whether it is an ordinary file's. The listing knows that, which saves a system call a
-  // file.
+  // Each name, and whether it is an ordinary file's. The listing knows that without a system call for each.
   static std::vector<std::pair<std::string, bool>> entries_of(const fs::path& folder) {
     std::error_code error, ignored;
     std::vector<std::pair<std::string, bool>> names;

@@ -35,8 +35,7 @@ bool is_litter(const std::string& name);
 // out hidden files, desktop litter and heed's own runs. Refuses a path that gives no file.
 std::vector<FoundFile> find_files(const Search& search);
 
-// Takes the files that a held-out split has too, by whatever link, out of training, unless none would be
-// left.
+// Takes the files that a held-out split has too, by any link, out of training, unless none would be left.
 template <class File, class PathOf>
 void leave_out_held_out(BySplit<std::vector<File>>& found, const PathOf& path_of) {
   const auto real_path = [&](const File& file) { return std::filesystem::canonical(path_of(file)).string(); };

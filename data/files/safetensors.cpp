@@ -14,8 +14,8 @@ using nlohmann::json;
 
 static_assert(std::endian::native == std::endian::little, "the format is little-endian");
 
-constexpr std::array<std::string_view, 6> kDTypeNames = {"F32", "BF16", "F16",
-                                                         "I32", "I64",  "U8"};  // by DType
+// By DType.
+constexpr std::array<std::string_view, 6> kDTypeNames = {"F32", "BF16", "F16", "I32", "I64", "U8"};
 constexpr uint64_t kLengthBytes = 8;
 constexpr uint64_t kMaxHeaderBytes = 100'000'000;  // the format's own limit
 constexpr int64_t kMaxElements = int64_t{1} << 48;

@@ -3,7 +3,6 @@
 #include <cmath>
 #include <cstring>
 
-#include "core/log.h"
 #include "core/parallel.h"
 #include "core/random.h"
 #include "data/images/image_dataset.h"

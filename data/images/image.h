@@ -31,8 +31,7 @@ std::string encode_png(const Image& image);  // It may also have a fourth channe
 // From pixels of grey or colour, each followed by its opacity.
 Image on_white(const Image& with_alpha);
 
-// A part of an image, in shares of its sides. A negative width mirrors it, and beyond an edge that edge
-// repeats.
+// A part of an image, in shares of its sides. A negative width mirrors it. An edge repeats beyond itself.
 struct View {
   double top = 0, left = 0, height = 1, width = 1;
 };

@@ -6,7 +6,6 @@
 #include <utility>
 
 #include "core/device.h"
-#include "core/log.h"
 #include "core/parallel.h"
 #include "core/random.h"
 #include "core/text.h"

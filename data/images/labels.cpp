@@ -1,4 +1,4 @@
-#include "data/images/labels.h"
+#include "data/images/image_dataset.h"
 
 #include <utf8proc.h>
 
@@ -9,7 +9,6 @@
 #include <unordered_map>
 #include <unordered_set>
 
-#include "core/log.h"
 #include "core/text.h"
 #include "data/files/array.h"
 #include "data/files/csv.h"

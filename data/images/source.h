@@ -18,14 +18,12 @@ class Video {
  public:
   explicit Video(std::string path) : path_(std::move(path)) {}
 
-  // The room for its frames. It is fixed before any is read, so that no result depends on the order of
-  // reading.
+  // The room for its frames. It is fixed before any is read, so that no result depends on the order.
   void allow(int64_t bytes) { room_ = bytes; }
 
   int64_t length();  // in frames; 0 if the file does not say
 
-  // From 1 to `count` frames, upright and stretched to the size. With `may_keep` the size must always be the
-  // same.
+  // From 1 to `count` frames, upright and stretched to the size, which with `may_keep` must never change.
   std::vector<Image> read(int64_t first, int64_t count, int64_t height, int64_t width, bool may_keep);
 
  private:

@@ -3,7 +3,6 @@
 #include <cmath>
 
 #include "core/log.h"
-#include "core/text.h"
 
 namespace heed {
 namespace {

@@ -1,7 +1,9 @@
-// What the text of one cell means.
+// What the text of one cell means: a gap, a number or a time.
 #pragma once
 
+#include <cstdint>
 #include <optional>
+#include <span>
 #include <string>
 #include <string_view>
 
@@ -21,8 +23,40 @@ bool is_missing(std::string_view cell);
 // A number or a date, or something that is probably a damaged one.
 bool starts_like_number(std::string_view cell);
 
-// A finite number with this decimal mark. Thousands may be grouped, and it may have a currency or percent
-// sign.
+// A finite number with this decimal mark. It may have grouped thousands, and a currency or percent sign.
 std::optional<double> parse_number(std::string_view cell, char decimal);
+
+inline constexpr int64_t kSecond = 1'000'000, kMinute = 60 * kSecond, kHour = 60 * kMinute, kDay = 24 * kHour;
+
+struct Time {
+  int64_t local = 0;  // microseconds since 1970 on the wall clock; a plain number counts as seconds
+  std::optional<int16_t> offset;  // minutes east of UTC
+
+  int64_t instant() const { return local - offset.value_or(0) * kMinute; }
+  bool operator==(const Time&) const = default;
+};
+
+// How to read a date such as 01/02/03.
+enum class DateOrder : uint8_t { dmy, mdy, ymd };
+
+// A date in any usual spelling, with or without a time of day.
+std::optional<Time> parse_date(std::string_view cell, DateOrder order);
+std::optional<Time> parse_clock(std::string_view cell);
+
+// ISO 8601, with `separator` before the time of day, or without that if it is 0.
+std::string iso_time(const Time& time, char separator = 'T');
+
+// What leads from one row's time to the next.
+struct TimeStep {
+  int64_t length = 0;  // the usual distance
+  int months = 0;      // if set, it goes by the calendar,
+  unsigned day = 0;    // to this day of the month or else to its last
+  bool skips_weekends = false;
+
+  // From the newest of `times`, which ascend.
+  static TimeStep of(std::span<const Time> times, bool are_dates);
+  Time after(Time time) const;
+  std::string text() const;  // of dates: "15 min"
+};
 
 }  // namespace heed

@@ -30,8 +30,7 @@ size_t distinct_cells(const Row& row) {
   return distinct.size() - distinct.count("");
 }
 
-// A fault ends the rows early. It may come from a wrong delimiter, and if not, the full reading meets it
-// again.
+// A fault ends the rows early. It may come from a wrong delimiter; if not, the full reading meets it again.
 std::vector<Row> first_rows(const std::string& path, char delimiter) {
   constexpr size_t kMostRows = 500, kMostBytes = 1 << 23;
   Records records(path, delimiter);
@@ -88,8 +87,7 @@ std::vector<Holds> contents_of_columns(std::span<const Row> rows) {
   return columns;
 }
 
-// Once a row that could be the header has passed, a doubtful row counts as data, so that its fault is
-// reported.
+// After a row that could be the header, a doubtful row counts as data, so that its fault is reported.
 bool is_data(const Row& row, const std::vector<Holds>& columns, bool after_names) {
   int values = 0, words = 0;
   bool is_short = false, lacks_date = false;

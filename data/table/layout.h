@@ -11,8 +11,7 @@ struct Row {
   bool starts_with_quote = false;
 };
 
-// What the first rows of a file show: how it is delimited, what its columns are called and where the data
-// starts.
+// What a file's first rows show: its delimiter, the names of its columns and where the data starts.
 struct TableHead {
   char delimiter = ',';
   Row header;                      // as it stands in the file; its line is 0 if there is none

@@ -37,8 +37,7 @@ struct WindowShape {
 // A window is named by its origin, the first row that it forecasts. That may be the row after the last.
 class SeriesSet {
  public:
-  // Takes the values of the table's `columns`, each with its scale, and fills a gap with the last value
-  // before it.
+  // Takes the values of the table's `columns`, each with its scale. A gap gets the last value before it.
   SeriesSet(Table& table, const std::vector<size_t>& columns, const std::vector<Scale>& scales,
             WindowShape shape);
 

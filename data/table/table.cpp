@@ -9,7 +9,6 @@
 #include "core/device.h"
 #include "core/log.h"
 #include "data/files/csv.h"
-#include "data/table/cells.h"
 #include "data/table/layout.h"
 
 namespace heed {
@@ -171,8 +170,7 @@ class Reader {
                    count_steps([](int64_t step) { return step > 0; });
     if (is_reversed_) rearrange([](auto& values) { std::ranges::reverse(values); });
 
-    // The end of daylight saving steps back once, by less than an hour, and those rows are in their right
-    // order.
+    // The end of daylight saving steps back once, by less than an hour, and those rows are in order.
     const int64_t steps_back = count_steps([](int64_t step) { return step < 0; });
     const int64_t saving_ends = count_steps([](int64_t step) { return step <= -kHour / 2 && step > -kHour; });
     const bool needs_sorting = steps_back > (format.are_dates ? saving_ends : 0);
@@ -202,18 +200,15 @@ class Reader {
   }
 
   std::string describe_form() const {
-    const std::map<char, std::string> delimiters = {{',', "commas, "},
-                                                    {';', "semicolons, "},
-                                                    {'\t', "tabs, "},
-                                                    {'|', "bars, "},
-                                                    {Records::kNoDelimiter, ""}};
+    std::map<char, std::string> delimiters = {
+        {',', "commas, "}, {';', "semicolons, "}, {'\t', "tabs, "}, {'|', "bars, "}};
     const Row& header = layout_.head.header;
     const bool is_latin1 = std::ranges::any_of(
         header.cells, [](const std::string& cell) { return cell_text(cell).size() > cell.size(); });
     return message(records_.is_utf16() ? "UTF-16, "
                    : is_latin1         ? "Latin-1, "
                                        : "",
-                   delimiters.at(layout_.head.delimiter),
+                   delimiters[layout_.head.delimiter],
                    layout_.decimal == ',' ? "decimal commas, " : "decimal points, ",
                    header.line > 0 ? message("names in line ", header.line) : "no header");
   }

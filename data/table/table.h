@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "data/dataset.h"
-#include "data/table/times.h"
+#include "data/table/cells.h"
 
 namespace heed {
 

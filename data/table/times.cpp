@@ -1,4 +1,4 @@
-#include "data/table/times.h"
+#include "data/table/cells.h"
 
 #include <array>
 #include <cctype>
@@ -8,7 +8,6 @@
 #include <vector>
 
 #include "core/error.h"
-#include "data/table/cells.h"
 
 namespace heed {
 namespace {

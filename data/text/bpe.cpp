@@ -10,7 +10,6 @@
 
 #include "core/device.h"
 #include "core/error.h"
-#include "core/text.h"
 #include "data/files/decoder.h"
 
 namespace heed {

@@ -5,8 +5,6 @@
 
 #include "core/device.h"
 #include "core/log.h"
-#include "core/text.h"
-#include "data/text/shard.h"
 
 namespace heed {
 namespace {

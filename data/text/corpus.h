@@ -1,12 +1,56 @@
+// From a corpus's files, of text, JSON Lines or token shards, to its tokens.
 #pragma once
 
 #include <optional>
+#include <span>
+#include <vector>
 
-#include "data/text/sources.h"
+#include "core/text.h"
+#include "data/dataset.h"
+#include "data/files/mapped_file.h"
 #include "data/text/tokens.h"
 #include "data/text/vocabulary.h"
 
 namespace heed {
+
+struct SourceOptions {
+  BySplit<std::vector<std::string>> paths;  // a held-out split may have none
+  std::string download;
+  std::string output;  // the run's folder
+};
+
+// The files, unpacked. Either all are token shards, or all are text.
+struct Sources {
+  BySplit<std::vector<MappedFile>> files;
+  std::vector<FileStamp> stamps;
+  bool shards = false;
+};
+
+// Skips binary files met in folders, and keeps held-out files out of training.
+Sources open_sources(const SourceOptions& options);
+
+// Whether a file that starts so has a UTF-16 byte order mark, and is not other bytes that only look like one.
+bool is_utf16(std::string_view start);
+
+using TakeCharacters = std::function<void(std::u32string_view)>;
+
+// Gives `take` the files' characters, block by block: from UTF-8 or UTF-16, without a byte order mark, with
+// each line ending in a line feed and U+FFFD for what is invalid. Returns a warning for each kind of change.
+std::vector<std::string> read_characters(std::span<const MappedFile> files, const TakeCharacters& take);
+
+// JSON Lines have an object on each line, with its text under `field`. The name decides, less any .gz:
+// .jsonl, .ndjson, or .json if its first line is such an object. Without a `field`, no file is one.
+bool is_json_lines(const MappedFile& file, const std::optional<std::string>& field);
+
+// The first place from `offset` on that follows a line feed, or the end of the file.
+int64_t next_line(const MappedFile& file, int64_t offset);
+
+// Hands on the text of each line from `begin` to `end`. Blank lines are skipped.
+void read_records(const MappedFile& file, int64_t begin, int64_t end, const std::string& field,
+                  const TakeText& take);
+
+// "file:line" of the byte at `offset`.
+std::string place_in(const MappedFile& file, int64_t offset);
 
 struct CorpusOptions {
   SourceOptions sources;

@@ -1,11 +1,10 @@
-#include "data/text/shard.h"
+#include "data/text/tokens.h"
 
 #include <unistd.h>
 
 #include <array>
 #include <cstdlib>
 #include <cstring>
-#include <optional>
 
 #include "core/error.h"
 #include "core/log.h"

@@ -1,4 +1,4 @@
-#include "data/text/sources.h"
+#include "data/text/corpus.h"
 
 #include <algorithm>
 
@@ -7,7 +7,6 @@
 #include "data/files/decoder.h"
 #include "data/files/find.h"
 #include "data/files/json.h"
-#include "data/text/shard.h"
 
 namespace heed {
 namespace {

@@ -8,7 +8,6 @@
 #include "data/files/decoder.h"
 #include "data/text/bpe.h"
 #include "data/text/corpus.h"
-#include "data/text/shard.h"
 
 namespace heed {
 namespace {

@@ -44,17 +44,17 @@ config::Keys attention_keys(AttentionOptions& options) {
     return kind.own_keys ? kind.own_keys(options) : config::Keys();
   };
   const AttentionKind& kind = kind_of_attention(options.kind);
-  config::Keys others, keys;
+  config::Keys known = declared_by(kind), keys;  // Its own come first, as another kind may use the same name.
   for (const AttentionKind& other : attention_kinds())
-    std::ranges::move(declared_by(other), back_inserter(others));
+    std::ranges::move(declared_by(other), back_inserter(known));
   for (const std::string& name : kind.keys) {
-    const auto found = std::ranges::find(others, message(config::kAttention, '.', name), &config::Key::name);
-    if (found != others.end()) keys.push_back(*found);
+    const auto found = std::ranges::find(known, message(config::kAttention, '.', name), &config::Key::name);
+    if (found != known.end()) keys.push_back(*found);
   }
   for (const config::Key& key : declared_by(kind)) {
     require(key.name.starts_with("model.attention."), "the attention kind '", kind.name,
             "' declares the key ", key.name, ", whose name must start with model.attention.");
-    keys.push_back(key);
+    if (std::ranges::count(keys, key.name, &config::Key::name) == 0) keys.push_back(key);
   }
   return keys;
 }

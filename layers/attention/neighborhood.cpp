@@ -34,16 +34,12 @@ Neighborhood neighborhood_of(const AttentionOptions& options, const Shape& grid)
 
 // It starts as ALiBi, for the distance along the axes.
 const Var* add_table(const AttentionSetup& setup, const Shape& window) {
-  Shape shape;
-  for (const int64_t keys : window) shape.push_back(2 * keys - 1);
-  const auto alibi = [shape, slopes = alibi_slopes(setup.model.heads)](int64_t index) {
+  return add_bias_table(setup, ".relative_bias", offsets_of(window), [window](int64_t index) {
+    const Shape place = place_of(index, offsets_of(window));
     int64_t distance = 0;
-    for (size_t i = shape.size(); i-- > 0; index /= shape[i])
-      distance += std::abs(index % shape[i] - shape[i] / 2);
-    return -slopes[index] * static_cast<float>(distance);
-  };
-  shape.insert(shape.begin(), setup.model.heads);
-  return &setup.parameters.add(setup.name + ".relative_bias", shape, {.pattern = alibi});
+    for (size_t i = 0; i < place.size(); ++i) distance += std::abs(place[i] - (window[i] - 1));
+    return distance;
+  });
 }
 
 // A view of the last token of `heads` and of each `step` before it.
@@ -79,9 +75,8 @@ class NeighborhoodAttention : public Attention {
     const auto own = [&](const Var& x) { return slice(x, 2, last, last + 1); };
     const Heads tokens = on_the_grid(heads);
     const Var near = attend_near(tokens, with_memory(tokens.q, own(heads.k), own(heads.v)), pass);
-    const Var far =
-        flash_attention(with_memory(own(heads.q), heads.k, heads.v), seeing_all(heads, pass, class_site_))
-            .out;
+    const Heads all = with_memory(own(heads.q), heads.k, heads.v);
+    const Var far = flash_attention(all, plain_call(options_, all, pass, class_site_)).out;
     return transpose(cat({transpose(near, 1, 2), transpose(far, 1, 2)}, 1), 1, 2);
   }
 
@@ -115,19 +110,12 @@ class NeighborhoodAttention : public Attention {
                                                     : neighborhood_attention(heads, grid_for(heads),
                                                                              call_for(heads, pass), extras);
     if (!extra.k) return tokens.out;
-    return merge_attention(
-        tokens, flash_attention(extra, seeing_all(heads, pass, memory_site_), {.return_lse = true}));
+    const AttentionCall seeing_all = plain_call(options_, extra, pass, memory_site_);
+    return merge_attention(tokens, flash_attention(extra, seeing_all, {.return_lse = true}));
   }
 
   float scale(const Heads& heads) const {
     return static_cast<float>(options_.scale.value_or(1 / std::sqrt(heads.q.size(3))));
-  }
-
-  AttentionCall seeing_all(const Heads& heads, const Pass& pass, uint32_t site) const {
-    return {.scale = scale(heads),
-            .dropout = pass.dropout(options_.dropout, site),
-            .deterministic = numerics().deterministic,
-            .training = pass.is_training() || Tape::is_recording()};
   }
 
   Attended go_on(const Heads& own, KeyValueCache& cache, const AttentionExtras& extras) const {
@@ -191,9 +179,8 @@ std::unique_ptr<Attention> make(const AttentionSetup& setup) {
 
   // A plain causal window on a sequence is flash's too, whose larger tiles suit it.
   AttentionOptions flash = options;
-  flash.kind = "flash";
   flash.window = n.window;
-  return make_attention({setup.parameters, setup.name, setup.model, flash, setup.grid});
+  return make_attention({setup.parameters, setup.name, setup.model, flash, setup.grid}, "flash");
 }
 
 config::Keys keys(AttentionOptions& options) {
@@ -206,7 +193,7 @@ config::Keys keys(AttentionOptions& options) {
 
 AttentionKind neighborhood_kind() {
   return {.name = "neighborhood",
-          .keys = {"causal", "dropout", "scale", "window", "bias", "memory"},
+          .keys = {"causal", "dropout", "scale", "window", "dilation", "stride", "bias", "memory"},
           .make = make,
           .default_window = [](const auto& options,
                                const Shape& grid) { return neighborhood_of(options, grid).window; },

@@ -35,7 +35,7 @@ class SoftmaxAttention : public Attention {
   Var attend(const Heads& own, const Pass& pass) const override {
     Carried* carried = pass.carried;
     const Heads heads = carried != nullptr ? with_earlier_keys(own, carried->caches[name_], reach()) : own;
-    // On a GPU, the matrix products of `full` would need a new plan for each count of keys.
+    // On a GPU, the matmuls of `full` would need a new plan for each count of keys.
     const AttentionOp op = carried != nullptr ? flash_attention : op_;
     AttentionExtras extras = biases(heads, carried != nullptr ? carried->position : heads.k.size(2));
     extras.return_lse = options_.memory > 0;
@@ -47,7 +47,8 @@ class SoftmaxAttention : public Attention {
 
     // No mask or bias applies to the memory, so it gets a call of its own.
     const Heads memory = memory_.seen_by(heads.q);
-    const Attended remembered = op(memory, plain_call(memory, pass, memory_site_), {.return_lse = true});
+    const Attended remembered =
+        op(memory, plain_call(options_, memory, pass, memory_site_), {.return_lse = true});
     if (kept != nullptr) {  // What a row then lacks of 1 lies on the memory.
       *kept = (*kept * reshape(sigmoid(tokens.lse - remembered.lse), with_width(kept->shape(), 1))).value;
     }
@@ -75,18 +76,8 @@ class SoftmaxAttention : public Attention {
     return bias_.tables(length, heads.q.size(2), heads.k.size(2));
   }
 
-  AttentionCall plain_call(const Heads& heads, const Pass& pass, uint32_t site) const {
-    return {.q = heads.q.value,
-            .k = heads.k.value,
-            .v = heads.v.value,
-            .scale = static_cast<float>(options_.scale.value_or(1 / std::sqrt(heads.q.size(3)))),
-            .dropout = pass.dropout(options_.dropout, site),
-            .deterministic = numerics().deterministic,
-            .training = pass.is_training() || Tape::is_recording()};
-  }
-
   AttentionCall token_call(const Heads& heads, const Pass& pass) const {
-    AttentionCall call = plain_call(heads, pass, site_);
+    AttentionCall call = plain_call(options_, heads, pass, site_);
     call.causal = options_.causal;
     call.alibi_slopes = bias_.slopes();
     call.documents = pass.documents;

@@ -7,8 +7,11 @@ namespace heed {
 namespace {
 
 AttentionOptions across(const AttentionOptions& given) {
-  AttentionOptions options = {
-      .causal = false, .dropout = given.dropout, .scale = given.scale, .decay = DecayKind::none, .own = given.own};
+  AttentionOptions options = {.causal = false,
+                              .dropout = given.dropout,
+                              .scale = given.scale,
+                              .decay = DecayKind::none,
+                              .own = given.own};
   if (kind_of_attention(given.kind).crosses) options.kind = given.kind;
   return options;
 }
@@ -16,7 +19,8 @@ AttentionOptions across(const AttentionOptions& given) {
 std::vector<Linear> make_projections(const AttentionSetup& setup, bool crosses) {
   const TransformerOptions& model = setup.model;
   const auto to = [&](const char* name, int64_t heads) {
-    return Linear(setup.parameters, setup.name + name, model.width, heads * model.head_size(), model.has_qkv_bias());
+    return Linear(setup.parameters, setup.name + name, model.width, heads * model.head_size(),
+                  model.has_qkv_bias());
   };
   if (crosses) return {to(".q", model.heads), to(".k", model.kv_heads), to(".v", model.kv_heads)};
   return {to(".qkv", model.heads + 2 * model.kv_heads)};
@@ -53,8 +57,10 @@ AttentionSublayer::AttentionSublayer(const AttentionSetup& setup, bool crosses, 
       out_(setup.parameters, name_ + ".out", setup.model.attention_width(), setup.model.width,
            setup.model.has_out_bias(), output_gain) {
   if (options_.kind != setup.options.kind)
-    note_ = message(setup.options.kind, " has no meaning across two sequences, so ", options_.kind, " serves");
-  if (options_.span != AttentionSpan::grid) note_ = options_.span == AttentionSpan::time ? "over time" : "over space";
+    note_ =
+        message(setup.options.kind, " has no meaning across two sequences, so ", options_.kind, " serves");
+  if (options_.span != AttentionSpan::grid)
+    note_ = options_.span == AttentionSpan::time ? "over time" : "over space";
 }
 
 AttentionInput AttentionSublayer::project(const Var& x, const Var& source, const Tensor& rotary,

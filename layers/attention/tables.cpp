@@ -8,7 +8,6 @@
 
 #include "kernels/map.h"
 #include "kernels/math.h"
-#include "layers/ops/general.h"
 
 namespace heed {
 namespace {
@@ -19,13 +18,20 @@ constexpr int64_t kBuckets = 32;
 constexpr int64_t kMostTokens = 1 << 15;  // on a grid
 constexpr float kOffTheTable = 1 << 23;   // An index outside a table reads as 0.
 
-// A table of [heads, shape...] that starts as ALiBi. distance_at takes an index within one head.
-const Var* add_table(const AttentionSetup& setup, const char* name, Shape shape,
-                     const std::function<int64_t(int64_t)>& distance_at) {
-  const auto alibi = [distance_at, slopes = alibi_slopes(setup.model.heads),
-                      size = count_of(shape)](int64_t i) {
-    return -slopes[i / size] * static_cast<float>(std::abs(distance_at(i % size)));
-  };
+bool is_seen(const AttentionOptions& options, size_t axis, int64_t offset) {
+  if (options.causal && offset > 0) return false;
+  if (options.window.empty()) return true;
+  const int64_t window = options.window[options.window.size() == 1 ? 0 : axis];
+  const int64_t before = options.causal ? window - 1 : window / 2;
+  return offset >= -before && offset < window - before;
+}
+
+}  // namespace
+
+const Var* add_bias_table(const AttentionSetup& setup, const char* name, Shape shape,
+                          const std::function<float(int64_t)>& distance_at) {
+  const auto alibi = [distance_at, slopes = alibi_slopes(setup.model.heads), size = count_of(shape)](
+                         int64_t i) { return -slopes[i / size] * std::abs(distance_at(i % size)); };
   shape.insert(shape.begin(), setup.model.heads);
   return &setup.parameters.add(setup.name + name, shape, {.pattern = alibi});
 }
@@ -40,15 +46,16 @@ Shape place_of(int64_t index, Shape sizes) {
   return sizes;
 }
 
-bool is_seen(const AttentionOptions& options, size_t axis, int64_t offset) {
-  if (options.causal && offset > 0) return false;
-  if (options.window.empty()) return true;
-  const int64_t window = options.window[options.window.size() == 1 ? 0 : axis];
-  const int64_t before = options.causal ? window - 1 : window / 2;
-  return offset >= -before && offset < window - before;
+AttentionCall plain_call(const AttentionOptions& options, const Heads& heads, const Pass& pass,
+                         uint32_t site) {
+  return {.q = heads.q.value,
+          .k = heads.k.value,
+          .v = heads.v.value,
+          .scale = static_cast<float>(options.scale.value_or(1 / std::sqrt(heads.q.size(3)))),
+          .dropout = pass.dropout(options.dropout, site),
+          .deterministic = numerics().deterministic,
+          .training = pass.is_training() || Tape::is_recording()};
 }
-
-}  // namespace
 
 // A geometric series for the largest power of two, and for the other heads the values between its terms.
 std::vector<float> alibi_slopes(int64_t heads) {
@@ -81,10 +88,10 @@ PositionBias::PositionBias(const AttentionSetup& setup) : kind_(setup.options.bi
     constant_ =
         &setup.parameters.add_constant(Tensor::from(alibi_slopes(setup.model.heads), {setup.model.heads}));
   } else if (kind_ == BiasKind::relative) {
-    table_ = add_table(setup, ".relative_bias", {kDistances}, [](int64_t i) { return i - kRadius; });
+    table_ = add_bias_table(setup, ".relative_bias", {kDistances}, [](int64_t i) { return i - kRadius; });
   } else if (kind_ == BiasKind::learned) {
-    table_ = add_table(setup, ".learned_bias", {setup.length(), setup.length()},
-                       [length = setup.length()](int64_t i) { return i % length - i / length; });
+    table_ = add_bias_table(setup, ".learned_bias", {setup.length(), setup.length()},
+                            [length = setup.length()](int64_t i) { return i % length - i / length; });
   } else if (kind_ == BiasKind::t5) {
     std::vector<int32_t> buckets(kDistances);
     std::vector<int64_t> nearest(kBuckets, kRadius);
@@ -93,7 +100,7 @@ PositionBias::PositionBias(const AttentionSetup& setup) : kind_(setup.options.bi
       nearest[bucket] = std::min(nearest[bucket], std::abs(distance));
     }
     constant_ = &setup.parameters.add_constant(Tensor::from(buckets, {kDistances}));
-    table_ = add_table(setup, ".t5_bias", {kBuckets}, [nearest](int64_t i) { return nearest[i]; });
+    table_ = add_bias_table(setup, ".t5_bias", {kBuckets}, [nearest](int64_t i) { return nearest[i]; });
   }
 }
 
@@ -173,12 +180,8 @@ GridBias::GridBias(const AttentionSetup& setup) {
     for (size_t i = 0; i < slots.size(); ++i) nearest[slots[i]] = std::min(nearest[slots[i]], distances[i]);
     distances = nearest;
   }
-  shape.insert(shape.begin(), heads);
-  const auto alibi = [distances, rates = alibi_slopes(heads)](int64_t i) {
-    return -rates[i / distances.size()] * distances[i % distances.size()];
-  };
-  table_ = &parameters.add(setup.name + (slots_ != nullptr ? ".t5_bias" : ".relative_bias"), shape,
-                           {.pattern = alibi});
+  table_ = add_bias_table(setup, slots_ != nullptr ? ".t5_bias" : ".relative_bias", shape,
+                          [distances](int64_t i) { return distances[i]; });
 }
 
 Var GridBias::operator()(DType dtype) const {

@@ -1,4 +1,4 @@
-// What the softmax kinds learn besides their projections: position biases, and memory keys.
+// What the softmax kinds share: their plain call, position biases and memory keys.
 #pragma once
 
 #include <vector>
@@ -9,7 +9,19 @@
 
 namespace heed {
 
+// A call in which every query sees every key.
+AttentionCall plain_call(const AttentionOptions& options, const Heads& heads, const Pass& pass,
+                         uint32_t site);
+
 std::vector<float> alibi_slopes(int64_t heads);
+
+// A table of [heads, shape...] that starts as ALiBi. `distance_at` takes an index within one head.
+const Var* add_bias_table(const AttentionSetup& setup, const char* name, Shape shape,
+                          const std::function<float(int64_t)>& distance_at);
+
+// The place on each axis of a row-major index.
+Shape place_of(int64_t index, Shape sizes);
+Shape offsets_of(Shape grid);  // how many a key can have from a query, on each axis
 
 // Which of T5's 32 buckets holds `distance`, the key's position less the query's.
 int32_t t5_bucket(int64_t distance, bool causal);

@@ -59,9 +59,11 @@ class EncoderDecoderBody : public Forecaster::Body {
         start_rows_(std::min(options.start_rows, shape.context)),
         marks_future_(shape.calendar == 0 &&
                       (model.positions == PositionKind::rotary || model.positions == PositionKind::none)),
-        encoder_embed_(parameters, "encoder.embed", shape.series + shape.calendar, model.width, model.linear_bias, 1, Role::embedding),
+        encoder_embed_(parameters, "encoder.embed", shape.series + shape.calendar, model.width,
+                       model.linear_bias, 1, Role::embedding),
         encoder_(parameters, model, {shape.context}, "encoder."),
-        decoder_embed_(parameters, "decoder.embed", shape.series + shape.calendar, model.width, model.linear_bias, 1, Role::embedding),
+        decoder_embed_(parameters, "decoder.embed", shape.series + shape.calendar, model.width,
+                       model.linear_bias, 1, Role::embedding),
         decoder_(parameters, decoder_of(model, options.decoder_layers), {start_rows_ + shape.horizon},
                  "decoder.", true),
         head_(parameters, "head", model.width, shape.targets, false, 0, Role::output) {}
@@ -81,8 +83,7 @@ class EncoderDecoderBody : public Forecaster::Body {
  private:
   ForecastShape shape_;
   int64_t start_rows_;
-  bool marks_future_;  // A token of nothing but zeros would ask lightning nothing, and no gradient would
-                       // start.
+  bool marks_future_;  // A token of all zeros would ask lightning nothing, and no gradient would start.
   Linear encoder_embed_;
   Transformer encoder_;
   Linear decoder_embed_;

@@ -24,7 +24,7 @@ struct ForecastShape {
 };
 
 // Forecasts the next rows of some series. A transformer whose output starts at 0 adds to a fixed linear map
-// from history to horizon. That product, the values and the errors stay in fp32 in every precision.
+// from history to horizon. That matmul, the values and the errors stay in fp32 in every precision.
 class Forecaster : public Model {
  public:
   // The rows of Score::sums, each with a number for every target. The count of windows follows them.

@@ -12,11 +12,12 @@ namespace heed {
 LanguageModel::LanguageModel(Parameters& parameters, const TransformerOptions& options, int64_t vocabulary,
                              int64_t context)
     : context_(context),
-      tokens_(&parameters.add("tokens", {vocabulary, options.width}, {.deviation = kEmbeddingDeviation}, Role::embedding)),
+      tokens_(&parameters.add("tokens", {vocabulary, options.width}, {.deviation = kEmbeddingDeviation},
+                              Role::embedding)),
       body_(parameters, options, {context}),
-      head_(options.tie_embeddings
-                ? tokens_
-                : &parameters.add("head", {vocabulary, options.width}, {.deviation = kEmbeddingDeviation}, Role::output)) {}
+      head_(options.tie_embeddings ? tokens_
+                                   : &parameters.add("head", {vocabulary, options.width},
+                                                     {.deviation = kEmbeddingDeviation}, Role::output)) {}
 
 Score LanguageModel::score(const std::vector<Tensor>& batch, const Pass& pass) const {
   const Tensor& targets = batch.at(1);

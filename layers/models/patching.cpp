@@ -66,8 +66,7 @@ Tensor Patching::join(const Tensor& patches) const {
   const Tensor view = by_patches(*this, padded);
   const Tensor clamped = Tensor::empty(view.shape(), DType::f32, view.device());
   launch(Map{.op = MapOp::clamp, .out = clamped, .a = patches.view(view.shape())});
-  launch(
-      Map{.op = MapOp::affine, .out = view, .a = clamped, .scale = 127.5F, .shift = 128});  // It truncates.
+  launch(Map{.op = MapOp::affine, .out = view, .a = clamped, .scale = 127.5F, .shift = 128});  // truncates
   return contiguous(without_padding(*this, padded));
 }
 

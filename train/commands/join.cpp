@@ -43,8 +43,7 @@ std::vector<int> listed_gpus(const std::string& list) {
 // Defaults for NCCL, which the user's own settings override.
 void prepare_nccl(const Placement& place, bool shares_gpu, bool deterministic) {
   if (!place.spans_nodes()) setenv("NCCL_SOCKET_IFNAME", "=lo", 0);
-  // It then connects and takes its memory at once: under the timeout, and before a pass is fitted to the
-  // rest.
+  // It then connects and takes its memory at once: under the timeout, and before the memory is planned.
   setenv("NCCL_RUNTIME_CONNECT", "0", 0);
   if (deterministic) setenv("NCCL_ALGO", "Ring", 0);  // whose order of additions is fixed
   // It refuses two ranks on one GPU, unless it takes them to be on different machines.

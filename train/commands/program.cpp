@@ -1,20 +1,193 @@
-// From main() to the command line, from exceptions to exit statuses, and the program's version.
+// From main() to a command, from exceptions to exit statuses, and the program's version.
 #include <fcntl.h>
 #include <unistd.h>
 
+#include <CLI/CLI.hpp>
+#include <algorithm>
+#include <array>
+#include <cctype>
 #include <csignal>
+#include <filesystem>
 #include <iostream>
 
 #include "core/device.h"
 #include "core/error.h"
 #include "core/log.h"
 #include "core/process.h"
+#include "core/text.h"
 #include "kernels/gpu/cudnn.h"
 #include "train/commands/commands.h"
+#include "train/config/load.h"
 #include "train/ranks/process_group.h"
 
 namespace heed {
 namespace {
+
+void add_gpu_options(CLI::App& app, Arguments& arguments) {
+  const auto add = [&](const char* name, std::optional<std::string>& value, const char* type,
+                       const char* purpose) {
+    const auto read = [name, &value, &arguments](const std::string& text) {
+      value = text;
+      arguments.passed_on.insert(arguments.passed_on.end(), {name, text});
+    };
+    app.add_option_function<std::string>(name, read, purpose)->type_name(type);
+  };
+  add("--gpus", arguments.gpus, "N|all", "Train on that many GPUs, with a process for each");
+  add("--devices", arguments.devices, "0,2", "Train on these GPUs");
+}
+
+void add_training_options(CLI::App& app, Arguments& arguments) {
+  add_gpu_options(app, arguments);
+  app.add_flag("--overwrite", arguments.overwrite, "Remove the run that is in run.dir and start anew");
+  app.add_flag("--profile", arguments.profile,
+               "Train nothing lasting, and print a step's time and memory by op");
+  // CLI11 would read 010 as 8.
+  const auto read_step = [&arguments](const std::string& text) {
+    arguments.stop_after = spelled_number<int64_t>(text).value_or(0);
+    require(arguments.stop_after > 0, "--stop-after takes a step from 1 up, not '", text, "'");
+  };
+  app.add_option_function<std::string>("--stop-after", read_step,
+                                       "Save and stop at step N, on the same schedule")
+      ->type_name("N");
+}
+
+void add_eval_options(CLI::App& app, Arguments& arguments) {
+  app.add_option("--split", arguments.split, "The split to score: validation by default")
+      ->check(CLI::IsMember({"validation", "test"}));
+}
+
+void add_predict_options(CLI::App& app, Arguments& arguments) {
+  app.add_option("--output", arguments.output, "Write the result to this file")->type_name("FILE");
+}
+
+void add_compare_options(CLI::App& app, Arguments& arguments) {
+  add_gpu_options(app, arguments);
+  app.add_flag("--overwrite", arguments.overwrite, "Start every run anew");
+}
+
+struct Command {
+  std::string_view name;
+  std::string_view target;
+  bool takes_input;
+  std::string_view purpose;
+  void (*add_options)(CLI::App&, Arguments&);
+  int (*run)(const Arguments&);
+  std::string_view examples;
+};
+
+// The first has no name: it is meant when the first word names no other.
+constexpr std::array<Command, 6> kCommands = {{
+    {"", "CONFIG", false, "Trains, or resumes the run that is in run.dir.", add_training_options,
+     train_command, R"(
+  train books.yaml                         trains into runs/books; after an interruption it resumes
+  train books.yaml model.attention=full    a second run, beside the first
+  train books.yaml --profile               shows where a step's time goes
+
+A first config needs only a task and its data:
+  task: language
+  data: {path: my-books/})"},
+    {"check", "CONFIG", false, "Reads the config and the data, trains nothing, and reports as JSON.", nullptr,
+     check_command, R"(
+  train check books.yaml                   every key's value, the data, the memory and each layer's kernel
+  train check books.yaml model.layers=12   whether a larger model fits)"},
+    {"eval", "RUN", false, "Scores the best checkpoint on a split, or on all of data.path=FILE.",
+     add_eval_options, eval_command, R"(
+  train eval runs/books                    the validation split
+  train eval runs/books --split test
+  train eval runs/books data.path=new.txt  all of other data)"},
+    {"predict", "RUN", true,
+     "Continues a prompt, forecasts past the end of a CSV, or labels or encodes pictures.",
+     add_predict_options, predict_command, R"(
+  train predict runs/books "Once upon a" predict.tokens=500
+  train predict runs/load latest.csv --output forecast.csv
+  train predict runs/pets photos/
+
+An INPUT that looks like an option or key=value goes last, after --.)"},
+    {"compare", "CONFIG", false, "Trains a run for each value of key=a,b,c, then prints one table.",
+     add_compare_options, compare_command, R"(
+  train compare books.yaml model.attention=full,flash,lightning,neighborhood
+  train compare books.yaml optimizer.lr=1e-3,3e-3 run.seed=0,1,2       the mean over three seeds
+  train compare books.yaml 'model.attention=flash,{kind: flash, window: 32},[lightning, flash]'
+
+The same command resumes it. compare.json and report.html lie beside the runs.)"},
+    {"export", "RUN DIR", false, "Writes the best checkpoint of a language model as a Hugging Face folder.",
+     nullptr, export_command, R"(
+  train export runs/books books-model      for AutoModelForCausalLM.from_pretrained)"},
+}};
+
+bool takes_folder(const Command& command) { return command.target.ends_with(" DIR"); }
+
+std::string usage(const Command& command) {
+  return message("train ", command.name, command.name.empty() ? "" : " ", command.target,
+                 command.takes_input ? " [INPUT]" : "", takes_folder(command) ? "" : " [key=value ...]");
+}
+
+std::string overview() {
+  std::string text = "Other commands, each with its own --help:\n";
+  for (const Command& command : kCommands) {
+    if (!command.name.empty()) text += message("  ", usage(command), "\n      ", command.purpose, "\n");
+  }
+  return text +
+         "\nkey=value overrides a key of the config, and its value is YAML. `train check` lists the keys.";
+}
+
+bool is_override(const std::string& word) {
+  const size_t key_end =
+      word.find_first_not_of("abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789_.");
+  return key_end != 0 && key_end != std::string::npos && word[key_end] == '=';
+}
+
+// "- item", "-5" and "---" are text.
+bool is_option(const std::string& word) {
+  const size_t dashes = word.find_first_not_of('-');
+  return (dashes == 1 || dashes == 2) && std::isalpha(static_cast<unsigned char>(word[dashes])) != 0;
+}
+
+bool is_path(const std::string& word) {
+  std::error_code ignored;
+  return std::filesystem::exists(word, ignored);
+}
+
+[[noreturn]] void refuse_option(const Command& command, const CLI::App& app, const std::string& word) {
+  std::vector<std::string> known;
+  for (const CLI::Option* option : app.get_options()) known.push_back(option->get_name());
+  refuse("unknown option '", word, "': the nearest is ", nearest_word(word, known),
+         command.takes_input ? ". An INPUT that looks like one goes last, after --" : "");
+}
+
+void refuse_if_mistyped_command(const std::string& word) {
+  if (word.find_first_of("./") != std::string::npos || is_path(word)) return;
+  std::vector<std::string> names;
+  for (const Command& command : kCommands) {
+    require(word != command.name || word.empty(), "the command must come first: ", usage(command));
+    if (!command.name.empty()) names.emplace_back(command.name);
+  }
+  refuse("'", word, "' is neither a command nor a config file. The nearest command is '",
+         nearest_word(word, names), "', and train --help lists them all");
+}
+
+// Sorts the words that are no options. The `literal` ones came after "--".
+void read_operands(const Command& command, const CLI::App& app, const std::vector<std::string>& literal,
+                   Arguments& arguments) {
+  std::vector<std::string> operands;
+  for (const std::string& word : app.remaining()) {
+    if (is_option(word)) refuse_option(command, app, word);
+    const bool overrides = is_override(word) && !(operands.empty() && is_path(word));
+    (overrides ? arguments.overrides : operands).push_back(word);
+  }
+  operands.insert(operands.end(), literal.begin(), literal.end());
+
+  require(!operands.empty() && !operands[0].empty(), command.target, " is missing. Usage: ", usage(command),
+          "; --help says more");
+  if (command.name.empty()) refuse_if_mistyped_command(operands[0]);
+  const size_t most = command.takes_input || takes_folder(command) ? 2 : 1;
+  if (operands.size() > most) {
+    refuse("unexpected argument '", operands[most], "'. Usage: ", usage(command),
+           ", with quotes around a glob and around anything that holds a space");
+  }
+  arguments.target = operands[0];
+  if (operands.size() > 1) arguments.input = operands[1];
+}
 
 // If a standard stream is closed, the first file opened would take its number and receive its text.
 void fill_closed_streams() {
@@ -39,6 +212,35 @@ std::string gpus_found() {
 }
 
 }  // namespace
+
+int run_command_line(std::vector<std::string> words) {
+  Arguments arguments = {.words = words};
+  const auto* named = std::find_if(kCommands.begin() + 1, kCommands.end(), [&](const Command& command) {
+    return !words.empty() && words[0] == command.name;
+  });
+  const Command& command = named == kCommands.end() ? kCommands.front() : *named;
+  if (!command.name.empty()) words.erase(words.begin());
+
+  const auto dashes = std::find(words.begin(), words.end(), "--");
+  const std::vector<std::string> literal(dashes == words.end() ? dashes : dashes + 1, words.end());
+  words.erase(dashes, words.end());
+
+  CLI::App app(std::string(command.purpose), usage(command));
+  app.allow_extras();  // as positionals, CLI11 would take a prompt such as "[a, b]" for a list
+  app.set_version_flag("--version", version_text, "Name the build, and the libraries and GPUs that it finds");
+  if (command.add_options != nullptr) command.add_options(app, arguments);
+  app.footer(message("Examples:", command.examples, command.name.empty() ? "\n\n" + overview() : ""));
+  try {
+    std::reverse(words.begin(), words.end());  // CLI11 takes them from the back
+    app.parse(words);
+  } catch (const CLI::Success& request) {
+    return app.exit(request);
+  } catch (const CLI::ParseError& error) {
+    refuse(error.what(), ". Usage: ", usage(command), "; --help says more");
+  }
+  read_operands(command, app, literal, arguments);
+  return command.run(arguments);
+}
 
 Ending run_to_the_end(std::vector<std::string> words) {
   try {

@@ -114,7 +114,7 @@ struct PathOrNull : Path {
 
 void refuse_keys_of_others(const Settings& settings, const Config& config, const Keys& keys) {
   for (const auto& [name, value] : settings) {
-    if (name.starts_with(kAttention) || std::ranges::count(keys, name, &Key::name) > 0) continue;
+    if (is_of_attention(name) || std::ranges::count(keys, name, &Key::name) > 0) continue;
     const KnownKey& known = *std::ranges::find(known_keys(), name, &KnownKey::name);
     const bool of_tasks = known.optimizers.empty();
     refuse(fmt::format("{}: {} has no meaning for {}; remove it, or set {} to {}", value.origin(), name,
@@ -159,6 +159,8 @@ Keys keys_of(Config& config) {
   TrainConfig& train = config.train;
   const TaskKind& task = Registry<TaskKind>::at(config.task);
   constexpr Traits kOfWeights = kOfModel | kLocked;
+  const auto all_heads = [&] { return model.heads; };
+  const auto four_widths = [&] { return 4 * model.width; };
   Keys keys;
   const auto add = [&keys](const Keys& more) {
     for (const Key& key : more) {
@@ -188,11 +190,8 @@ Keys keys_of(Config& config) {
       key("model.layers", model.layers, Count{1, 1024}, kOfWeights),
       key("model.width", model.width, Count{1, kMaxWidth}, kOfWeights),
       key("model.heads", model.heads, Count{1, kMaxWidth}, kOfWeights),
-      derived(
-          "model.kv_heads", model.kv_heads, Count{1, kMaxWidth}, [&] { return model.heads; }, kOfWeights),
-      derived(
-          "model.mlp_width", model.mlp_width, Count{1, 8 * kMaxWidth}, [&] { return 4 * model.width; },
-          kOfWeights),
+      derived("model.kv_heads", model.kv_heads, Count{1, kMaxWidth}, all_heads, kOfWeights),
+      derived("model.mlp_width", model.mlp_width, Count{1, 8 * kMaxWidth}, four_widths, kOfWeights),
       key("model.head_size", model.given_head_size, Optional<Count>{{1, kMaxWidth}}, kOfWeights),
       key("model.dropout", model.dropout, kShare, kNoTraits),
       key("model.norm", model.norm, Choice<NormKind>{{{"layer", "rms"}}}, kOfWeights),
@@ -253,13 +252,11 @@ Config resolve(const Settings& settings) {
     if (key.derive && (setting == settings.end() || setting->second.kind == Kind::null)) return key.derive();
     if (setting != settings.end()) read_key(key, setting->second);
   };
-  // These two decide which keys there are, and their defaults.
+  // These two decide which keys there are, and their defaults. A task's may name another optimizer.
   read_if_set(name_key<TaskKind>("task", config.task));
+  if (const auto& set = Registry<TaskKind>::at(config.task).set_defaults) set(config);
   read_if_set(name_key<OptimizerKind>("optimizer.name", config.optimizer.name));
-  for (const auto& set_defaults : {Registry<TaskKind>::at(config.task).set_defaults,
-                                   Registry<OptimizerKind>::at(config.optimizer.name).set_defaults}) {
-    if (set_defaults) set_defaults(config);
-  }
+  if (const auto& set = Registry<OptimizerKind>::at(config.optimizer.name).set_defaults) set(config);
   const Keys keys = keys_of(config);
   refuse_keys_of_others(settings, config, keys);
   std::ranges::for_each(keys, read_if_set);

@@ -3,10 +3,20 @@
 
 #include <map>
 
+#include "layers/keys.h"
 #include "train/config/config.h"
-#include "train/config/yaml.h"
 
 namespace heed::config {
+
+// yaml.cpp reads a tree in which every value knows where it was written. Aliases and `<<` are expanded.
+Value read_yaml_file(const std::filesystem::path& file);
+Value parse_yaml(std::string text, const std::shared_ptr<const Source>& source);
+
+// The value on one line, such that parsing it gives it back.
+std::string flow_yaml(const Value& value);
+
+// A user's text for a message: cut short, with control characters escaped.
+std::string shown(std::string_view text);
 
 // What the user set, by the key's full name. An option for every layer's attention, such as
 // model.attention.dropout, is a setting of its own.

@@ -78,7 +78,7 @@ std::string run_name(const fs::path& file, Config config, const Settings& base, 
   const std::vector<Key> keys = keys_of(config);
   std::string exact = file.stem().string(), name = exact;
   for (const auto& [setting, typed] : overrides) {
-    const bool attention = setting.starts_with(kAttention);
+    const bool attention = is_of_attention(setting);
     const Key& key = *std::ranges::find(keys, attention ? kAttention : setting, &Key::name);
     const Traits traits = std::ranges::find(known_keys(), setting, &KnownKey::name)->traits;
     // What model.from supplies must not change the name, which has to outlast that folder.
@@ -128,7 +128,7 @@ LoadedConfig read_config(const fs::path& file, const std::vector<std::string>& o
   if (config_of_source && settings.contains("model.from") &&
       settings.at("model.from").kind != Value::Kind::null) {
     Settings plain = settings;  // An option of attention may be for a kind that is yet to be inherited.
-    std::erase_if(plain, [](const auto& setting) { return setting.first.starts_with(kAttention); });
+    std::erase_if(plain, [](const auto& setting) { return is_of_attention(setting.first); });
     Config own = resolve(plain);
     folder = own.run.dir = own.run.dir.empty() ? default_folder(own).string() : own.run.dir;
     settings = with_inherited(settings, own, config_of_source(own));

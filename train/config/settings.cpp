@@ -144,7 +144,7 @@ Settings read_overrides(const std::vector<std::string>& overrides) {
 
 Settings overlay(Settings base, const Settings& top) {
   if (top.contains("model.attention")) {
-    std::erase_if(base, [](const auto& setting) { return setting.first.starts_with(kAttention); });
+    std::erase_if(base, [](const auto& setting) { return is_of_attention(setting.first); });
   }
   // Likewise, other data or another optimizer drops the keys that were meant for the old one.
   const auto optimizer = top.find("optimizer.name");

@@ -8,7 +8,7 @@
 
 #include "core/error.h"
 #include "core/text.h"
-#include "train/config/yaml.h"
+#include "train/config/keys.h"
 
 namespace heed::config {
 namespace {

@@ -1,4 +1,4 @@
-#include "train/config/yaml.h"
+#include "train/config/keys.h"
 
 #include <fmt/format.h>
 #include <yaml-cpp/eventhandler.h>
@@ -8,7 +8,6 @@
 #include <algorithm>
 #include <cerrno>
 #include <fstream>
-#include <map>
 #include <set>
 
 #include "core/error.h"

@@ -27,8 +27,7 @@ class Loop {
   // Trains until the run is over, `stop_after` steps are done or a signal asks. A checkpoint then holds it
   // all. Returns the signal that any rank got, or 0.
   int train(int64_t stop_after);
-  // Ends a run that is over: puts the best weights into the engine, scores the test split, returns the
-  // summary.
+  // Ends a run that is over: loads the best weights, scores the test split and returns the summary.
   std::string finish();
 
   Engine& engine() { return engine_; }

@@ -49,8 +49,7 @@ class Channel {
     int64_t total = 0;
   };
   struct Peer {
-    Connection
-        connection;  // closed until it arrives; rank 0 has one to each other rank, and they to it alone
+    Connection connection;  // closed until it arrives, and always between two ranks other than 0
     std::string host;
     std::deque<Frame> inbox;
     Progress progress;

@@ -32,15 +32,13 @@ struct ProcessGroup {
     return highest(from_leader(text) != text ? 1 : 0) == 0;
   }
 
-  // A rank's work ends with one of these. Unless it is alone or has left, a failure ends every rank's
-  // process.
+  // A rank's work ends with one of these. Unless it is alone or has left, a failure ends every rank.
   void leave() const;
   void fail(const std::exception& error) const;
 };
 
-// All that training needs of the GPUs' network. Every rank makes the same calls in the same order. They work
-// in place, on contiguous tensors, and are queued on the current stream. `parts` has one of any size for each
-// rank.
+// All that training needs of the GPUs' network. Every rank makes the same calls in the same order. They
+// work in place on contiguous tensors, on the current stream. `parts` has one of any size for each rank.
 class Collectives {
  public:
   virtual ~Collectives() = default;

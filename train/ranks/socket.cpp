@@ -25,8 +25,7 @@ void set_option(const Socket& socket, int level, int name, const Value& value) {
 
 Socket open_socket(int family, int flags = 0) {
   Socket opened(socket(family, SOCK_STREAM | SOCK_CLOEXEC | flags, 0));
-  set_option(opened, SOL_SOCKET, SO_REUSEADDR,
-             1);  // or a restarted job would find its port taken for a minute
+  set_option(opened, SOL_SOCKET, SO_REUSEADDR, 1);  // or a restarted job would find its port taken
   return opened;
 }
 

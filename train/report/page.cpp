@@ -3,14 +3,170 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <cmath>
 
 #include "core/error.h"
 #include "core/log.h"
+#include "core/portable.h"
+#include "core/text.h"
 #include "data/files/output_file.h"
 #include "train/run/folder.h"
 
 namespace heed {
 namespace {
+
+constexpr int64_t kMostPoints = 512;        // of one series
+constexpr int64_t kMostChartPoints = 8192;  // of all in a chart
+constexpr int64_t kMostNumberedCells = 16;  // on a side, like the next two
+constexpr int64_t kMostShadedCells = 128;
+constexpr int64_t kLongestSide = 768;
+constexpr size_t kLongestName = 120;
+constexpr size_t kMostListedCells = 10;
+constexpr int kColours = 8;
+
+// Maps values to pixels.
+struct Axis {
+  double first_pixel, last_pixel;
+  double low = INFINITY, high = -INFINITY;
+
+  void include(double value) {
+    low = std::min(low, value);
+    high = std::max(high, value);
+  }
+
+  // Gives room to a single value, or to none.
+  void widen() {
+    if (low > high) low = high = 0;
+    if (high - low > std::max(1e-30, std::abs(high) * 1e-5)) return;
+    const double margin = std::abs(high) > 1e-30 ? std::abs(high) / 10 : 1;
+    low -= margin;
+    high += margin;
+  }
+
+  double at(double value) const { return std::lerp(first_pixel, last_pixel, (value - low) / (high - low)); }
+
+  // Up to six multiples of 1, 2 or 5 times a power of ten.
+  std::vector<double> ticks() const {
+    const double least = (high - low) / 5, power = std::pow(10, std::floor(std::log10(least)));
+    const double step = power * (least > 5 * power ? 10 : least > 2 * power ? 5 : least > power ? 2 : 1);
+    std::vector<double> values;
+    for (int i = 0; i < 6 && (std::ceil(low / step) + i) * step <= high; ++i) {
+      values.push_back((std::ceil(low / step) + i) * step);
+    }
+    return values;
+  }
+};
+
+std::string tick_text(double value) {
+  const double size = std::abs(value);
+  if (size >= 1e6 && size < 1e10) return fmt::format("{:g}M", value / 1e6);
+  return size >= 1e4 && size < 1e6 ? fmt::format("{:g}k", value / 1e3) : fmt::format("{:g}", value);
+}
+
+// Each run of points becomes its mean.
+Series thinned(const Series& series, size_t most) {
+  const size_t count = std::min(series.x.size(), series.y.size()), run = (count + most - 1) / most;
+  Series result = {series.name};
+  for (size_t first = 0; first < count; first += run) {
+    double x = 0, y = 0, finite = 0;
+    for (size_t i = first; i < std::min(first + run, count); ++i) {
+      if (!std::isfinite(series.x[i] + series.y[i])) continue;
+      x += series.x[i];
+      y += series.y[i];
+      ++finite;
+    }
+    result.x.push_back(x / finite);
+    result.y.push_back(y / finite);
+  }
+  return result;
+}
+
+// Each stretch starts with a line of length 0, so that a lone point shows as a dot.
+std::string path_of(const Series& series, const Axis& x, const Axis& y) {
+  std::string path;
+  for (size_t i = 0; i < series.y.size(); ++i) {
+    if (!std::isfinite(series.y[i])) continue;
+    const std::string point =
+        fmt::format("{:.1f},{:.1f} ", x.at(series.x[i]), y.at(std::min(series.y[i], y.high)));
+    path += i > 0 && std::isfinite(series.y[i - 1]) ? point : message('M', point, point);
+  }
+  return path;
+}
+
+std::string base64(std::string_view bytes) {
+  constexpr std::string_view kDigits = "ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz0123456789+/";
+  std::string text;
+  for (size_t i = 0; i < bytes.size(); i += 3) {
+    const std::string_view group = bytes.substr(i, 3);
+    uint32_t bits = 0;
+    for (size_t j = 0; j < group.size(); ++j) bits |= static_cast<uint8_t>(group[j]) << (16 - 8 * j);
+    for (size_t j = 0; j < 4; ++j) text += j <= group.size() ? kDigits[bits >> (18 - 6 * j) & 63] : '=';
+  }
+  return text;
+}
+
+std::string img_element(const Image& image, std::string_view style = "") {
+  return fmt::format(R"(<img alt="" class="{}" src="data:image/png;base64,{}">)", style,
+                     base64(encode_png(image)));
+}
+
+// A value's strength, from 0 to 1. The root keeps small values in sight beside a large one.
+double shade(double value, double largest) {
+  return std::isfinite(value) && value > 0 ? std::sqrt(value / largest) : 0;
+}
+
+std::string numbered_cells(const Matrix& matrix, double largest) {
+  const auto heading = [&](int64_t i) {
+    return fmt::format(R"(<th title="{}"><span>{}</span>)", html_text(matrix.names.at(i), kLongestName),
+                       html_text(matrix.names.at(i), 14));
+  };
+  const bool are_short =
+      std::ranges::all_of(matrix.names, [](const std::string& name) { return name.size() <= 3; });
+  std::string html = fmt::format(R"(<table class="cells"><tr class="{}"><td>)", are_short ? "" : "turned");
+  for (int64_t column = 0; column < matrix.columns; ++column) html += heading(column);
+  for (int64_t row = 0; row < matrix.rows; ++row) {
+    html += "<tr>" + heading(row);
+    for (int64_t column = 0; column < matrix.columns; ++column) {
+      const double value = matrix.values[row * matrix.columns + column];
+      html += fmt::format(R"(<td style="background:rgba(58,134,224,{:.2f});">{:.{}f})",
+                          shade(value, largest) * 0.8, value, value == std::round(value) ? 0 : 2);
+    }
+  }
+  return html + "</table>";
+}
+
+// One colour of varying opacity suits both themes. A pixel shows the largest of the cells that it covers.
+std::string shaded_cells(const Matrix& matrix, double largest) {
+  const int64_t side = ceil_div(std::max(matrix.rows, matrix.columns), kMostShadedCells);
+  Image image = {ceil_div(matrix.rows, side), ceil_div(matrix.columns, side), 4};
+  for (int64_t i = 0; i < image.height * image.width; ++i)
+    image.pixels.insert(image.pixels.end(), {58, 134, 224, 0});
+  for (int64_t i = 0; i < std::ssize(matrix.values); ++i) {
+    uint8_t& opacity =
+        image.pixels[4 * (i / matrix.columns / side * image.width + i % matrix.columns / side) + 3];
+    opacity = std::max(opacity, static_cast<uint8_t>(255 * shade(matrix.values[i], largest)));
+  }
+  return img_element(image, "framed");
+}
+
+std::string largest_off_diagonal(const Matrix& matrix) {
+  std::vector<int64_t> cells;
+  for (int64_t i = 0; i < std::ssize(matrix.values); ++i) {
+    if (i / matrix.columns != i % matrix.columns && matrix.values[i] > 0) cells.push_back(i);
+  }
+  std::ranges::stable_sort(cells, std::greater(), [&](int64_t i) { return matrix.values[i]; });
+  cells.resize(std::min(cells.size(), kMostListedCells));
+  std::string html;
+  for (const int64_t i : cells) {
+    html += fmt::format("<tr><td>{}<td>{}<td>{:.7g}",
+                        html_text(matrix.names.at(i / matrix.columns), kLongestName),
+                        html_text(matrix.names.at(i % matrix.columns), kLongestName), matrix.values[i]);
+  }
+  return cells.empty()
+             ? ""
+             : fmt::format("<table><tr><th>{}<th>{}<th>{}</table>", html_text(matrix.y_label, kLongestName),
+                           html_text(matrix.x_label, kLongestName), html);
+}
 
 constexpr size_t kMostFigures = 24;  // under one heading
 
@@ -54,6 +210,100 @@ const char* width_of(const Figure& figure) {
 }
 
 }  // namespace
+
+std::string html_text(std::string_view text, size_t most) {
+  const std::string_view kept = cut_short(text, most);
+  std::string html;
+  for (const char c : printable(kept)) {
+    const bool is_special = std::string_view("&<>\"'").find(c) != std::string_view::npos;
+    html += c == '<'     ? "&lt;"
+            : c == '>'   ? "&gt;"
+            : is_special ? fmt::format("&#{};", int{c})
+                         : std::string(1, c);
+  }
+  return kept.size() < text.size() ? html + "…" : html;
+}
+
+// A browser drops the line feed that follows <pre>.
+std::string draw(const std::string& text) { return "<pre>\n" + html_text(text) + "</pre>"; }
+
+std::string draw(const Lines& lines) {
+  Axis x = {.first_pixel = 58, .last_pixel = 444}, y = {.first_pixel = 204, .last_pixel = 10};
+  std::vector<Series> all;
+  double top = -INFINITY;  // of the series that do not run away
+  for (const Series& series : lines.series) {
+    const Series& thin = all.emplace_back(
+        thinned(series, std::min(kMostPoints, ceil_div(kMostChartPoints, std::ssize(lines.series)))));
+    double own_top = -INFINITY;
+    for (size_t i = 0; i < thin.y.size(); ++i) {
+      if (!std::isfinite(thin.y[i])) continue;
+      x.include(thin.x[i]);
+      y.include(thin.y[i]);
+      own_top = std::max(own_top, thin.y[i]);
+    }
+    if (own_top <= lines.runaway) top = std::max(top, own_top);
+  }
+  if (std::isfinite(top)) y.high = top;
+  x.widen();
+  y.widen();
+
+  std::string svg = R"(<svg viewBox="0 0 460 242" role="img">)";
+  for (const double tick : y.ticks()) {
+    svg += fmt::format(
+        R"(<path class="rule" d="M58,{0:.1f}H444"/><text x="52" y="{0:.1f}" dy="4" text-anchor="end">{1}</text>)",
+        y.at(tick), tick_text(tick));
+  }
+  for (const double tick : x.ticks()) {
+    svg += fmt::format(
+        R"(<path class="rule" d="M{0:.1f},10V208"/><text x="{0:.1f}" y="221" text-anchor="middle">{1}</text>)",
+        x.at(tick), tick_text(tick));
+  }
+  svg += fmt::format(R"(<text x="251" y="238" text-anchor="middle">{}</text>)",
+                     html_text(lines.x_label, kLongestName));
+
+  std::vector<std::string> names;
+  std::string legend, cut_off;
+  for (const Series& series : all) {
+    const auto index = std::ranges::find(names, series.name) - names.begin();
+    const std::string style = message('c', index % kColours, index / kColours % 2 == 1 ? " dashed" : "");
+    const std::string name = html_text(series.name, kLongestName);
+    svg += fmt::format(R"(<path class="{}{}" d="{}"><title>{}</title></path>)", style,
+                       series.y.size() == 1 ? " lone" : "", path_of(series, x, y), name);
+    if (std::ranges::any_of(series.y, [&](double value) { return std::isfinite(value) && value > y.high; }))
+      cut_off += (cut_off.empty() ? "Cut off at the top: " : "; ") + name;
+    if (index < std::ssize(names)) continue;
+    names.push_back(series.name);
+    if (!name.empty()) legend += fmt::format(R"(<span><i class="{}"></i>{}</span> )", style, name);
+  }
+  return svg + "</svg><p>" + legend + cut_off + "</p>";
+}
+
+std::string draw(const Matrix& matrix) {
+  require(matrix.rows > 0 && matrix.columns > 0 && matrix.rows * matrix.columns == std::ssize(matrix.values),
+          "a matrix of ", matrix.rows, " by ", matrix.columns, " has ", matrix.values.size(), " values");
+  double largest = 0;
+  for (const double value : matrix.values)
+    largest = std::isfinite(value) ? std::max(largest, value) : largest;
+  const bool is_numbered =
+      !matrix.names.empty() && std::max(matrix.rows, matrix.columns) <= kMostNumberedCells;
+  return fmt::format("{}<p>↓ {}, → {}</p>{}",
+                     is_numbered ? numbered_cells(matrix, largest) : shaded_cells(matrix, largest),
+                     html_text(matrix.y_label, kLongestName), html_text(matrix.x_label, kLongestName),
+                     is_numbered || matrix.names.empty() ? "" : largest_off_diagonal(matrix));
+}
+
+std::string draw(const Image& image) {
+  require(image.height > 0 && image.width > 0 && (image.channels == 1 || image.channels == 3) &&
+              image.height * image.width * image.channels == std::ssize(image.pixels),
+          "a picture of ", image.height, " by ", image.width, " by ", image.channels, " has ",
+          image.pixels.size(), " values");
+  const int64_t step = ceil_div(std::max(image.height, image.width), kLongestSide);
+  if (step == 1) return img_element(image);
+  Image small = {ceil_div(image.height, step), ceil_div(image.width, step), image.channels};
+  small.pixels.resize(small.height * small.width * small.channels);
+  resample(small.pixels, small.height, small.width, image);
+  return img_element(small);
+}
 
 std::string html_paragraph(const std::string& text) { return "<p>" + html_text(text) + "</p>\n"; }
 

@@ -49,8 +49,7 @@ double fastest_of_five(Device device, const std::function<void()>& work) {
   return fastest;
 }
 
-// By a large matmul, and by the faster of a copy and a sum of tensors that are larger than the
-// caches.
+// By a large matmul, and by the faster of a copy and a sum of tensors that are larger than the caches.
 Peak measure_peak(const Hardware& hardware) {
   const Device device = hardware.device;
   numerics() = hardware.numerics;

@@ -50,11 +50,12 @@ std::vector<Figure> attention_maps(Engine& engine, const Dataset& data) {
       for (int64_t head = 0; head < std::min(heads.size(0), kShownHeads); ++head) {
         const Tensor corner = heads.select(0, head).slice(0, 0, rows).slice(1, 0, columns);
         const std::vector<float> values = contiguous(cast(corner, DType::f32)).to_vector<float>();
-        maps.push_back({message(name, ", head ", head), Matrix{rows,
-                                                               columns,
-                                                               {values.begin(), values.end()},
-                                                               message(columns, " keys"),
-                                                               message(rows, " queries")}});
+        const Matrix matrix = {rows,
+                               columns,
+                               {values.begin(), values.end()},
+                               message(columns, " keys"),
+                               message(rows, " queries")};
+        maps.push_back({message(name, ", head ", head), matrix});
       }
     }
   });
@@ -89,9 +90,6 @@ LogPoint merged(LogPoint a, const LogPoint& b) {
 }
 
 }  // namespace
-
-RunReport::RunReport(const Snapshot& run, const Hardware& hardware, Engine& engine)
-    : run_(run), hardware_(hardware), engine_(engine) {}
 
 void RunReport::attempt(const std::function<void()>& work) {
   try {

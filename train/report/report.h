@@ -35,8 +35,7 @@ class Curve {
   double lines_per_point_ = 1;
 };
 
-// The curves in a run's metrics.jsonl, in bounded memory. Each line is read once, however often they are
-// drawn.
+// The curves in a run's metrics.jsonl, in bounded memory. Each line is read only once.
 class History {
  public:
   // Takes in the lines that the run has logged since the last call.
@@ -53,7 +52,8 @@ class History {
 // given must outlive it.
 class RunReport {
  public:
-  RunReport(const Snapshot& run, const Hardware& hardware, Engine& engine);
+  RunReport(const Snapshot& run, const Hardware& hardware, Engine& engine)
+      : run_(run), hardware_(hardware), engine_(engine) {}
 
   void count(const StepResult& step) { per_step_ = step.count; }
   // Writes the page, with the view of the model that it had before.

@@ -6,7 +6,6 @@
 #include "core/side_streams.h"
 #include "kernels/adamw.h"
 #include "layers/ops/gradient.h"
-#include "train/ranks/process_group.h"
 
 namespace heed {
 
@@ -55,9 +54,9 @@ Reducer::Reducer(ProcessGroup group, const Parameters& parameters, const std::ve
       stream_(gradients_.device()),
       forked_(gradients_.device()),
       joined_(gradients_.device()) {
-  for (const auto& [name, gradient] : parameters.views(gradients_)) {
-    const int64_t begin = gradient.data<float>() - gradients_.data<float>();
-    if (gradient.count() > 0) uses_[gradient.raw()] = {{begin, begin + gradient.count()}};
+  for (const Parameter& parameter : parameters.all()) {
+    const Extent extent = {parameter.offset, parameter.end()};
+    if (!parameter.is_frozen && extent.size() > 0) uses_[extent.of(gradients_).raw()] = {extent};
   }
   for (const Bucket& bucket : buckets) turns_.push_back({bucket});
 }

@@ -36,8 +36,7 @@ std::vector<Bucket> cut_buckets(int64_t length, int owners, const std::vector<Ex
 // additions to parameters' gradients, notes each parameter's last one, and sends all buckets at its end.
 class Reducer {
  public:
-  // Of a bucket with several parts, a rank gets only its own. `totals` are summed along with the first
-  // bucket.
+  // Of a bucket with several parts, a rank gets only its own. `totals` are summed with the first bucket.
   Reducer(ProcessGroup group, const Parameters& parameters, const std::vector<Bucket>& buckets,
           std::vector<Tensor> totals);
 

@@ -87,9 +87,8 @@ void Engine::queue_step(bool wants_to_stop) {
   if (!training_ || queued_ - finished_ >= kQueuedSteps) throw Error("no step can be queued now");
   Passes& passes = *training_;
   QueuedStep& step = queue_[queued_ % kQueuedSteps];
-  std::ranges::copy(
-      std::array<int64_t, 3>{static_cast<int64_t>(config_.run.seed), queued_, passes.schedule.begin()},
-      step.random_state.data<int64_t>());
+  const std::array random_state = {static_cast<int64_t>(config_.run.seed), queued_, passes.schedule.begin()};
+  std::ranges::copy(random_state, step.random_state.data<int64_t>());
   step.start.record();
   step_.begin(seen_by(device_, step.random_state),
               learning_rate(config_.optimizer, queued_ + 1, config_.train.steps), wants_to_stop);
@@ -98,12 +97,9 @@ void Engine::queue_step(bool wants_to_stop) {
     step.waits[pass - 1].first.record();
     const Batch& batch = passes.loader.next();
     step.waits[pass - 1].second.record();
-    if (pass < passes.schedule.passes()) {
-      run(passes.any, [&] { step_.train_pass(batch); });
-    } else {
-      run(
-          passes.last, [&] { step_.last_pass(batch); }, true);
-    }
+    const bool is_last = pass == passes.schedule.passes();
+    const auto work = [&] { is_last ? step_.last_pass(batch) : step_.train_pass(batch); };
+    run(is_last ? passes.last : passes.any, work, is_last);
   }
   copy(seen_by(device_, step.numbers), step_.numbers());
   if (group_.size > 1) copy(seen_by(device_, step.stop_votes), step_.stop_votes());

@@ -42,7 +42,7 @@ Measurement measure(const Config& config, const Hardware& hardware, const ModelS
   }
   step.evaluation_pass(Tensor::empty({2 + spec.sums}, DType::f32, hardware.device), batch, reports);
   const int64_t pass_bytes = passing.reserved_bytes(hardware.device);
-  const int streams = purpose == Purpose::training && !plan.recompute ? 2 : 1;  // that multiply
+  const int streams = purpose == Purpose::training && !plan.recompute ? 2 : 1;  // that run matmuls
   plan.bytes = lasting.reserved_bytes(hardware.device) + pass_bytes +
                (hardware.device == Device::cuda ? streams * kBlasWorkspaceBytes : 0);
   // A dry run does not see the kernels' scratch, nor the batches that the loaders hold.

@@ -68,6 +68,7 @@ void TrainStep::train_pass(const Batch& batch, std::vector<AttentionReport>* rep
   // Side streams would keep much of the memory that recomputing is meant to save.
   recompute_ ? backward() : side_streams_.during(backward);
 
+  // Dropout goes by the example, so the next pass starts where this one ends.
   const Tensor first_example = random_state_.select(0, 2);
   launch(Map{
       .op = MapOp::affine, .out = first_example, .a = first_example, .shift = static_cast<float>(examples)});

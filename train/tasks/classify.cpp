@@ -5,7 +5,6 @@
 #include <cmath>
 
 #include "data/files/csv.h"
-#include "layers/models/vision.h"
 #include "train/tasks/images.h"
 
 namespace heed {
@@ -78,12 +77,9 @@ class ClassifyTask : public ImageTask {
 
   std::vector<Figure> figures(const LoadedModel& /*loaded*/, const Evaluation& validation) const override {
     if (validation.sums.size() <= 1) return {};
-    return {{"Confusion on the validation split", Matrix{model_.classes,
-                                                         model_.classes,
-                                                         {validation.sums.begin() + 1, validation.sums.end()},
-                                                         "predicted",
-                                                         "true",
-                                                         format().classes}}};
+    const std::vector<double> counts(validation.sums.begin() + 1, validation.sums.end());
+    const Matrix confusion = {model_.classes, model_.classes, counts, "predicted", "true", format().classes};
+    return {{"Confusion on the validation split", confusion}};
   }
 
  private:

@@ -103,8 +103,6 @@ ordered_json ImageTask::describe_data() const {
   return result;
 }
 
-std::vector<FileStamp> ImageTask::files() const { return images_.stamps; }
-
 ordered_json ImageTask::assets() const {
   const auto& [size, channels, classes, mean, deviation] = format();
   return {

@@ -22,7 +22,7 @@ class ImageTask : public Task {
  public:
   const Dataset* dataset(Split split) const override { return examples_[split].get(); }
   nlohmann::ordered_json describe_data() const override;
-  std::vector<FileStamp> files() const override;
+  std::vector<FileStamp> files() const override { return images_.stamps; }
   nlohmann::ordered_json assets() const override;
 
  protected:

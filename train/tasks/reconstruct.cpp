@@ -10,7 +10,6 @@
 #include "core/text.h"
 #include "data/files/csv.h"
 #include "data/files/output_file.h"
-#include "layers/models/vision.h"
 #include "train/tasks/images.h"
 
 namespace heed {

@@ -1,5 +1,4 @@
-// What is particular to a kind of training: its data, model, metrics and predictions. The loop sees only
-// this.
+// What is particular to a kind of training: its data, model, metrics and predictions.
 #pragma once
 
 #include <nlohmann/json.hpp>

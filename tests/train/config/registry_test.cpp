@@ -59,6 +59,12 @@ class ConfigRegistry : public ConfigFiles {
                                             key("optimizer.seat", own.seat, kDigit)};
                               },
                           .set_defaults = [](Config& config) { config.optimizer.lr = 0.02; }});
+      register_task({.name = "pooled",
+                     .own_keys =
+                         [](Config& config) {
+                           return Keys{key("model.attention_pooling", config.own.get<Own>().plain, kDigit)};
+                         },
+                     .set_defaults = [](Config& config) { config.optimizer.name = "steady"; }});
       register_task({.name = "rival",
                      .own_keys =
                          [](Config& config) {
@@ -132,6 +138,28 @@ TEST_F(ConfigRegistry, AnOptimizerHasItsOwnKeysAndDefaults) {
   const std::vector<ConfigDifference> differences = run_differences(config, other);
   ASSERT_EQ(differences.size(), 1);
   EXPECT_EQ(differences[0].key, "optimizer.name");
+}
+
+TEST_F(ConfigRegistry, AKindsOptionsComeOnceAndInTheOrderThatItLists) {
+  Words names;
+  AttentionOptions options = {.kind = "neighborhood"};
+  for (const Key& option : attention_keys(options))
+    names.push_back(option.name.substr(kAttention.size() + 1));
+  EXPECT_EQ(names, words_in("causal dropout scale window dilation stride bias memory"));
+}
+
+TEST_F(ConfigRegistry, ATaskMayChooseTheDefaultOptimizer) {
+  EXPECT_EQ(load("task: pooled").optimizer.lr, 0.02);
+  const Config other = load("task: pooled", {"optimizer.name=adamw", "betas=[0.5, 0.5]"});
+  EXPECT_EQ(other.optimizer.name, "adamw");
+  EXPECT_EQ(other.optimizer.lr, 1e-3);
+}
+
+TEST_F(ConfigRegistry, AKeyThatOnlyStartsLikeAttentionIsNotOneOfItsOptions) {
+  const std::string text = "task: pooled\nmodel: {attention_pooling: 7}";
+  EXPECT_EQ(load(text, {"model.attention=full"}).own.get<Own>().plain, 7);
+  EXPECT_EQ(run_differences(load(text), load(text, {"attention_pooling=2"}), kStructural).size(), 1);
+  EXPECT_TRUE(refuses("model: {attention_pooling: 7}", {"no meaning for task language"}));
 }
 
 TEST_F(ConfigRegistry, ATaskThatReadsNoFilesTakesNoPath) {

@@ -20,7 +20,6 @@
 #include "data/files/mapped_file.h"
 #include "train/commands/commands.h"
 #include "train/commands/compare/compare.h"
-#include "train/report/page.h"
 #include "train/run/folder.h"
 
 namespace heed {

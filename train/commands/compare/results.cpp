@@ -11,7 +11,6 @@
 #include "data/files/json.h"
 #include "data/files/output_file.h"
 #include "train/config/types.h"
-#include "train/report/page.h"
 #include "train/run/folder.h"
 
 namespace heed {

@@ -1,11 +1,11 @@
-#include "train/run/pretrained/hub.h"
+#include "train/run/pretrained/pretrained.h"
 
 #include <cmath>
 #include <nlohmann/json.hpp>
 #include <utility>
 
 #include "core/error.h"
-#include "train/config/yaml.h"
+#include "train/config/keys.h"
 
 namespace heed {
 namespace {
@@ -246,8 +246,7 @@ HubModel read_hub_config(const json& config, const std::string& name) {
                           "_attn_implementation_autoset", "_flash_attn_2_enabled"}) {
     fields.take(key);
   }
-  // Files hold all sorts of notes and settings of other programs. One that is named so is about the
-  // arithmetic.
+  // Files hold all sorts of notes and other programs' settings. One that is named so changes the result.
   fields.refuse_rest({"attn", "attention", "rope", "rotary", "alibi", "window", "norm", "bias", "scal",
                       "logit", "clip", "activation", "multiplier", "expert", "residual", "layer_types",
                       "pruned", "quantiz", "auto_map"});

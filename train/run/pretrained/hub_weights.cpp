@@ -1,4 +1,4 @@
-#include "train/run/pretrained/hub.h"
+#include "train/run/pretrained/pretrained.h"
 
 #include <cstring>
 #include <nlohmann/json.hpp>
@@ -7,7 +7,7 @@
 #include "data/files/mapped_file.h"
 #include "data/files/safetensors.h"
 #include "kernels/map.h"
-#include "train/config/yaml.h"
+#include "train/config/keys.h"
 
 namespace heed {
 namespace {

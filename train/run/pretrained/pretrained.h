@@ -2,8 +2,11 @@
 #pragma once
 
 #include <array>
+#include <filesystem>
+#include <nlohmann/json_fwd.hpp>
 
-#include "train/run/pretrained/hub.h"
+#include "layers/options.h"
+#include "layers/parameters.h"
 #include "train/step/engine.h"
 #include "train/tasks/task.h"
 
@@ -24,5 +27,35 @@ Pretrained open_pretrained(const Config& config);
 void load_pretrained(const Config& config, const Task& task, Engine& engine);
 // Refuses and names the same, and copies nothing.
 void check_pretrained(const Config& config, const Task& task);
+
+// A Hugging Face model. The functions below translate its config.json and weights to heed's, and back.
+struct HubModel {
+  enum class Family : uint8_t { gpt2, llama, qwen2 };
+
+  Family family = Family::gpt2;
+  TransformerOptions options;
+  int64_t vocabulary = 0;
+  int64_t context = 0;
+};
+
+// Refuses a setting that heed does not implement. Refusals start with `name`.
+HubModel read_hub_config(const nlohmann::json& config, const std::string& name);
+
+// The model that computes the same, given zeros for the biases that only it has. Refuses if there is none.
+HubModel counterpart_of(const TransformerOptions& options, int64_t vocabulary, int64_t context);
+
+nlohmann::json hub_config_of(const HubModel& model);
+
+struct StoredWeight {
+  Shape shape;
+  std::function<Tensor()> read;  // as fp32 on the CPU
+};
+using StoredWeights = std::map<std::string, StoredWeight>;  // by heed's names
+
+// Refuses files that do not hold exactly the weights of `model`.
+StoredWeights read_hub_weights(const std::filesystem::path& folder, const HubModel& model);
+
+// From heed's fp32 weights on the CPU. A bias that they lack is zero.
+NamedTensors hub_weights_of(const NamedTensors& weights, const HubModel& model);
 
 }  // namespace heed

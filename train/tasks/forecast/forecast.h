@@ -22,8 +22,6 @@ struct ForecastOptions {
   bool counts_rows() const { return split[0] > 1; }
 };
 
-std::unique_ptr<Task> make_forecast_task(const Config& config, const TaskRequest& request);
-
 // What training learns of a table, and a checkpoint keeps, so that other tables are read alike.
 struct Schema {
   std::vector<std::string> columns;

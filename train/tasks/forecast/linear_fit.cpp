@@ -18,7 +18,7 @@ struct Chunk {
   Var past, future, known;
 };
 
-// Visits every pair, or a fixed sample of them where they would take more than `work` products.
+// Visits every pair, or a fixed sample of them where they would take more than `work` multiplications.
 void for_each_chunk(const ForecastWindows& windows, int64_t rows, int64_t work,
                     const std::function<void(const Chunk&)>& visit) {
   constexpr int64_t kChunk = 1024, kMost = 1 << 18;

@@ -1,6 +1,5 @@
 #include "train/tasks/forecast/forecast.h"
 
-#include <cmath>
 #include <nlohmann/json.hpp>
 
 #include "core/log.h"
@@ -11,8 +10,7 @@ namespace {
 
 using nlohmann::ordered_json;
 
-// Two weeks of history and four days ahead, in hours. A short table gets less, so that each split has many
-// windows.
+// In hours, two weeks of history and four days ahead. A short table gets less, to leave many windows.
 void choose_lengths(WindowShape& shape, const BySplit<int64_t>& rows, const ForecastOptions& options) {
   int64_t horizon = std::min<int64_t>(96, rows.train / 8);
   for (const int64_t held_out : {rows.validation, rows.test})

@@ -8,9 +8,8 @@
 #include "data/text/bpe.h"
 #include "data/text/corpus.h"
 #include "data/text/tokens.h"
-#include "layers/models/language_model.h"
+#include "train/config/keys.h"
 #include "train/config/types.h"
-#include "train/config/yaml.h"
 #include "train/tasks/language/language.h"
 #include "train/tasks/task.h"
 
