@@ -1,4 +1,4 @@
-# A tokenizer for your own clips and pictures, which keeps to 8 GiB. Give it videos or folders of frames:
+# A tokenizer for your own clips and images, which keeps to 8 GiB. Give it videos or folders of frames:
 #   train configs/tokenizer-clips.yaml data.path=FOLDER
 task: reconstruct
 run: {memory: 8GiB}
