@@ -15,8 +15,10 @@ set(fetched ${PROJECT_BINARY_DIR}/cudnn_frontend)
 find_path(CUDNN_FRONTEND_INCLUDE_DIR cudnn_frontend.h HINTS ${fetched} ${prefixes} PATH_SUFFIXES include)
 if(NOT CUDNN_FRONTEND_INCLUDE_DIR AND Python3_FOUND)
   # Every wheel has the same headers, so one is named that exists whatever this Python and platform are.
+  # During `pip install`, these two variables hide the environment's packages, pip among them.
   execute_process(
-    COMMAND ${Python3_EXECUTABLE} -m pip install --quiet --no-deps --no-compile --only-binary=:all: --retries 1
+    COMMAND ${CMAKE_COMMAND} -E env --unset=PYTHONPATH --unset=PYTHONNOUSERSITE
+      ${Python3_EXECUTABLE} -m pip install --quiet --no-deps --no-compile --only-binary=:all: --retries 1
       --python-version 3.12 --platform manylinux_2_28_x86_64 --target ${fetched} ${frontend_package}
     TIMEOUT 120 OUTPUT_QUIET ERROR_QUIET)
   find_path(CUDNN_FRONTEND_INCLUDE_DIR cudnn_frontend.h HINTS ${fetched}/include)

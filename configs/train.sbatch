@@ -14,13 +14,6 @@
 #SBATCH --requeue
 #SBATCH --open-mode=append
 
-for word in "$@"; do
-  if [[ $word == --overwrite ]]; then
-    echo "error: --overwrite would discard the run each time that the job is requeued" >&2
-    exit 2
-  fi
-done
-
 # Some versions of srun do not inherit the number of cores.
 srun --cpus-per-task="${SLURM_CPUS_PER_TASK:-1}" "${HEED_TRAIN:-build/bin/train}" "$@"
 status=$?

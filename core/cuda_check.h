@@ -10,7 +10,10 @@ namespace heed {
 inline void check_cuda(cudaError_t status, const char* action) {
   if (status == cudaSuccess) return;
   cudaGetLastError();  // Clears it, so that it is not blamed on the next launch.
-  throw Error(message("CUDA failed in ", action, ": ", cudaGetErrorString(status)));
+  throw Error(message("CUDA failed in ", action, ": ", cudaGetErrorString(status),
+                      status == cudaErrorNoKernelImageForDevice
+                          ? ". Build heed again, with this GPU's architecture in HEED_CUDA_ARCHS"
+                          : ""));
 }
 
 // Raises a kernel's limit on dynamic shared memory, on the current GPU. It never lowers it, as a graph or

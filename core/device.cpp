@@ -48,6 +48,13 @@ int64_t available_host_memory() {
 
 }  // namespace
 
+// By NVIDIA's "CUDA on WSL" guide, WSL 2 has one device for all makers' GPUs, and Windows supplies libcuda.
+bool shows_nvidia_device(bool (*exists)(const char* path)) {
+  if (exists == nullptr) exists = [](const char* path) { return access(path, F_OK) == 0; };
+  return exists("/dev/nvidiactl") || exists("/dev/nvidia0") ||
+         (exists("/dev/dxg") && exists("/usr/lib/wsl/lib/libcuda.so.1"));
+}
+
 GpuInfo gpu_info() {
   GpuInfo info = runtime::gpu_info();
   info.arch = static_cast<int>(std::min<int64_t>(info.arch, environment_number("HEED_MAX_ARCH", INT32_MAX)));

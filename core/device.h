@@ -22,6 +22,8 @@ struct GpuInfo {
 
 // 0 with no GPU, or in a build without CUDA. Throws, with the reason, if a GPU is present but unusable.
 int gpu_count();
+// Whether the system shows an NVIDIA GPU, usable or not, given which of its files exist.
+bool shows_nvidia_device(bool (*exists)(const char* path) = nullptr);
 void select_gpu(int index);
 int current_gpu();
 

@@ -57,4 +57,19 @@ std::string printable(std::string_view text) {
   return result;
 }
 
+std::string shell_word(std::string_view text) {
+  constexpr std::string_view kPlain =
+      "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789_-+=./:,@%";
+  if (!text.empty() && text.find_first_not_of(kPlain) == std::string_view::npos) return std::string(text);
+  // Only within $'...' does a shell read the escapes that printable() writes.
+  const bool escapes = printable(text) != text;
+  std::string word = escapes ? "$'" : "'";
+  for (const char c : text) {
+    if (c == '\'' && !escapes) word += "'\\'";
+    if ((c == '\'' || c == '\\') && escapes) word += '\\';
+    word += c;
+  }
+  return printable(word) + '\'';
+}
+
 }  // namespace heed

@@ -21,6 +21,9 @@ void set_before_message(std::function<void()> hook);
 // and bytes that are not UTF-8, are spelled like \x1b.
 std::string printable(std::string_view text);
 
+// `text` as one word of a command that the user can paste into a shell.
+std::string shell_word(std::string_view text);
+
 // Counts the places that deserve one warning, so that a million files give one line.
 class Tally {
  public:

@@ -25,7 +25,7 @@ void on_stop(int number) {
   int64_t first = 0;
   if (first_signal_time.compare_exchange_strong(first, now)) {
     first_signal = number;
-  } else if (now - first > kEchoMilliseconds) {
+  } else if (now - first > kEchoMilliseconds && number != SIGHUP) {  // A lost terminal sends several.
     _exit(kSignalStatus + number);
   }
 }
@@ -39,8 +39,16 @@ void install(int number, void (*handler)(int)) {
 
 }  // namespace
 
+std::vector<int> stop_signals() {
+  std::vector<int> numbers = {SIGINT, SIGTERM, SIGUSR1};
+  struct sigaction on_hangup = {};
+  sigaction(SIGHUP, nullptr, &on_hangup);
+  if (on_hangup.sa_handler != SIG_IGN) numbers.push_back(SIGHUP);
+  return numbers;
+}
+
 void handle_signals() {
-  for (const int number : kStopSignals) install(number, on_stop);
+  for (const int number : stop_signals()) install(number, on_stop);
   install(SIGPIPE, [](int) { pipe_closed = true; });
   install(SIGXFSZ, SIG_IGN);
 }

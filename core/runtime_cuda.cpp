@@ -1,4 +1,3 @@
-#include <filesystem>
 #include <map>
 #include <mutex>
 
@@ -21,9 +20,7 @@ int heed::gpu_count() {
   const cudaError_t status = cudaGetDeviceCount(&count);
   if (status == cudaSuccess) return count;
   cudaGetLastError();
-  std::error_code ignored;
-  const bool driver_is_loaded = std::filesystem::exists("/dev/nvidiactl", ignored);
-  if (status == cudaErrorNoDevice || !driver_is_loaded) return 0;
+  if (status == cudaErrorNoDevice || !shows_nvidia_device()) return 0;
   throw Error(message("a GPU is present but CUDA ", CUDART_VERSION / 1000,
                       " cannot use it: ", cudaGetErrorString(status)));
 }

@@ -67,6 +67,7 @@ void SideStreams::finish_oldest() {
 void add_aside(SideJob kind, const Tensor& total, std::function<void()> work) {
   if (active == nullptr || total.device() == Device::cpu) return work();
   finish_adding_to(total);
+  if (kind == SideJob::matmul && !active->takes_matmuls_) return work();
   while (kind == SideJob::matmul &&
          std::ranges::count(active->jobs_, kind, &SideStreams::Job::kind) == kMostMatmuls)
     active->finish_oldest();

@@ -17,6 +17,8 @@ enum class SideJob : uint8_t { sum, matmul };
 
 class SideStreams {
  public:
+  explicit SideStreams(bool takes_matmuls = true) : takes_matmuls_(takes_matmuls) {}
+
   // Runs `pass`, in which add_aside() uses these streams. The current stream then waits for them all.
   void during(const std::function<void()>& pass);
   int64_t reserved_bytes() const;  // for their kernels' scratch
@@ -40,6 +42,7 @@ class SideStreams {
   friend void finish_adding_to(const Tensor& total);
   friend void wait_for_side_streams();
 
+  bool takes_matmuls_;  // if not, they stay on the current stream
   std::deque<Lane> lanes_;
   std::deque<Job> jobs_;
 };

@@ -14,9 +14,6 @@ enum class Fp8 : uint8_t { e4m3, e5m2 };
 
 inline constexpr int64_t kFp8Multiple = 16;  // of a row's length, as tensor cores ask
 
-// Whether the current GPU and the cuBLAS that was found multiply 8-bit floats.
-bool gpu_has_fp8();
-
 // Rounds to nearest, ties to even. What is too large becomes the largest finite value, and NaN stays NaN.
 HEED_HOST_DEVICE uint8_t to_fp8(Fp8 format, float value) {
   const bool is_wide = format == Fp8::e5m2;

@@ -6,6 +6,7 @@
 
 #include "kernels/fp8.h"
 #include "kernels/gpu/cuda.cuh"
+#include "kernels/gpu/support.h"
 #include "kernels/matmul.h"
 
 namespace heed {
@@ -182,11 +183,7 @@ void Matmul::cuda() const {
            {first.stack.raw(), second.stack.raw(), out.raw(), shift.raw()}, accumulate);
 }
 
-bool gpu_has_fp8() {
-  constexpr size_t kFirstCublasForAda = 120103;
-  const int arch = gpu_info().arch;
-  return arch >= 90 || (arch == 89 && cublasLtGetVersion() >= kFirstCublasForAda);
-}
+int64_t cublas_version() { return static_cast<int64_t>(cublasLtGetVersion()); }
 
 void Fp8Matmul::cuda() const {
   const Tensor shift = aligned(bias);

@@ -1,6 +1,7 @@
 include(GoogleTest)
 
 add_test(NAME run_script COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/run_test.sh)
+add_test(NAME gpu_archs COMMAND ${CMAKE_COMMAND} -P ${CMAKE_CURRENT_SOURCE_DIR}/gpu_archs_test.cmake)
 
 # One test program a folder, which sees the same libraries as the code that it tests.
 function(heed_tests name optimisation)

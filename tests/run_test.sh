@@ -11,7 +11,8 @@ command -v make >/dev/null || export CMAKE_GENERATOR=Ninja
 
 tool() { printf '#!/bin/bash\n%s\n' "$2" >"$1" && chmod +x "$1"; }
 expect() { [[ $2 == "$3" ]] || { echo "$1: got '$2', expected '$3'" && exit 1; }; }
-archs() { sed -n 's/^HEED_CUDA_ARCHS:.*=//p' "$project/build/CMakeCache.txt"; }
+cached() { sed -n "s/^$1:.*=//p" "$project/build/CMakeCache.txt"; }
+archs() { cached HEED_CUDA_ARCHS; }
 
 # shellcheck disable=SC2016
 tool "$project/train" 'echo "$$ $PWD $# $*"; exit 3'
@@ -34,7 +35,7 @@ add_custom_target(train DEPENDS linked)
 END
 
 mkdir bare
-for name in bash dirname env flock mkdir nproc readlink sed; do ln -s "$(command -v "$name")" bare; done
+for name in bash dirname env flock grep mkdir nproc readlink sed tr; do ln -s "$(command -v "$name")" bare; done
 PATH=$scratch/bare "$project/run" 2>err || true
 expect "a bare machine" "$(grep -o 'cmake.*ninja-build' err)" "cmake make ninja-build"
 
@@ -54,6 +55,31 @@ tool bin/nvidia-smi 'echo 12.0'
 mv "$project" moved && project=$scratch/moved
 "$project/run" &>err || true
 expect "a moved checkout, and a GPU newer than nvcc" "$(archs)" all
+
+rm -r "$project/build"
+tool bin/nvidia-smi 'echo 9.0'
+"$project/run" &>err || true
+tool bin/nvidia-smi 'echo 12.0'
+"$project/run" &>err || true
+expect "a narrowed build meets a GPU newer than nvcc" "$(archs)" "80;90a"
+
+if [[ -e /dev/nvidiactl ]] || command -v sbatch >/dev/null; then
+  echo "skipped: the builds for a machine without a GPU"
+else
+  for reason in gpu sbatch wish; do
+    rm -rf "$project/build" bin/sbatch
+    tool bin/nvidia-smi 'echo "No devices were found"; exit 6'
+    "$project/run" &>err || true
+    expect "no GPU in sight" "$(cached HEED_CUDA) $(grep -c HEED_CUDA=ON err)" "OFF 1"
+    case $reason in
+      gpu) tool bin/nvidia-smi 'echo 8.6' && wanted="ON 86" ;;
+      sbatch) tool bin/sbatch true && wanted="ON all" ;;
+      wish) HEED_CMAKE_ARGS=-DHEED_CUDA=ON "$project/run" &>err || wanted="ON all" ;;
+    esac
+    "$project/run" &>err || true
+    expect "CUDA is added for a $reason" "$(cached HEED_CUDA) $(archs)" "$wanted"
+  done
+fi
 
 rm -r "$project/build" && cmake -S "$project" -B "$project/build" -DHEED_CUDA_ARCHS=80 >out
 tool bin/nvidia-smi 'echo 8.6'

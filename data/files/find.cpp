@@ -6,6 +6,8 @@
 #include <set>
 #include <span>
 
+#include "core/text.h"
+
 namespace heed {
 namespace {
 
@@ -126,6 +128,25 @@ bool is_litter(const std::string& name) {
                                   "__pycache__", "__MACOSX",    "lost+found"};
   return name.starts_with('.') || name.starts_with("~$") || name.ends_with('~') ||
          std::ranges::find(kLitter, name) != kLitter.end();
+}
+
+bool is_reserved_by_a_run(const fs::path& path) {
+  std::error_code ignored;
+  const auto has = [&](const fs::path& file) { return fs::exists(file, ignored); };
+  for (fs::path part = fs::weakly_canonical(fs::absolute(path), ignored); part.has_relative_path();
+       part = part.parent_path()) {
+    const fs::path folder = part.parent_path();
+    if (has(folder / "checkpoint.json") && has(folder / "state.json")) return true;
+    const bool has_suffix = is_among(part.extension().native(), {".new", ".old", ".kept"});
+    const std::string name = has_suffix ? part.stem() : part.filename();
+    const bool is_reserved =
+        name.starts_with(".heed-") || is_among(name, {"config.yaml", "metrics.jsonl", "summary.json",
+                                                      "report.html", "compare.json", "best", "last"});
+    if (is_reserved &&
+        (has(folder / kRunMark) || has(folder / kComparisonMark) || has(folder / "last/checkpoint.json")))
+      return true;
+  }
+  return false;
 }
 
 std::vector<FoundFile> find_files(const Search& search) {

@@ -13,6 +13,7 @@
 
 namespace heed {
 
+inline constexpr const char* kRunMark = ".heed-lock";  // the first file that a run makes, and its lock
 inline constexpr const char* kComparisonMark = ".heed-comparison";  // a file in a folder of `train compare`
 
 struct FoundFile {
@@ -30,6 +31,9 @@ struct Search {
 
 // Whether the name is a hidden file's, a backup's, or one that a desktop or a file system leaves behind.
 bool is_litter(const std::string& name);
+
+// Whether the path, which need not exist, is one that a run, a checkpoint or a comparison keeps for itself.
+bool is_reserved_by_a_run(const std::filesystem::path& path);
 
 // The files in the order of the paths, sorted by name within each, and each once. Folders and globs leave
 // out hidden files, desktop litter and heed's own runs. Refuses a path that gives no file.

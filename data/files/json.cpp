@@ -1,7 +1,5 @@
 #include "data/files/json.h"
 
-#include "core/error.h"
-
 namespace heed {
 
 using nlohmann::json;
@@ -40,6 +38,17 @@ json read_json_object(std::string_view text, const std::string& name) {
 ordered_json stored_json(std::string_view text) {
   if (json_excess(text, /*limits_values=*/false) != nullptr) return ordered_json::value_t::discarded;
   return ordered_json::parse(text, nullptr, /*allow_exceptions=*/false);
+}
+
+void require_stored(bool condition, const std::string& fault) {
+  if (!condition) throw WrongValue(fault);
+}
+
+int64_t stored_count(const ordered_json& value, const char* name, int64_t least, int64_t most) {
+  const int64_t count = value.is_number_integer() ? value.get<int64_t>() : least - 1;
+  require_stored(count >= least && count <= most,
+                 message(name, " must be a whole number from ", least, " to ", most));
+  return count;
 }
 
 }  // namespace heed

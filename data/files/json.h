@@ -6,6 +6,8 @@
 #include <string>
 #include <string_view>
 
+#include "core/error.h"
+
 namespace heed {
 
 // The limit that the text passes, or null.
@@ -16,6 +18,14 @@ nlohmann::json read_json_object(std::string_view text, const std::string& name);
 
 // Of a run's own files, which may list any number of data files. Discarded if it is not valid or too deep.
 nlohmann::ordered_json stored_json(std::string_view text);
+
+// A stored value that heed would not have written. Whoever knows the file catches it, and names that.
+struct WrongValue : InputError {
+  using InputError::InputError;
+};
+void require_stored(bool condition, const std::string& fault);
+// Of a stored value that is a whole number from `least` to `most`.
+int64_t stored_count(const nlohmann::ordered_json& value, const char* name, int64_t least, int64_t most);
 
 inline constexpr int kOneLine = -1;  // as an indent
 

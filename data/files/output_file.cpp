@@ -19,8 +19,13 @@ namespace fs = std::filesystem;
 [[noreturn]] void fail_to_write(const fs::path& path, int code, const char* advice = nullptr) {
   const bool no_room = code == ENOSPC || code == EDQUOT || code == EFBIG;
   if (advice == nullptr) advice = no_room ? ". Make room, then run the same command again" : "";
-  throw Error(message("cannot write ", path.string(), ": ", std::generic_category().message(code), advice));
+  const std::string text =
+      message("cannot write ", path.string(), ": ", std::generic_category().message(code), advice);
+  if (no_room && code != EFBIG) throw NoRoom(text);
+  throw Error(text);
 }
+
+fs::path path_of(int descriptor) { return message("/proc/self/fd/", descriptor); }
 
 }  // namespace
 
@@ -65,6 +70,12 @@ bool OutputFile::try_lock() const {
   return true;
 }
 
+void make_folder(const fs::path& folder) {
+  std::error_code error;
+  fs::create_directories(folder, error);
+  if (error) fail_to_write(folder, error.value());
+}
+
 void sync_folder(const fs::path& folder) {
   const int descriptor = open(folder.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC);
   if (descriptor < 0) fail_to_write(folder, errno);
@@ -90,6 +101,41 @@ void replace_file(const fs::path& path, std::string_view text, bool syncs) {
   AtomicFile file(path);
   file.write(text);
   file.commit(syncs);
+}
+
+HeldFolder::HeldFolder(fs::path folder, const char* mark)
+    : name_(std::move(folder)),
+      folder_(opendir(name_.c_str()), closedir),
+      mark_(name_ / mark, OutputFile::Mode::append) {
+  if (!folder_) throw Error(message("cannot open the folder ", name_.string()));
+}
+
+fs::path HeldFolder::handle() const { return path_of(dirfd(folder_.get())); }
+
+void HeldFolder::require_own() const {
+  std::error_code gone;
+  if (!fs::equivalent(handle() / mark_.path().filename(), path_of(mark_.descriptor()), gone))
+    throw Error(
+        message(name_.string(), " was deleted, or moved to another disk, while heed was writing to it"));
+}
+
+fs::path HeldFolder::location() const {
+  require_own();
+  std::error_code gone;
+  return fs::equivalent(name_, handle(), gone) ? name_ : fs::canonical(handle());
+}
+
+void HeldFolder::use(const std::function<void(const fs::path&)>& work) const {
+  require_own();
+  try {
+    work(handle());
+  } catch (const std::exception& error) {
+    const std::string hidden = handle(), shown = location();
+    std::string text = error.what();
+    for (size_t at = 0; (at = text.find(hidden, at)) != std::string::npos; at += shown.size())
+      text.replace(at, hidden.size(), shown);
+    throw Error(text);
+  }
 }
 
 }  // namespace heed

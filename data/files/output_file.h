@@ -1,11 +1,21 @@
 // Writing that reports every failure, and that survives a crash once it has been synced.
 #pragma once
 
+#include <dirent.h>
+
 #include <cstdint>
 #include <filesystem>
+#include <functional>
 #include <string_view>
 
+#include "core/error.h"
+
 namespace heed {
+
+// The disk or the user's quota is full.
+struct NoRoom : Error {
+  using Error::Error;
+};
 
 // The CRC-32 of zlib and gzip. `so_far` is that of the bytes that came before.
 uint32_t checksum(std::string_view bytes, uint32_t so_far = 0);
@@ -29,6 +39,7 @@ class OutputFile {
   void wait_for_lock() const;
 
   const std::filesystem::path& path() const { return path_; }
+  int descriptor() const { return descriptor_; }
   int64_t bytes_written() const { return bytes_written_; }
   uint32_t checksum_written() const { return checksum_written_; }
 
@@ -41,6 +52,8 @@ class OutputFile {
   int64_t bytes_written_ = 0;
   uint32_t checksum_written_ = 0;
 };
+
+void make_folder(const std::filesystem::path& folder);  // with those above it
 
 // Makes the names in a folder durable.
 void sync_folder(const std::filesystem::path& folder);
@@ -65,5 +78,27 @@ class AtomicFile : public OutputFile {
 
 // An AtomicFile, written in one go.
 void replace_file(const std::filesystem::path& path, std::string_view text, bool syncs = true);
+
+// A folder that one process writes for a long time. It is held open, so writes follow it when it is moved,
+// and never land in another folder that has taken its name.
+class HeldFolder {
+ public:
+  // `mark` is a file in it, made if it is absent, which carries the lock.
+  HeldFolder(std::filesystem::path folder, const char* mark);
+  bool try_lock() const { return mark_.try_lock(); }
+
+  // These two throw once the folder has been deleted or emptied.
+  std::filesystem::path location() const;  // where it lies now
+  // Gives `work` a path that leads to the folder for as long as it is held.
+  void use(const std::function<void(const std::filesystem::path&)>& work) const;
+
+ private:
+  std::filesystem::path handle() const;
+  void require_own() const;
+
+  std::filesystem::path name_;
+  std::unique_ptr<DIR, int (*)(DIR*)> folder_;
+  OutputFile mark_;
+};
 
 }  // namespace heed

@@ -1,14 +1,17 @@
 // A persistent GEMM for sm_90a, whose results pass through shared memory to an epilogue. A block computes a
 // tile of 128 × 256. The two blocks of a cluster lie one above the other, and each multicasts half of their
-// right operand to both.
+// right operand to both. Clusters take their tiles from a counter, so that none waits for one whose
+// multiprocessors are held by another kernel, such as NCCL's.
 //
 // Warps    0-7    two epilogue warpgroups, which work on the previous tile's results
 //          8-15   two consumer warpgroups, which each multiply 64 × 256 results by wgmma
-//          16-19  the producer, of which one thread issues the TMA loads
+//          16-19  the producer, of which one thread issues the TMA loads, and in the first block takes the
+//          tiles
 // Barriers `ring`, for each stage: full when TMA has brought both operands, and empty when the consumer warps
 //          of both blocks have read them.
 //          `handover`, for each consumer warpgroup: full when it has stored its results, and empty when its
 //          epilogue warpgroup is done with them.
+//          `dealt`, for each of the last few tiles: full when its number has arrived in `tiles`.
 // Shared   Three stages of 48 KiB, each 128 bytes deep, and 2 × 32 KiB of results in bf16.
 #pragma once
 
@@ -115,6 +118,19 @@ HEED_DEVICE void load_for_pair(uint32_t to, const TileMap& from, int row, int co
       : "memory");
 }
 
+// Writes a number to `place` in that block of the cluster, and completes a phase of its barrier there.
+HEED_DEVICE void send_to_block(int rank, int& place, int value, Barrier& done) {
+  asm volatile(
+      "{.reg .b32 place, done;\n"
+      "mapa.shared::cluster.u32 place, %0, %2;\n"
+      "mapa.shared::cluster.u32 done, %1, %2;\n"
+      "mbarrier.arrive.expect_tx.shared::cluster.b64 _, [done], 4;\n"
+      "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.u32 [place], %3, [done];}" ::"r"(
+          shared_address(&place)),
+      "r"(shared_address(&done)), "r"(rank), "r"(value)
+      : "memory");
+}
+
 HEED_DEVICE void read_results(Pack& values, uint32_t address) {
   uint32_t pairs[4];
   asm volatile("ld.shared.v4.b32 {%0,%1,%2,%3}, [%4];"
@@ -145,20 +161,37 @@ struct GemmBlock {
   Results results[2];
   Ring<kStages> ring;
   Ring<1> handover[2];
+  // The producer is at most kStages tiles ahead of the consumers, and they two ahead of the epilogue, so a
+  // number has been read by the time that its place is used again.
+  static constexpr int kDealt = 8;
+  Barrier dealt[kDealt];
+  int tiles[kDealt];
 
+  // Calls body(tile, how many came before it).
   template <class Body>
-  HEED_DEVICE static void for_each_tile(const Operands& in, const Body& body) {
+  HEED_DEVICE void for_each_tile(const Operands& in, const Body& body) {
 #pragma unroll 1
-    for (int tile = blockIdx.x / 2; tile < in.tiles(); tile += gridDim.x / 2) body(tile);
+    for (uint32_t count = 0;; ++count) {
+      dealt[count % kDealt].wait(count / kDealt);
+      const int tile = tiles[count % kDealt];
+      if (tile >= in.tiles()) return;
+      body(tile, count);
+    }
+  }
+
+  HEED_DEVICE void deal(int tile, uint32_t count) {
+    for (int rank = 0; rank < 2; ++rank)
+      send_to_block(rank, tiles[count % kDealt], tile, dealt[count % kDealt]);
   }
 
   // The epilogue's run(warp, each) gets its warp's number in a warpgroup. each(body) calls body(results,
   // corner) for every tile.
   template <class Epilogue>
-  HEED_DEVICE void run(const Operands& in, const Epilogue& epilogue) {
+  HEED_DEVICE void run(const Operands& in, const Epilogue& epilogue, int* counter) {
     if (threadIdx.x == 0) {
       ring.init(16);  // the consumer warps of both blocks
       for (Ring<1>& one : handover) one.full[0].init(4), one.empty[0].init(4);
+      for (Barrier& one : dealt) one.init(1);
       publish_shared();
     }
     sync_pair();
@@ -166,12 +199,11 @@ struct GemmBlock {
     if (warp < 8) {
       lower_registers<64>();
       epilogue.run(warp % 4, [&](const auto& body) {
-        uint32_t turn = 0;
-        for_each_tile(in, [&](int tile) {
+        for_each_tile(in, [&](int tile, uint32_t turn) {
           const Corner at = in.corner(tile);
           handover[group].wait(turn);
           body(results[group], Corner{at.row + group * kGroupRows, at.column});
-          handover[group].release(turn++);
+          handover[group].release(turn);
         });
       });
     } else if (warp < 16) {
@@ -179,18 +211,25 @@ struct GemmBlock {
       consume(in, group, warp % 4);
     } else {
       lower_registers<32>();
-      if (threadIdx.x == 4 * kGroupThreads) produce(in);
+      if (threadIdx.x == 4 * kGroupThreads) produce(in, counter);
     }
   }
 
-  HEED_DEVICE void produce(const Operands& in) {
+  HEED_DEVICE void produce(const Operands& in, int* counter) {
+    const bool deals = pair_rank() == 0;
+    if (deals) deal(atomicAdd(counter, 1), 0);
+    // The next tile is taken just early enough to hide the trip to memory. Any sooner, and the first clusters
+    // of a small matmul would leave none to the others.
+    const int last_call = max(in.steps - 2, 0) * kPanel;
     uint32_t turn = 0;
-    for_each_tile(in, [&](int tile) {
+    for_each_tile(in, [&](int tile, uint32_t count) {
+      int next = 0;
       const Corner at = in.corner(tile);
       const int column = at.column + pair_rank() * in.second_half;
 #pragma unroll 1
       for (int term = 0; term < in.steps * kPanel; term += kPanel, ++turn) {
         Barrier& done = ring.acquire(turn);
+        if (deals && term == last_call) next = atomicAdd(counter, 1);
         done.expect(sizeof(Left) + sizeof(Right));
         left[turn % kStages].fill(in.left, 0, 0, at.row, term, done);
         const uint32_t half = shared_address(&right[turn % kStages]) + pair_rank() * (sizeof(Right) / 2);
@@ -201,6 +240,7 @@ struct GemmBlock {
           load_for_pair(half, in.right, column, term, done);
         }
       }
+      if (deals) deal(next, count + 1);
     });
     // This block's barriers must last until the other has released every stage.
     for (int i = 0; i < kStages; ++i) ring.acquire(turn++);
@@ -208,12 +248,12 @@ struct GemmBlock {
 
   HEED_DEVICE void consume(const Operands& in, int group, int warp) {
     HalfSums sums[2];
-    uint32_t turn = 0, tiles = 0;
+    uint32_t turn = 0;
     const auto release_last = [&] {
       ring.release(turn - 1);
       ring.empty[(turn - 1) % kStages].arrive_in_other_block();
     };
-    for_each_tile(in, [&](int) {
+    for_each_tile(in, [&](int, uint32_t count) {
 #pragma unroll 1
       for (int step = 0; step < in.steps; ++step, ++turn) {
         const Left& a = left[turn % kStages];
@@ -232,7 +272,7 @@ struct GemmBlock {
       }
       wait_for_matmuls<0>(sums[0], sums[1]);
       release_last();
-      Barrier& handed = handover[group].acquire(tiles++);
+      Barrier& handed = handover[group].acquire(count);
       uint32_t first = results[group].address(16 * warp + lane() % 16, lane() / 16 * 8);
       asm volatile("" : "+r"(first));  // so that no address is kept through the matmuls
       unrolled<kTileColumns / 16>([&](int c) {
@@ -245,17 +285,18 @@ struct GemmBlock {
 
 template <class Block, class Epilogue>
 __global__ void __launch_bounds__(Block::kBlockThreads, 1)
-    gemm(const __grid_constant__ Operands operands, const __grid_constant__ Epilogue epilogue) {
+    gemm(const __grid_constant__ Operands operands, const __grid_constant__ Epilogue epilogue, int* counter) {
   extern __shared__ __align__(1024) char memory[];
-  if constexpr (kIsTarget) reinterpret_cast<Block*>(memory)->run(operands, epilogue);
+  if constexpr (kIsTarget) reinterpret_cast<Block*>(memory)->run(operands, epilogue, counter);
 }
 
 template <Terms kTerms, class Epilogue>
 void start_gemm(const Operands& operands, const Epilogue& epilogue) {
   using Block = GemmBlock<kTerms>;
   const unsigned blocks = 2 * std::min(operands.tiles(), gpu_info().multiprocessors / 2);
+  const Tensor counter = Tensor::zeros({1}, DType::i32, Device::cuda);
   start_clusters("a fused matmul", gemm<Block, Epilogue>, {blocks, Block::kBlockThreads, sizeof(Block)}, 2,
-                 operands, epilogue);
+                 operands, epilogue, counter.data<int>());
 }
 
 }  // namespace heed::fused

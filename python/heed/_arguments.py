@@ -17,7 +17,12 @@ def refusal(name: str, rule: str, found: object) -> ValueError:
 
 
 def is_whole(value: object) -> bool:
-    return isinstance(value, (int, Integral)) and not isinstance(value, bool)
+    return isinstance(value, (int, Integral, torch.SymInt)) and not isinstance(value, bool)
+
+
+def whole(value: Any) -> Any:
+    """A plain int, unless it is a size that torch.compile keeps symbolic."""
+    return value if isinstance(value, (int, torch.SymInt)) else int(value)
 
 
 def check_tensor(name: str, x: Any, dtypes: tuple[torch.dtype, ...], q: Tensor) -> None:

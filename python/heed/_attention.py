@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from heed import _ops
-from heed._arguments import FLOATS, INTEGERS, check_optional, check_tensor, dropout_state, is_whole, refusal
+from heed._arguments import FLOATS, INTEGERS, check_optional, check_tensor, dropout_state, is_whole, refusal, whole
 
 _LARGEST_HEAD = 256
 _AUTOCAST_TAKES_DEVICE = hasattr(torch, "get_autocast_dtype")  # from PyTorch 2.4
@@ -163,7 +163,7 @@ def _window_sides(window: Any) -> tuple[int, int]:
         raise refusal(
             "window", "be (left, right), each a count of keys from 0 or None for no limit", repr(window)
         )
-    left, right = (-1 if side is None or side >= 2**62 else int(side) for side in window)
+    left, right = (-1 if side is None or side >= 2**62 else whole(side) for side in window)
     return left, right
 
 

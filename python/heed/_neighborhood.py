@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from heed import _library
-from heed._arguments import FLOATS, check_tensor, dropout_state, is_whole, refusal
+from heed._arguments import FLOATS, check_tensor, dropout_state, is_whole, refusal, whole
 from heed._attention import as_bias, attention, check_floats, check_numbers
 from heed._ops import define, define_softmax, register_autograd, settled, spread
 
@@ -17,7 +17,8 @@ PerAxis = int | Sequence[int]
 Flags = bool | Sequence[bool]
 
 _LARGEST = 2**29
-_WINDOW = "int[] window, int[] dilation, int[] stride, bool[] causal"  # the fields of heed_neighborhood
+# The fields of heed_neighborhood.
+_WINDOW = "SymInt[] window, SymInt[] dilation, SymInt[] stride, bool[] causal"
 # The fields of heed_neighborhood_call, in its order. The first four have gradients.
 _CALL = (
     f"Tensor q, Tensor k, Tensor v, Tensor? relative_bias, Tensor? dropout_state, {_WINDOW}, float? scale, "
@@ -142,9 +143,7 @@ def _window(x: Tensor, window: Any, dilation: Any, stride: Any, causal: Any) -> 
             raise refusal(name, "be True or False on each axis", repr(given))
         if name != "causal" and not all(is_whole(value) and 1 <= value <= _LARGEST for value in values):
             raise refusal(name, f"be a whole number from 1 to {_LARGEST} on each axis", repr(given))
-        result.append(
-            [(bool if name == "causal" else int)(value) for value in values] * (len(grid) // len(values))
-        )
+        result.append([bool(x) if name == "causal" else whole(x) for x in values] * (len(grid) // len(values)))
     for length, keys, step, _, is_causal in zip(grid, *result, strict=True):
         if keys * step > length and not is_causal:
             found = f"window {keys} with dilation {step} on an axis of length {length}"

@@ -16,8 +16,8 @@ from heed import _library
 # The fields of heed_attention_call, in its order. The first five have gradients.
 _CALL = (
     "Tensor q, Tensor k, Tensor v, Tensor? bias, Tensor? relative_bias, Tensor? alibi_slopes, Tensor? mask, "
-    "Tensor? key_lengths, Tensor? documents, Tensor? dropout_state, bool causal, int window_left, "
-    "int window_right, float? scale, float dropout, bool deterministic, bool training"
+    "Tensor? key_lengths, Tensor? documents, Tensor? dropout_state, bool causal, SymInt window_left, "
+    "SymInt window_right, float? scale, float dropout, bool deterministic, bool training"
 )
 _TENSORS = 10
 _OPTIONS = struct.Struct("qqqddqq")

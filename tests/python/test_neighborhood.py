@@ -237,3 +237,13 @@ def test_refusals_of_the_pair():
         heed.neighborhood_qk(x, x, 100_000)
     with pytest.raises(ValueError, match="a slot for each of the 9 keys"):
         heed.neighborhood_av(x, x, 3)
+
+
+@pytest.mark.parametrize("scale", [1e4, 1e8, 3e15])
+def test_a_huge_scale_picks_one_key_in_both_directions(device, scale):
+    torch.manual_seed(0)
+    q, k, v = (torch.randn(1, 2, 6, 7, 12, device=device, requires_grad=True) for _ in range(3))
+    out = heed.neighborhood_attention(q, k, v, 3, scale=scale)
+    dq, dk, dv = torch.autograd.grad(out.sum(), (q, k, v))
+    assert all(x.isfinite().all() for x in (out, dq, dk))
+    torch.testing.assert_close(dv.sum((2, 3)), torch.full((1, 2, 12), 42.0, device=device), atol=0.05, rtol=0)

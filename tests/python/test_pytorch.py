@@ -83,6 +83,25 @@ def test_one_compiled_graph_serves_every_length(device):
 
 
 @needs_recent_torch
+def test_a_window_that_follows_from_a_shape_needs_one_compilation(device):
+    def layer(x):
+        side = x.shape[2] // 4
+        scores = heed.neighborhood_qk(x, x, side)
+        near = heed.neighborhood_attention(x, x, x, side) + heed.neighborhood_av(scores.softmax(-1), x, side)
+        return heed.attention(x, x, x, window=(side, side + 1)) + near
+
+    from torch._dynamo.testing import CompileCounterWithBackend
+
+    torch.compiler.reset()
+    counter = CompileCounterWithBackend("aot_eager")
+    compiled = torch.compile(layer, backend=counter, fullgraph=True, dynamic=True)
+    for length in (24, 37, 50):
+        inputs = leaves(device, (2, 4, length, 16))
+        torch.testing.assert_close(with_gradients(compiled, *inputs), with_gradients(layer, *inputs))
+    assert counter.frame_count == 1
+
+
+@needs_recent_torch
 def test_every_argument_compiles(device):
     def layer(x, bias, mask, lengths, ids, seed):
         grid = x.unflatten(2, (4, 6))

@@ -24,6 +24,7 @@ struct Arguments {
   std::optional<std::string> gpus, devices;
   std::optional<std::string> split;
   std::optional<std::string> output;
+  std::optional<int64_t> rewind;
 };
 
 int train_command(const Arguments& arguments);

@@ -1,6 +1,7 @@
 #include <iostream>
 
 #include "core/log.h"
+#include "data/files/find.h"
 #include "data/files/json.h"
 #include "data/files/safetensors.h"
 #include "train/commands/commands.h"
@@ -40,31 +41,55 @@ Texts texts_of(const HubModel& model, const Vocabulary& vocabulary, const json& 
   return texts;
 }
 
-// A failure leaves the folder empty, so that the same command can be run again.
+constexpr const char* kDraft = ".heed-draft";
+constexpr std::array kNames = {"model.safetensors", "tokenizer.json",   kPublishedFiles[0],
+                               kPublishedFiles[1],  kPublishedFiles[2], kPublishedFiles[3],
+                               "config.json"};
+static_assert(kPublishedFiles.size() == 4);
+
+// A new folder is written beside its place, and renamed. One that exists may be a mount point, so its files
+// are moved in one by one, with config.json last. Until then the draft inside shows that they are heed's.
 void write_folder(const fs::path& folder, const NamedTensors& weights, const Texts& texts) {
+  const bool is_new = !fs::exists(folder);
+  const fs::path draft =
+      is_new ? folder.parent_path() / message('.', folder.filename().string(), kDraft) : folder / kDraft;
   std::error_code error;
-  fs::create_directories(folder, error);
+  fs::create_directories(draft, error);
   require(!error, "cannot create ", folder.string(), ": ", error.message());
+  const OutputFile lock(draft / kDraft, OutputFile::Mode::append);
+  require(lock.try_lock(), "another process is exporting to ", folder.string());
+  for (const char* name : kNames) {  // of an export that was killed
+    for (const fs::path& file : {draft / name, draft_of(draft / name)}) fs::remove(file);
+    if (!is_new) fs::remove(folder / name);
+  }
   try {
-    OutputFile file(folder / "model.safetensors");
+    OutputFile file(draft / "model.safetensors");
     write_safetensors(file, weights, /*is_for_pytorch=*/true);
     file.sync();
-    for (const auto& [name, text] : texts) replace_file(folder / name, text);
+    for (const auto& [name, text] : texts) replace_file(draft / name, text);
   } catch (...) {
-    fs::remove(folder / "model.safetensors", error);
-    for (const auto& text : texts) fs::remove(folder / text.first, error);
+    fs::remove_all(draft, error);
     throw;
   }
+  for (const char* name : kNames) {
+    if (!is_new && fs::exists(draft / name)) fs::rename(draft / name, folder / name);
+  }
+  fs::remove(lock.path());
+  is_new ? fs::rename(draft, folder) : void(fs::remove_all(draft, error));
+  sync_folder(is_new ? folder.parent_path() : folder);
 }
 
 }  // namespace
 
-int export_command(const Arguments& arguments) try {
-  const fs::path folder = arguments.input;
-  require(!folder.empty() && arguments.overrides.empty(),
+int export_command(const Arguments& arguments) {
+  require(!arguments.input.empty() && arguments.overrides.empty(),
           "export takes a run and a folder, and no keys. Usage: train export RUN DIR");
-  require(!fs::exists(folder) || (fs::is_directory(folder) && is_as_good_as_empty(folder)), folder.string(),
-          " is not an empty folder, so heed leaves it alone. Name a new one");
+  fs::path folder = fs::absolute(arguments.input);
+  while (!folder.has_filename() && folder.has_relative_path()) folder = folder.parent_path();
+  require(!is_reserved_by_a_run(folder), arguments.input, " belongs to a run. Name a new folder");
+  require(!fs::exists(folder) ||
+              (fs::is_directory(folder) && (is_as_good_as_empty(folder) || fs::exists(folder / kDraft))),
+          arguments.input, " is not an empty folder, so heed leaves it alone. Name a new one");
   const Checkpoint checkpoint = open_trained(arguments.target);
   const Config config = checkpoint.config().config;
   require(config.task == "language", "cannot export: a model for task ", config.task,
@@ -72,19 +97,21 @@ int export_command(const Arguments& arguments) try {
 
   const nlohmann::ordered_json assets = checkpoint.assets();
   const auto& text = config.own.get<TextOptions>();
-  const Vocabulary vocabulary = stored_vocabulary(assets, text.tokenizer);
-  const HubModel model = counterpart_of(config.model, vocabulary.size, assets.at("context"));
-  write_folder(folder, hub_weights_of(checkpoint.weights(), model),
-               texts_of(model, vocabulary, assets.value("published", nlohmann::ordered_json::object())));
+  HubModel model;
+  Texts texts;
+  reading_assets(checkpoint.assets_file(), [&] {
+    const Vocabulary vocabulary = stored_vocabulary(assets, text.tokenizer);
+    model = counterpart_of(config.model, vocabulary.size, stored_context(assets));
+    texts = texts_of(model, vocabulary, assets.value("published", nlohmann::ordered_json::object()));
+  });
+  write_folder(folder, hub_weights_of(checkpoint.weights(), model), texts);
   if (text.separator)
     warn(
         "transformers does not keep documents apart at data.separator, so its loss on packed text will "
         "differ");
   note(message("Exported step ", checkpoint.state().step));
-  std::cout << printable(folder.string()) << '\n';
+  std::cout << printable(arguments.input) << '\n';
   return 0;
-} catch (const json::exception& error) {
-  refuse("the checkpoint's assets do not describe a language task: ", error.what());
 }
 
 }  // namespace heed

@@ -7,6 +7,7 @@
 #include "data/files/json.h"
 #include "train/commands/commands.h"
 #include "train/run/folder.h"
+#include "train/tasks/outputs.h"
 
 namespace heed {
 namespace {
@@ -63,8 +64,8 @@ int eval_command(const Arguments& arguments) {
   const bool other_data = model.is_overridden("data.path") && !arguments.split;
   const Split split = other_data || arguments.split == "test" ? Split::test : Split::validation;
   const auto assets = model.checkpoint.assets();
-  const auto task =
-      open_task(model.config, {other_data ? Reads::other_data : Reads::one_split, &assets, split});
+  const auto task = open_task(model.config, {other_data ? Reads::other_data : Reads::one_split, &assets,
+                                             split, nullptr, model.checkpoint.assets_file()});
   if (!other_data) {
     const auto change = model.checkpoint.first_change_in(*task);
     if (change) warn("this is not the data that the run had: " + *change);
@@ -91,7 +92,9 @@ int predict_command(const Arguments& arguments) {
   const TrainedModel model = open_model(arguments);
   if (arguments.output) require_not_a_source("--output", *arguments.output, arguments.input, model.config);
   const auto assets = model.checkpoint.assets();
-  const auto task = open_task(model.config, {Reads::nothing, &assets});
+  const auto task =
+      open_task(model.config,
+                {.reads = Reads::nothing, .assets = &assets, .assets_file = model.checkpoint.assets_file()});
   Engine engine(model.config, model.hardware, task->model_spec(), Purpose::inference);
   model.checkpoint.load_into(engine);
   engine.with_model([&](const LoadedModel& loaded) {

@@ -1,7 +1,11 @@
 #include "train/commands/join.h"
 
+#include <pwd.h>
+#include <unistd.h>
+
 #include <algorithm>
 #include <cstdlib>
+#include <fstream>
 #include <nlohmann/json.hpp>
 #include <numeric>
 #include <set>
@@ -40,13 +44,23 @@ std::vector<int> listed_gpus(const std::string& list) {
   return gpus;
 }
 
-// Defaults for NCCL, which the user's own settings override.
+// The files that "Environment Variables" in NCCL's manual names.
+std::string text_of_nccl_files() {
+  const passwd* user = getpwuid(getuid());
+  std::ostringstream text;
+  for (const std::string& file :
+       {process_environment("NCCL_CONF_FILE"), message(user != nullptr ? user->pw_dir : "", "/.nccl.conf"),
+        process_environment("HOME") + "/.nccl.conf", std::string("/etc/nccl.conf")}) {
+    std::ifstream in(file);
+    for (std::string line; std::getline(in, line);) text << line << '\n';
+  }
+  return text.str();
+}
+
 void prepare_nccl(const Placement& place, bool shares_gpu, bool deterministic) {
-  if (!place.spans_nodes()) setenv("NCCL_SOCKET_IFNAME", "=lo", 0);
-  // It then connects and takes its memory at once: under the timeout, and before the memory is planned.
-  setenv("NCCL_RUNTIME_CONNECT", "0", 0);
-  if (deterministic) setenv("NCCL_ALGO", "Ring", 0);  // whose order of additions is fixed
-  // It refuses two ranks on one GPU, unless it takes them to be on different machines.
+  for (const auto& [name, value] : nccl_defaults(place, deterministic, text_of_nccl_files()))
+    setenv(name.c_str(), value.c_str(), 0);
+  // NCCL refuses two ranks on one GPU, unless it takes them to be on different machines.
   if (shares_gpu) setenv("NCCL_HOSTID", message("heed-rank-", place.rank).c_str(), 1);
 }
 

@@ -49,6 +49,16 @@ void add_training_options(CLI::App& app, Arguments& arguments) {
   app.add_option_function<std::string>("--stop-after", read_step,
                                        "Save and stop at step N, on the same schedule")
       ->type_name("N");
+  const auto read_rewind = [&arguments](const std::string& text) {
+    arguments.rewind = spelled_number<int64_t>(text).value_or(-1);
+    require(arguments.rewind >= 0, "--rewind takes a step from 0 up, not '", text, "'");
+  };
+  app.add_option_function<std::string>(
+         "--rewind", read_rewind,
+         "Go on from the newest checkpoint at or before STEP; the optimizer's keys and the seed may change")
+      ->type_name("STEP")
+      ->excludes("--overwrite")
+      ->excludes("--profile");
 }
 
 void add_eval_options(CLI::App& app, Arguments& arguments) {
@@ -81,6 +91,7 @@ constexpr std::array<Command, 6> kCommands = {{
      train_command, R"(
   train books.yaml                         trains into runs/books; after an interruption it resumes
   train books.yaml model.attention=full    a second run, beside the first
+  train books.yaml --rewind 4000 lr=3e-4   undoes a bad stretch, and goes on with a lower rate
   train books.yaml --profile               shows where a step's time goes
 
 A first config needs only a task and its data:

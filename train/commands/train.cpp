@@ -9,6 +9,7 @@
 #include "data/files/json.h"
 #include "train/commands/commands.h"
 #include "train/commands/join.h"
+#include "train/commands/rewind.h"
 #include "train/loop/loop.h"
 #include "train/optimizers/optimizer.h"
 #include "train/ranks/placement.h"
@@ -57,36 +58,69 @@ int profile_command(const Arguments& arguments) {
 }
 
 struct Opening {
-  std::optional<Checkpoint> resumed;
+  StartingPoint start;
   std::optional<std::string> summary;  // of a run that has finished
 };
 
-Opening open_run(const Config& config, const Task& task, const RunFolder& folder) {
-  std::optional<Checkpoint> resumed = folder.resume_point(config, task);
-  if (!resumed) return {};
-  const TrainingState state = resumed->state();
+Opening open_run(const Config& config, const Task& task, const RunFolder& folder,
+                 std::optional<int64_t> rewind) {
+  StartingPoint start =
+      rewind ? folder.rewind_point(config, task, *rewind) : folder.resume_point(config, task);
+  const TrainingState state = start.checkpoint ? start.checkpoint->state() : TrainingState();
   require(state.step <= config.train.steps, "train.steps is ", config.train.steps, ", but ", config.run.dir,
           " is already at step ", state.step,
           ".\nRaise it, set another run.dir, or start anew with --overwrite");
-  if (auto summary = finished_summary(config, folder, state)) {
-    note(fmt::format("{} has finished{}. --overwrite starts it anew", config.run.dir,
-                     state.step < config.train.steps
-                         ? ": its patience ran out"
-                         : ". A higher train.steps with this run.dir continues it"));
-    return {.summary = std::move(summary)};
+  if (rewind) {
+    std::string text = message("Rewinding to step ", state.step);
+    for (const auto& [key, before, after] : start.changes)
+      text += message("; ", key, " was ", before, " and is now ", after);
+    note(text);
+  } else if (start.checkpoint) {
+    if (auto summary = finished_summary(config, folder, state)) {
+      note(fmt::format("{} has finished{}. --overwrite starts it anew", config.run.dir,
+                       state.step < config.train.steps
+                           ? ": its patience ran out"
+                           : ". A higher train.steps with this run.dir continues it"));
+      return {.summary = std::move(summary)};
+    }
+    announce_resume(config, state);
   }
-  announce_resume(config, state);
-  return {std::move(resumed)};
+  return {std::move(start)};
 }
 
-int train_in(const ProcessGroup& group, const Arguments& arguments) {
-  Config config = load_config(arguments.target, arguments.overrides);
+// A launcher that starts a command again means it to go on. The mark is `compare`'s, which knows better.
+Arguments for_this_attempt(Arguments arguments, const ProcessGroup& group, const Config& config) {
+  // torchrun counts a restart only on the node that failed.
+  const bool restarts = group.highest(is_restart() ? 1 : 0) == 1;
+  if (!restarts || (!arguments.overwrite && !arguments.rewind) ||
+      std::filesystem::exists(std::filesystem::path(config.run.dir) / kOverwriteMark))
+    return arguments;
+  note(message("This is a restart, so ", arguments.overwrite ? "--overwrite" : "--rewind",
+               " is not repeated"));
+  arguments.overwrite = false;
+  arguments.rewind.reset();
+  return arguments;
+}
+
+void announce_stop(const Arguments& arguments, const RunFolder& folder, int64_t step, int signal) {
+  if (arguments.rewind || folder.has_moved())
+    return note(
+        message("Stopped after step ", step, ". This resumes the run:\n  ", command_for(arguments, folder)));
+  std::string without = arguments.overwrite ? " without --overwrite" : "";
+  if (signal == 0) without += arguments.overwrite ? " and --stop-after" : " without --stop-after";
+  note(message("Stopped after step ", step, ". The same command", without, " resumes the run"));
+}
+
+int train_in(const ProcessGroup& group, const Arguments& typed) {
+  Config config = config_of(typed);
+  const Arguments arguments = for_this_attempt(typed, group, config);
   const Hardware hardware = take_hardware(group, config, arguments);
   const auto folder = group.is_leader() ? std::make_unique<RunFolder>(config.run.dir) : nullptr;
   const std::unique_ptr<Task> task = prepare_training(config);
   require_same_data(group, *task);
 
-  Opening opening = folder && !arguments.overwrite ? open_run(config, *task, *folder) : Opening();
+  Opening opening =
+      folder && !arguments.overwrite ? open_run(config, *task, *folder, arguments.rewind) : Opening();
   if (group.highest(opening.summary ? 1 : 0) == 1) {
     group.leave();
     std::cout << opening.summary.value_or("");
@@ -94,27 +128,32 @@ int train_in(const ProcessGroup& group, const Arguments& arguments) {
   }
 
   Loop loop(config, hardware, *task, folder.get());
-  if (folder && !opening.resumed && !config.from.empty()) load_pretrained(config, *task, loop.engine());
+  if (folder && !opening.start.checkpoint && !config.from.empty())
+    load_pretrained(config, *task, loop.engine());
   group.meet();
   if (folder && arguments.overwrite) folder->clear();  // only now that nothing can be refused any more
-  loop.begin(opening.resumed);
-  opening.resumed.reset();  // its files would keep their disk space
+  loop.begin(opening.start);
+  opening.start.checkpoint.reset();  // its files would keep their disk space
   const MemoryPlan& plan = loop.engine().plan();
   note(fmt::format("Training {} parameters on {}: {} steps of {} examples, {} in a pass{}\nRun folder: {}",
                    plan.parameters, hardware.description, config.train.steps, config.train.batch,
                    plan.pass_size, plan.recompute ? ", recomputed" : "", config.run.dir));
   warn_of_long_validations(config.train, task->dataset(Split::validation));
 
-  const int signal = loop.train(arguments.stop_after);
-  if (signal != 0 || !is_over(config.train, loop.state())) {
-    std::string without = arguments.overwrite ? " without --overwrite" : "";
-    if (signal == 0) without += arguments.overwrite ? " and --stop-after" : " without --stop-after";
-    note(
-        fmt::format("Stopped after step {}. The same command{} resumes the run", loop.state().step, without));
-    group.leave();
-    return signal != 0 ? kSignalStatus + signal : 0;
+  std::string summary;
+  try {
+    const int signal = loop.train(arguments.stop_after);
+    if (signal != 0 || !is_over(config.train, loop.state())) {
+      if (folder) announce_stop(arguments, *folder, loop.state().step, signal);
+      group.leave();
+      return signal != 0 ? kSignalStatus + signal : 0;
+    }
+    summary = loop.finish();
+  } catch (const Diverged& fault) {
+    // The first rank to fail ends them all, so each must have the whole message.
+    throw Error(message(fault.what(), ". ",
+                        group.from_leader(folder ? advice_on_divergence(arguments, config, *folder) : "")));
   }
-  const std::string summary = loop.finish();
   group.leave();
   if (!group.is_leader()) return 0;
   std::cout << summary << std::flush;

@@ -28,10 +28,8 @@ constexpr int64_t kMaxWidth = 32768;
 
 void read_key(const Key& key, const Value& value) {
   if (key.read(value)) return;
-  const bool guess = value.is_scalar() && key.words.size() > 1;
   refuse(value.origin(), ": ", key.name, " is ", value.kind == Kind::null ? "empty" : shown(flow_yaml(value)),
-         ", but must be ", key.expected(),
-         guess ? message("; did you mean ", nearest_word(value.text, key.words), '?') : "");
+         ", but must be ", key.expected(), suggestion(near_miss(value.text, key.words)));
 }
 
 // The key that selects an entry of a registry.
@@ -66,8 +64,7 @@ AttentionOptions read_layer(const Value& value, AttentionOptions options) {
   for (const Value& item : value.items) {
     const auto option = std::ranges::find(keys, item.key, option_name);
     require(option != keys.end(), item.origin(), ": ", options.kind, " attention has no option '",
-            shown(item.key), "'; did you mean ", nearest_word(item.key, names.words), "? It takes ",
-            names.expected());
+            shown(item.key), "'. It takes ", names.expected(), suggestion(near_miss(item.key, names.words)));
     read_key(*option, item);
   }
   return options;
@@ -230,6 +227,7 @@ Keys keys_of(Config& config) {
       key("train.micro_batch", train.micro_batch, Optional<Count>{{1, kMaxBatch}, "auto"}, kIncidental),
       key("train.validate_every", train.validate_every, Count{1, kMaxSteps}),
       key("train.checkpoint_every", train.checkpoint_every, Count{1, kMaxSteps}, kIncidental),
+      key("train.keep", train.keep, Optional<Count>{{0, 1000}, "auto"}, kIncidental),
       key("train.log_every", train.log_every, Count{1, kMaxSteps}, kIncidental),
       key("train.patience", train.patience, Optional<Count>{{1, kMaxSteps}}),
   });
@@ -258,6 +256,7 @@ Config resolve(const Settings& settings) {
   read_if_set(name_key<OptimizerKind>("optimizer.name", config.optimizer.name));
   if (const auto& set = Registry<OptimizerKind>::at(config.optimizer.name).set_defaults) set(config);
   const Keys keys = keys_of(config);
+  refuse_unknown_keys(settings, keys);
   refuse_keys_of_others(settings, config, keys);
   std::ranges::for_each(keys, read_if_set);
   for (const KnownKey& option : known_keys()) {  // which have `kind` before the other options

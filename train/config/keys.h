@@ -27,6 +27,15 @@ Settings read_settings(const std::filesystem::path& file);
 Settings read_overrides(const std::vector<std::string>& overrides);
 Settings overlay(Settings base, const Settings& top);  // `base` with each key that `top` sets replaced
 
+// A setting may name no key at all. Only once the task is known can the message say which of `keys` was
+// meant.
+void refuse_unknown_keys(const Settings& settings, const Keys& keys);
+// The one of `words` that `typed` is probably a slip for, or nothing.
+std::string near_miss(const std::string& typed, const std::vector<std::string>& words);
+inline std::string suggestion(const std::string& word) {
+  return word.empty() ? "" : "; did you mean " + word + '?';
+}
+
 // Reads each setting and fills in the defaults. Whether the keys agree with each other is not checked.
 Config resolve(const Settings& settings);
 

@@ -39,28 +39,15 @@ std::optional<std::string> completed(const std::string& name) {
   return matches.size() == 1 ? std::optional(matches[0]) : std::nullopt;
 }
 
-[[noreturn]] void refuse_unknown(const std::string& name, const Value& value) {
-  // A word may be a slip for a section, for a key, or for a key without its section.
-  std::vector<std::string> words = {"extends"};
-  for (const KnownKey& known : known_keys()) {
-    const std::string& key = known.name;
-    words.insert(words.end(), {key, key.substr(0, key.find('.')), key.substr(key.find('.') + 1)});
-  }
-  const std::string nearest = nearest_word(name, words);
-  const std::string guess = completed(last_part(name)).value_or(completed(nearest).value_or(nearest));
-  refuse(value.origin(), ": unknown key '", shown(name), "'; did you mean ", guess, '?');
-}
-
 void add_setting(Settings& settings, const std::string& name, const Value& value) {
   // A map of attention options without a kind adjusts the attention that it inherits.
   const bool adjusts = name == kAttention && value.kind == Kind::map && value.find("kind") == nullptr;
-  if (is_key(name) && !adjusts) {
+  if (is_key(name) ? !adjusts : !is_section(name)) {
     const auto [first, is_new] = settings.emplace(name, value);
     require(is_new, value.origin(), ": ", name, " is set twice, first at ", first->second.origin(),
             "; keep one");
     return;
   }
-  if (!is_section(name)) refuse_unknown(name, value);
   require(value.kind == Kind::map || value.kind == Kind::null, value.origin(), ": ", name, " is ",
           shown(flow_yaml(value)), ", but must be a section of `key: value` lines");
   for (const Value& item : value.items) add_setting(settings, message(name, '.', item.key), item);
@@ -132,6 +119,35 @@ size_t typing_distance(const std::string& a, const std::string& b) {
 
 }  // namespace
 
+std::string near_miss(const std::string& typed, const std::vector<std::string>& words) {
+  if (words.empty()) return "";
+  const std::string nearest = nearest_word(typed, words), lower = lowercase(shown(typed));
+  return typing_distance(lower, nearest) <= std::max<size_t>(1, last_part(lower).size() / 3) ? nearest : "";
+}
+
+void refuse_unknown_keys(const Settings& settings, const Keys& keys) {
+  const auto unknown =
+      std::ranges::find_if(settings, [](const auto& setting) { return !is_key(setting.first); });
+  if (unknown == settings.end()) return;
+  const auto& [name, value] = *unknown;
+  // A word may be a slip for a section, for a key, or for a key without its section.
+  std::vector<std::string> words = {"extends"};
+  for (const KnownKey& known : known_keys()) {
+    const std::string& key = known.name;
+    if (is_of_attention(key) || std::ranges::count(keys, key, &Key::name) > 0)
+      words.insert(words.end(), {key, key.substr(0, key.find('.')), key.substr(key.find('.') + 1)});
+  }
+  std::string guess =
+      std::ranges::count(words, last_part(name)) > 0 ? last_part(name) : near_miss(name, words);
+  // As other trainers name them: batch_size, or warmup_steps.
+  if (const std::string start = name.substr(0, name.rfind('_'));
+      guess.empty() && std::ranges::count(words, start) > 0)
+    guess = start;
+  refuse(value.origin(), ": unknown key '", shown(name), "'",
+         guess.empty() ? "; `train check` lists the keys of a config's task"
+                       : suggestion(completed(guess).value_or(guess)));
+}
+
 Settings read_settings(const fs::path& file) { return read_file(file, {}); }
 
 Settings read_overrides(const std::vector<std::string>& overrides) {
@@ -144,7 +160,8 @@ Settings read_overrides(const std::vector<std::string>& overrides) {
 
 Settings overlay(Settings base, const Settings& top) {
   if (top.contains("model.attention")) {
-    std::erase_if(base, [](const auto& setting) { return is_of_attention(setting.first); });
+    std::erase_if(
+        base, [](const auto& setting) { return is_of_attention(setting.first) && is_key(setting.first); });
   }
   // Likewise, other data or another optimizer drops the keys that were meant for the old one.
   const auto optimizer = top.find("optimizer.name");

@@ -45,10 +45,30 @@ void finish_map(Value& map) {
   map.items = std::move(entries);
 }
 
+// yaml-cpp keeps at most one of the line feeds that empty lines give at the end of a quoted scalar, and none
+// if there is nothing else. PyYAML writes "\n" so. `rest` is the document from where the scalar starts.
+std::string with_last_line_feeds(std::string scalar, std::string_view rest) {
+  const size_t open = rest.find_first_of("'\"|>");
+  if (open == std::string_view::npos || rest[open] == '|' || rest[open] == '>') return scalar;
+  const char quote = rest[open];
+  size_t close = open + 1;
+  for (; close < rest.size(); ++close) {
+    const bool escapes = quote == '"' ? rest[close] == '\\' : rest.substr(close).starts_with("''");
+    if (!escapes && rest[close] == quote) break;
+    close += escapes ? 1 : 0;
+  }
+  const std::string_view inside = rest.substr(open + 1, close - open - 1);
+  const int64_t breaks = std::ranges::count(inside.substr(inside.find_last_not_of(" \t\r\n") + 1), '\n');
+  if (breaks < 2) return scalar;
+  if (scalar.ends_with('\n')) scalar.pop_back();
+  return scalar.append(breaks - 1, '\n');
+}
+
 // Works on the parser's events, so that a limit stops a huge document before it has been built.
 class TreeBuilder : public YAML::EventHandler {
  public:
-  explicit TreeBuilder(std::shared_ptr<const Source> source) : source_(std::move(source)) {}
+  TreeBuilder(std::shared_ptr<const Source> source, std::string_view text)
+      : source_(std::move(source)), text_(text) {}
 
   Value take_root() {
     for (Value& entry : root_.items) entry.aliased = aliased_.contains(top_anchors_[entry.key]);
@@ -60,7 +80,8 @@ class TreeBuilder : public YAML::EventHandler {
   void OnNull(const YAML::Mark& mark, YAML::anchor_t anchor) override { add(make(Kind::null, mark), anchor); }
   void OnScalar(const YAML::Mark& mark, const std::string& tag, YAML::anchor_t anchor,
                 const std::string& text) override {
-    add(make(tag == "?" ? Kind::plain : Kind::string, mark, tag, text), anchor);
+    const std::string_view rest = tag == "!" ? text_.substr(std::min<size_t>(mark.pos, text_.size())) : "";
+    add(make(tag == "?" ? Kind::plain : Kind::string, mark, tag, with_last_line_feeds(text, rest)), anchor);
   }
   void OnAlias(const YAML::Mark& mark, YAML::anchor_t anchor) override {
     const Value here = make(Kind::null, mark);
@@ -142,6 +163,7 @@ class TreeBuilder : public YAML::EventHandler {
   }
 
   std::shared_ptr<const Source> source_;
+  std::string_view text_;  // in which the marks count; empty for UTF-16
   Value root_;
   std::vector<Open> open_;
   std::map<YAML::anchor_t, Value> anchors_;
@@ -197,7 +219,9 @@ Value read_yaml_file(const std::filesystem::path& file) {
 
 Value parse_yaml(std::string text, const std::shared_ptr<const Source>& source) {
   const auto origin = [&](int line) { return Value{.source = source, .line = line}.origin(); };
-  if (!text.starts_with("\xff\xfe") && !text.starts_with("\xfe\xff")) {  // yaml-cpp decodes UTF-16 itself
+  const bool is_utf16 = text.starts_with("\xff\xfe") || text.starts_with("\xfe\xff");  // yaml-cpp decodes it
+  if (!is_utf16) {
+    if (text.starts_with("\ufeff")) text.erase(0, 3);
     require(text.find('\0') == std::string::npos, source->name, ": this is not YAML text; save it as UTF-8");
     if (text.find('\n') == std::string::npos) std::ranges::replace(text, '\r', '\n');
     // yaml-cpp overlooks a quote that is never closed if a line break ends the file.
@@ -216,7 +240,7 @@ Value parse_yaml(std::string text, const std::shared_ptr<const Source>& source) 
   };
   require(std::ranges::count_if(text, is_mark) <= kMaxMarks, source->name, ": a config holds at most ",
           kMaxMarks, " brackets, quotes and other marks; if this is data, name it in a config's data.path");
-  TreeBuilder builder(source);
+  TreeBuilder builder(source, is_utf16 ? std::string_view() : text);
   try {
     std::istringstream in(text);
     YAML::Parser parser(in);

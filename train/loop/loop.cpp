@@ -85,18 +85,18 @@ Loop::Loop(const Config& config, const Hardware& hardware, const Task& task, Run
       validation_(task.dataset(Split::validation)),
       probe_(std::make_unique<FirstExample>(*task.dataset(Split::train))),
       engine_(config, hardware, task.model_spec(), Purpose::training) {
-  if (folder_ != nullptr) report_.emplace(Snapshot{config, task, engine_, state_}, hardware, engine_);
+  if (folder_ != nullptr) report_.emplace(snapshot(), hardware, engine_, *folder_);
 }
 
-void Loop::begin(const std::optional<Checkpoint>& resumed) {
-  if (resumed) {
-    resumed->load_into(engine_);
-    state_ = resumed->state();
+void Loop::begin(const StartingPoint& start) {
+  if (start.checkpoint) {
+    start.checkpoint->load_into(engine_);
+    state_ = start.checkpoint->state();
   }
   state_.steps = config_.train.steps;
   if (folder_ != nullptr) {
-    folder_->begin(config_, resumed);
-    if (state_.best_step > 0 && !folder_->best(state_)) restore_best();
+    folder_->begin(snapshot(), start);
+    if (state_.best_step > 0 && !folder_->best(state_)) restore_best(start.rewinds);
   }
   const std::string shared = group_.from_leader(state_.text());
   if (!group_.is_leader()) state_ = TrainingState::from_text(shared);
@@ -104,10 +104,10 @@ void Loop::begin(const std::optional<Checkpoint>& resumed) {
   saved_step_ = state_.step;
 }
 
-void Loop::restore_best() {
+void Loop::restore_best(bool was_rewound) {
   if (state_.best_step == state_.step) {
-    note("best/ is damaged or behind, and is written again from last/");
-    folder_->save_best({config_, task_, engine_, state_});
+    if (!was_rewound) note("best/ is damaged or behind, and is written again from last/");
+    folder_->save_best(snapshot());
   } else {
     warn(fmt::format("best/ no longer holds step {}, so the search for the best starts anew",
                      state_.best_step));
@@ -184,7 +184,7 @@ bool Loop::record(const StepResult& result) {
 }
 
 void Loop::log(std::string_view split, const Json& values) {
-  if (folder_ != nullptr) folder_->log().add(state_.step, split, values);
+  if (folder_ != nullptr) folder_->log(state_.step, split, values);
 }
 
 void Loop::validate() {
@@ -193,7 +193,8 @@ void Loop::validate() {
   if (state_.validated_step != state_.step) log("validation", metrics);
   state_.validated_step = state_.step;
   latest_ = evaluation;
-  if (state_.best_step == 0 || evaluation.loss < state_.best_metrics.at("loss").get<double>()) {
+  if (state_.best_step == 0 || state_.best_metrics.is_null() ||
+      evaluation.loss < state_.best_metrics.at("loss").get<double>()) {
     state_.best_step = state_.step;
     state_.best_metrics = metrics;
     best_ = evaluation;
@@ -215,7 +216,7 @@ void Loop::save() {
     state_.step_ms = median(step_times_);
   state_.peak_memory_bytes = std::max(state_.peak_memory_bytes, engine_.peak_memory_bytes());
   engine_.gather_state();
-  if (folder_ != nullptr) folder_->save({config_, task_, engine_, state_});
+  if (folder_ != nullptr) folder_->save(snapshot());
   saved_step_ = state_.step;
 }
 
@@ -262,7 +263,8 @@ std::string Loop::finish() {
                      {"validation", state_.best_metrics},
                      {"test", test}});
   if (report_) report_->finish(best_, test);
-  if (folder_ != nullptr) folder_->finish(summary);  // last, as no later command adds to a finished run
+  if (folder_ != nullptr)
+    folder_->finish(snapshot(), summary);  // last, as no later command adds to a finished run
   return summary;
 }
 
@@ -274,12 +276,9 @@ Evaluation Loop::finite_evaluation(const Dataset& data, const char* what) {
 
 void Loop::diverged(int64_t step, const std::string& symptom) {
   if (report_) report_->write();
-  group_.meet();  // The first rank to throw ends them all.
   const std::string kept =
       saved_step_ > 0 ? fmt::format("last/ still holds step {}", saved_step_) : "Nothing was saved";
-  throw Error(fmt::format(
-      "training diverged at step {}: {}.\n{}. Try a lower optimizer.lr or a longer optimizer.warmup", step,
-      symptom, kept));
+  throw Diverged(fmt::format("training diverged at step {}: {}.\n{}", step, symptom, kept));
 }
 
 }  // namespace heed

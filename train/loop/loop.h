@@ -13,17 +13,22 @@ std::unique_ptr<Task> prepare_training(Config& config);
 // Whether the steps or the patience have run out.
 bool is_over(const TrainConfig& train, const TrainingState& state);
 
+// Every rank throws it, in the same step.
+struct Diverged : Error {
+  using Error::Error;
+};
+
 // Trains, validates and saves. What it logs and picks as best follows from the config alone, never from
 // where it was stopped. All that it is given must outlive it.
 //
 // Every rank runs one. They decide alike because they decide from sums that all of them share. Only rank 0
-// has a folder and a checkpoint to resume; the others are given null and nothing.
+// has a folder and a starting point; the others are given null and nothing.
 class Loop {
  public:
   Loop(const Config& config, const Hardware& hardware, const Task& task, RunFolder* folder);
 
-  // Takes up the run in the folder, from `resumed` or from step 0.
-  void begin(const std::optional<Checkpoint>& resumed);
+  // Takes up the run in the folder.
+  void begin(const StartingPoint& start);
   // Trains until the run is over, `stop_after` steps are done or a signal asks. A checkpoint then holds it
   // all. Returns the signal that any rank got, or 0.
   int train(int64_t stop_after);
@@ -39,7 +44,8 @@ class Loop {
   void log(std::string_view split, const nlohmann::ordered_json& values);
   void validate();
   void save();
-  void restore_best();
+  void restore_best(bool was_rewound);
+  Snapshot snapshot() const { return {config_, task_, engine_, state_}; }
   Evaluation finite_evaluation(const Dataset& data, const char* what);
   [[noreturn]] void diverged(int64_t step, const std::string& symptom);
 

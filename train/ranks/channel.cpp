@@ -73,7 +73,7 @@ Channel::Channel(const Placement& place)
   peers_[0].host = place.host;
   peers_[place.rank].host = host_name();
   if (place.rank == 0) {
-    listener_ = Socket::listen(place.port, place.spans_nodes());
+    listener_ = Socket::listen(place.port, place.spans_nodes);
   } else {
     call_leader();
   }
@@ -86,7 +86,7 @@ std::string Channel::greeting() const {
 }
 
 std::string Channel::name_of(int rank) const {
-  return message("rank ", rank, place_.spans_nodes() ? " on " + peers_[rank].host : "");
+  return message("rank ", rank, place_.spans_nodes ? " on " + peers_[rank].host : "");
 }
 
 void Channel::call_leader() {

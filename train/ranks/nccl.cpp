@@ -35,9 +35,14 @@ void* symbol(const char* name) {
 
 #define HEED_FROM_NCCL(name) reinterpret_cast<decltype(&::name)>(symbol(#name))
 
+std::string& advice() {
+  static auto* const text = new std::string;  // The watchdog may read it while the process exits.
+  return *text;
+}
+
 std::string fault_text(ncclResult_t result) {
   return message("NCCL failed: ", HEED_FROM_NCCL(ncclGetErrorString)(result), ". ",
-                 HEED_FROM_NCCL(ncclGetLastError)(nullptr));
+                 HEED_FROM_NCCL(ncclGetLastError)(nullptr), advice());
 }
 
 void check(ncclResult_t result) {
@@ -50,6 +55,7 @@ void check(ncclResult_t result) {
 class Nccl : public Collectives {
  public:
   explicit Nccl(Channel& channel) : rank_(channel.place().rank), ranks_(channel.place().size) {
+    advice() = advice_for_nccl(channel.place(), gpu_count());
     ncclUniqueId id = {};
     if (rank_ == 0) check(HEED_FROM_NCCL(ncclGetUniqueId)(&id));
     channel.agree({id.internal, sizeof(id.internal)}).copy(id.internal, sizeof(id.internal));

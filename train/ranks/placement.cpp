@@ -68,7 +68,8 @@ int number_in(const Environment& environment, const char* name, int least, int m
   return *number;
 }
 
-void find_meeting_place(Placement& place, Program program, const Environment& environment) {
+void find_meeting_place(Placement& place, Program program, bool knows_local_size,
+                        const Environment& environment) {
   if (const std::string given = environment("HEED_RENDEZVOUS"); !given.empty()) {
     const size_t colon = given.rfind(':');
     const std::optional<int> port = whole_number(given.substr(colon + 1), 1, kLastPort);
@@ -90,6 +91,8 @@ void find_meeting_place(Placement& place, Program program, const Environment& en
       place.host.starts_with("127.")) {
     place.host = kLoopback;
   }
+  // The first node's own ranks may know it as localhost, while the others come from outside.
+  place.spans_nodes = place.host != kLoopback || (knows_local_size && place.local_size < place.size);
   require(
       !place.host.empty(), "the ranks span several nodes, and nothing says where rank 0 is.\n",
       "Give them all HEED_RENDEZVOUS=HOST:PORT, with its node and a free port (mpirun takes it after -x)");
@@ -127,7 +130,7 @@ void catch_signals() {
   struct sigaction action = {};
   action.sa_sigaction = on_signal;
   action.sa_flags = SA_SIGINFO | SA_RESTART;
-  for (const int number : kStopSignals) sigaction(number, &action, nullptr);
+  for (const int number : stop_signals()) sigaction(number, &action, nullptr);
   for (const int number : {SIGCHLD, SIGALRM}) sigaction(number, &action, nullptr);
 }
 
@@ -152,17 +155,44 @@ Placement find_placement(const Environment& environment) {
 
   place.rank = number_in(environment, launcher->rank, 0, place.size - 1);
   place.local_rank = number_in(environment, launcher->local_rank, 0, place.size - 1);
+  const bool counts_nodes = launcher->program == Program::srun && has("SLURM_STEP_NUM_NODES");
   if (has(launcher->local_size)) {
     place.local_size = number_in(environment, launcher->local_size, 1, place.size);
-  } else if (launcher->program == Program::srun && has("SLURM_STEP_NUM_NODES")) {
+  } else if (counts_nodes) {
     place.local_size =
         static_cast<int>(ceil_div(place.size, number_in(environment, "SLURM_STEP_NUM_NODES", 1, place.size)));
   }
   place.job = has("HEED_JOB") ? environment("HEED_JOB")
                               : environment(launcher->job[0]) + '.' + environment(launcher->job[1]);
   place.is_supervised = launcher->program == Program::heed;
-  find_meeting_place(place, launcher->program, environment);
+  place.is_under_srun = has("SLURM_STEP_ID");
+  find_meeting_place(place, launcher->program, has(launcher->local_size) || counts_nodes, environment);
   return place;
+}
+
+bool is_restart(const Environment& environment) {
+  return whole_number(environment("TORCHELASTIC_RESTART_COUNT"), 1, INT32_MAX) ||
+         whole_number(environment("SLURM_RESTART_COUNT"), 1, INT32_MAX);
+}
+
+std::map<std::string, std::string> nccl_defaults(const Placement& place, bool deterministic,
+                                                 const std::string& files) {
+  // NCCL then connects and takes its memory at once: under the timeout, and before the memory is planned.
+  std::map<std::string, std::string> defaults = {{"NCCL_RUNTIME_CONNECT", "0"}};
+  if (!place.spans_nodes) defaults["NCCL_SOCKET_IFNAME"] = "=lo";
+  if (deterministic) defaults["NCCL_ALGO"] = "Ring";  // whose order of additions is fixed
+  // The files hold NAME=VALUE lines, and a variable in the environment would win over them.
+  std::istringstream lines(files);
+  for (std::string line; std::getline(lines, line);) defaults.erase(line.substr(0, line.find('=')));
+  return defaults;
+}
+
+// NCCL's tracker has the cause under number 1066: a rank must be able to open its neighbours' GPUs.
+std::string advice_for_nccl(const Placement& place, int visible_gpus) {
+  if (!place.is_under_srun || place.local_size == 1 || visible_gpus != 1) return "";
+  return "\nEach task sees only its own GPU. If SLURM confines devices, NCCL cannot reach the others: give "
+         "srun "
+         "--gres-flags=allow-task-sharing, or --gpus-per-node in place of --gpus-per-task";
 }
 
 std::string first_node(std::string_view list) {

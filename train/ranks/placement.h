@@ -2,6 +2,7 @@
 #pragma once
 
 #include <functional>
+#include <map>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -21,8 +22,8 @@ struct Placement {
   std::string host = kLoopback;  // rank 0's
   int port = 0;
   bool is_supervised = false;  // started by heed itself, so all ranks write to one stream
-
-  bool spans_nodes() const { return host != kLoopback; }
+  bool spans_nodes = false;
+  bool is_under_srun = false;
 };
 
 // A variable's value, or "" if it is unset.
@@ -30,6 +31,15 @@ using Environment = std::function<std::string(const char* name)>;
 std::string process_environment(const char* name);
 
 Placement find_placement(const Environment& environment = process_environment);
+
+// Whether torchrun or SLURM has started the same command again, after a failure or a requeue.
+bool is_restart(const Environment& environment = process_environment);
+
+// heed's defaults for NCCL's variables, less those that the user has set. `files` is the text of NCCL's own.
+std::map<std::string, std::string> nccl_defaults(const Placement& place, bool deterministic,
+                                                 const std::string& files);
+// What ends the message of NCCL's failure on a rank that sees so many GPUs.
+std::string advice_for_nccl(const Placement& place, int visible_gpus);
 
 // The first name in one of SLURM's node lists: "gpu[03-05,09],big1" gives "gpu03".
 std::string first_node(std::string_view list);

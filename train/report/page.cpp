@@ -330,8 +330,7 @@ std::string html_figures(const std::string& heading, const std::vector<Figure>& 
 }
 
 void save_page(const std::filesystem::path& folder, const std::string& body) {
-  const std::string name =
-      html_text((folder.has_filename() ? folder : folder.parent_path()).filename().string());
+  const std::string name = html_text(std::filesystem::canonical(folder).filename().string());
   replace_file(folder / kReportFile,
                message(kHead, "<title>", name, "</title>\n<h1>", name, "</h1>\n", body, "</html>\n"),
                /*syncs=*/false);

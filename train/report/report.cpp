@@ -13,7 +13,6 @@
 #include "layers/attention/registry.h"
 #include "train/config/types.h"
 #include "train/report/page.h"
-#include "train/run/folder.h"
 
 namespace heed {
 namespace {
@@ -78,6 +77,19 @@ std::string scores_table(const Json& validation, const Json& test) {
   return table.size() > 1 ? html_table(table) : "";
 }
 
+std::string rewind_text(Json& entry) {
+  std::string text =
+      message("Rewound from step ", entry["from_step"].dump(), " to step ", entry["step"].dump());
+  for (const auto& [key, change] : entry["changes"].items()) {
+    const auto side = [&values = change](const char* name) {
+      return values.contains(name) && values[name].is_string() ? values[name].template get<std::string>()
+                                                               : "?";
+    };
+    text += message("; ", key, " was ", side("before"), " and is then ", side("after"));
+  }
+  return text + '.';
+}
+
 constexpr size_t kMostPoints = 512;
 
 LogPoint merged(LogPoint a, const LogPoint& b) {
@@ -118,7 +130,7 @@ void RunReport::draw_view(const std::string& of, const Evaluation& validation) {
 void RunReport::write() {
   attempt([&] {
     const TrainingState& state = run_.state;
-    history_.read(run_.config.run.dir);
+    history_.read(folder_.location());
     const auto losses = [&](const char* label, double LogPoint::*x) {
       Lines lines = {label, {history_.train.series("train", x, &LogPoint::loss)}};
       if (state.validated_step > 0)
@@ -137,9 +149,11 @@ void RunReport::write() {
         "Step {} of {}{}. {} parameters and {} on {}.", state.step, state.steps,
         state.best_metrics.is_null() ? "" : message(", best at ", state.best_step), engine_.plan().parameters,
         config::bytes_text(engine_.peak_memory_bytes()), hardware_.description);
-    save_page(run_.config.run.dir, html_paragraph(standing) + scores_table(state.best_metrics, test_) +
-                                       html_figures("Curves", curves) + view_ +
-                                       html_figures("Config", {{"", config_yaml(run_.config)}}));
+    std::string body = html_paragraph(standing);
+    for (const std::string& rewind : history_.rewinds) body += html_paragraph(rewind);
+    body += scores_table(state.best_metrics, test_) + html_figures("Curves", curves) + view_ +
+            html_figures("Config", {{"", config_yaml(run_.config)}});
+    folder_.write([&](const std::filesystem::path& run) { save_page(run, body); });
   });
 }
 
@@ -213,6 +227,7 @@ void History::read(const std::filesystem::path& run) {
       step_ = point.step;
     }
     point.seconds = seconds_;
+    if (entry["split"] == "rewind") rewinds.push_back(rewind_text(entry));
     if (entry["split"] == "train") train.add(point);
     if (entry["split"] == "validation") validation.add(point);
   }

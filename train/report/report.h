@@ -6,7 +6,7 @@
 #include <functional>
 #include <string>
 
-#include "train/run/checkpoint.h"
+#include "train/run/folder.h"
 #include "train/step/hardware.h"
 #include "train/tasks/figure.h"
 #include "train/tasks/task.h"
@@ -42,6 +42,7 @@ class History {
   void read(const std::filesystem::path& run);
 
   Curve train, validation;
+  std::vector<std::string> rewinds;  // a sentence for each that changed something
 
  private:
   std::streamoff bytes_read_ = 0;
@@ -52,8 +53,8 @@ class History {
 // given must outlive it.
 class RunReport {
  public:
-  RunReport(const Snapshot& run, const Hardware& hardware, Engine& engine)
-      : run_(run), hardware_(hardware), engine_(engine) {}
+  RunReport(const Snapshot& run, const Hardware& hardware, Engine& engine, RunFolder& folder)
+      : run_(run), hardware_(hardware), engine_(engine), folder_(folder) {}
 
   void count(const StepResult& step) { per_step_ = step.count; }
   // Writes the page, with the view of the model that it had before.
@@ -72,6 +73,7 @@ class RunReport {
   Snapshot run_;
   const Hardware& hardware_;
   Engine& engine_;
+  RunFolder& folder_;
   History history_;
   double per_step_ = 0;  // of the task's unit
   nlohmann::ordered_json test_;

@@ -108,21 +108,31 @@ std::string TrainingState::text() const {
   return json_text(state);
 }
 
-TrainingState TrainingState::from_text(std::string_view text) {
+TrainingState TrainingState::from_text(std::string_view text) try {
   Json stored = stored_json(text);
   stored.emplace("data_wait", 0);  // The first checkpoints had none.
   TrainingState state;
-  visit_members(
-      state, [&]<class Member>(const char* name, Member& member) { member = stored.at(name).get<Member>(); });
+  visit_members(state, [&]<class Member>(const char* name, Member& member) {
+    if constexpr (std::is_same_v<Member, int64_t>) stored_count(stored.at(name), name, 0, INT64_MAX / 2);
+    member = stored.at(name).get<Member>();
+  });
+  const Json& best = state.best_metrics;
+  require_stored(state.step <= state.steps &&
+                     std::max({state.validated_step, state.best_step, state.stale_validations}) <= state.step,
+                 "its steps do not agree");
+  require_stored(best.is_null() ? state.validated_step == 0 : best.at("loss").is_number(),
+                 "best_metrics has no loss");
   return state;
+} catch (const Json::exception& error) {
+  throw WrongValue(error.what());
 }
 
 void save_checkpoint(const fs::path& folder, const Snapshot& snapshot, Purpose purpose) {
   const fs::path draft = draft_of(folder);
   fs::remove_all(draft);
   fs::remove_all(older_of(folder));  // first, so that the disk never holds three
-  fs::create_directory(draft);
   try {
+    make_folder(draft);
     write_files(draft, snapshot, purpose);
   } catch (...) {
     std::error_code ignored;
@@ -137,6 +147,12 @@ void save_checkpoint(const fs::path& folder, const Snapshot& snapshot, Purpose p
 fs::path older_of(const fs::path& folder) { return folder.string() + ".old"; }
 
 bool has_manifest(const fs::path& folder) { return fs::exists(folder / kManifest); }
+
+std::optional<TrainingState> state_in(const fs::path& folder) try {
+  return TrainingState::from_text(MappedFile::open(folder / kState).bytes());
+} catch (const InputError&) {
+  return std::nullopt;
+}
 
 Checkpoint::Checkpoint(fs::path folder, Purpose purpose) : folder_(std::move(folder)), purpose_(purpose) {
   Json listed = with_retries([this] { return map_files(); });
@@ -170,21 +186,25 @@ LoadedConfig Checkpoint::config(const std::vector<std::string>& overrides) const
 }
 
 TrainingState Checkpoint::state() const try {
-  TrainingState state = TrainingState::from_text(files_.at(kState).bytes());
-  const auto is_past = [&](int64_t steps) { return steps >= 0 && steps <= state.step; };
-  if (state.step > state.steps || !is_past(state.validated_step) || !is_past(state.best_step) ||
-      !is_past(state.stale_validations) ||
-      (state.validated_step > 0 && !state.best_metrics.at("loss").is_number()))
-    damaged(folder_ / kState, "is not valid");
-  return state;
-} catch (const Json::exception&) {
-  damaged(folder_ / kState, "is not valid");
+  return TrainingState::from_text(files_.at(kState).bytes());
+} catch (const WrongValue& fault) {
+  damaged(folder_ / kState, message("is not valid: ", fault.what()));
 }
 
-Json Checkpoint::assets() const { return json_in(files_.at(kAssets)); }
+Json Checkpoint::assets() const {
+  Json assets = json_in(files_.at(kAssets));
+  if (!assets.is_object()) damaged(assets_file(), "is not valid");
+  return assets;
+}
 
-std::optional<std::string> Checkpoint::first_change_in(const Task& task) const {
-  return first_data_change(json_in(files_.at(kFingerprint)), fingerprint_of(task));
+std::string Checkpoint::assets_file() const { return folder_ / kAssets; }
+
+std::optional<std::string> Checkpoint::first_change_in(const Task& task) const try {
+  const Json stored = json_in(files_.at(kFingerprint));
+  if (!stored.is_array()) damaged(folder_ / kFingerprint, "is not valid");
+  return first_data_change(stored, fingerprint_of(task));
+} catch (const Json::exception& error) {
+  damaged(folder_ / kFingerprint, message("is not valid: ", error.what()));
 }
 
 void Checkpoint::load_into(Engine& engine) const {

@@ -42,6 +42,8 @@ struct Snapshot {
 void save_checkpoint(const std::filesystem::path& folder, const Snapshot& snapshot, Purpose purpose);
 std::filesystem::path older_of(const std::filesystem::path& folder);
 bool has_manifest(const std::filesystem::path& folder);
+// What a checkpoint says of itself, if that can be read. Nothing else of it is checked.
+std::optional<TrainingState> state_in(const std::filesystem::path& folder);
 
 struct DamagedCheckpoint : InputError {
   using InputError::InputError;
@@ -57,6 +59,7 @@ class Checkpoint {
   LoadedConfig config(const std::vector<std::string>& overrides = {}) const;
   TrainingState state() const;
   nlohmann::ordered_json assets() const;
+  std::string assets_file() const;
   // Names the first file in which the task's data differs from what was trained on.
   std::optional<std::string> first_change_in(const Task& task) const;
 

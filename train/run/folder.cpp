@@ -1,7 +1,10 @@
 #include "train/run/folder.h"
 
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+
 #include <algorithm>
-#include <fstream>
+#include <set>
 
 #include "core/log.h"
 #include "data/files/find.h"
@@ -12,17 +15,90 @@ namespace {
 
 namespace fs = std::filesystem;
 
-constexpr const char* kLock = ".heed-lock";  // the first file made, so it also marks a folder as heed's
+using Json = nlohmann::ordered_json;
+using Kept = KeptCheckpoints;
+
 constexpr const char* kConfig = "config.yaml";
 constexpr const char* kMetrics = "metrics.jsonl";
-constexpr const char* kBest = "best";
-constexpr const char* kLast = "last";
+constexpr const char* kNext = "next";  // in a rewound-N/: what has yet to take the place of the run's own
+
+void write_config(const fs::path& run, Config config) {
+  config.run.dir = ".";  // so that a moved or copied run goes on where it lies
+  replace_file(run / kConfig, config_yaml(config));
+}
+
+void move_if_there(const fs::path& from, const fs::path& to) {
+  if (!fs::exists(from)) return;
+  make_folder(to.parent_path());
+  fs::rename(from, to);
+}
+
+// Writes all that the run will go on from beside it. The last rename decides that the rewind happens.
+void prepare_rewind(const fs::path& run, const Snapshot& snapshot,
+                    const std::vector<ConfigDifference>& changes) {
+  const int64_t step = snapshot.state.step;
+  const std::vector<LoggedLoss> losses = training_losses(run / kMetrics);
+  const int64_t reached = std::max(
+      {step, losses.empty() ? 0 : losses.back().step, state_in(run / kLast).value_or(TrainingState()).step});
+  const fs::path left = Kept(run).free_name(Kept::kRewound, reached), next = draft_of(left) / kNext;
+  save_checkpoint(next / kLast, snapshot, Purpose::training);
+  if (fs::exists(run / kMetrics)) fs::copy_file(run / kMetrics, next / kMetrics);
+  MetricsLog log(next / kMetrics, step);
+  Json changed;
+  for (const auto& [key, before, after] : changes) changed[key] = {{"before", before}, {"after", after}};
+  if (!changes.empty()) log.add(step, "rewind", {{"from_step", reached}, {"changes", changed}});
+  log.sync();
+  write_config(next, snapshot.config);
+  sync_folder(draft_of(left));
+  fs::rename(draft_of(left), left);
+  sync_folder(left.parent_path());
+  sync_folder(run);
+}
+
+// Moves all that is later than `state` into `left`, and brings back the best/ of that time.
+void leave_behind(const fs::path& run, const fs::path& left, const TrainingState& state) {
+  const Kept kept(run);
+  for (const char* name : {kSummaryFile, kReportFile}) move_if_there(run / name, left / name);
+  for (const char* name : {kLast, kBest}) kept.take_older(name);
+  for (const auto& [step, path] : kept.entries(Kept::kStep)) {
+    if (step > state.step) move_if_there(path, left / path.lexically_relative(run));
+    if (step == state.step) kept.remove(path);
+  }
+  if (state_in(run / kBest).value_or(TrainingState{.step = -1}).step != state.best_step)
+    move_if_there(run / kBest, left / kBest);
+  for (const auto& [step, path] : kept.entries(Kept::kBestOf)) {
+    if (step > state.step) move_if_there(path, left / path.lexically_relative(run));
+    if (step == state.best_step && !fs::exists(run / kBest)) fs::rename(path, run / kBest);
+  }
+}
+
+// Carries out a rewind that was prepared. After a kill it can be called again.
+void complete_rewind(const fs::path& run) {
+  Kept(run).remove_drafts();
+  for (const auto& [reached, left] : Kept(run).entries(Kept::kRewound)) {
+    const fs::path next = left / kNext;
+    if (!fs::exists(next)) continue;
+    if (const std::optional<TrainingState> state = state_in(next / kLast)) leave_behind(run, left, *state);
+    for (const char* name : {kMetrics, kConfig, kLast}) {
+      if (!fs::exists(next / name)) continue;
+      move_if_there(run / name, left / name);
+      fs::rename(next / name, run / name);
+    }
+    sync_folder(run);
+    fs::remove_all(next);
+  }
+}
 
 }  // namespace
 
+// Another optimizer could not use the stored state.
+bool is_rewindable(const std::string& key) {
+  return key == "run.seed" || (key.starts_with("optimizer.") && key != "optimizer.name");
+}
+
 bool holds_run(const fs::path& folder) {
   // A copy made with a shell's * lacks the lock file.
-  return fs::exists(folder / kLock) || has_manifest(folder / kLast) || has_manifest(folder / kBest);
+  return fs::exists(folder / kRunMark) || has_manifest(folder / kLast) || has_manifest(folder / kBest);
 }
 
 // A fresh volume has its lost+found, and a shell has created `> RUN/log` before heed starts.
@@ -38,7 +114,8 @@ std::string advice_for_another_folder(const fs::path& folder) {
   const fs::path taken = fs::exists(folder.parent_path() / kComparisonMark) ? folder.parent_path() : folder;
   int number = 2;
   while (fs::exists(message(taken.string(), "-", number))) ++number;
-  return message("Set run.dir to another folder, such as ", taken.string(), "-", number);
+  return message("Set run.dir to another folder, as with ",
+                 shell_word(message("run.dir=", taken.string(), "-", number)));
 }
 
 RunFolder::RunFolder(fs::path path) : path_(std::move(path)) {
@@ -54,9 +131,9 @@ RunFolder::RunFolder(fs::path path) : path_(std::move(path)) {
 }
 
 void RunFolder::lock() {
-  if (lock_.emplace(path_ / kLock, OutputFile::Mode::append).try_lock()) return;
-  refuse(path_.string(), " is locked: another process is training there.\n",
-         advice_for_another_folder(path_));
+  require(held_.emplace(path_, kRunMark).try_lock(), path_.string(),
+          " is locked: another process is training there.\n", advice_for_another_folder(path_));
+  held_->use(complete_rewind);
 }
 
 void RunFolder::refuse_to_resume(const std::string& reason) const {
@@ -64,49 +141,103 @@ void RunFolder::refuse_to_resume(const std::string& reason) const {
 }
 
 std::optional<Checkpoint> RunFolder::newest_whole_checkpoint() const {
-  const fs::path last = path_ / kLast;
+  const fs::path run = location(), last = run / kLast;
   std::string fault = message("the checkpoint ", last.string(), " is missing");
   try {
     if (fs::exists(last)) return Checkpoint(last, Purpose::training);
   } catch (const DamagedCheckpoint& damage) {
     fault = damage.what();
   }
-  const bool had_checkpoint = fs::exists(last) || fs::exists(older_of(last)) || fs::exists(path_ / kBest) ||
-                              fs::exists(path_ / kSummaryFile);
+  const Kept::Entries kept = Kept(run).entries(Kept::kStep);
+  const bool had_checkpoint = fs::exists(last) || fs::exists(older_of(last)) || fs::exists(run / kBest) ||
+                              fs::exists(run / kSummaryFile) || !kept.empty();
   if (!had_checkpoint) return std::nullopt;
   try {
     Checkpoint older(older_of(last), Purpose::training);
     warn(message(fault, ". Going back to the older one, of step ", older.state().step));
     return older;
   } catch (const DamagedCheckpoint&) {
-    refuse_to_resume(fault + ", and there is no whole older one");
+    refuse_to_resume(fault + (kept.empty() ? ", and there is no whole older one"
+                                           : message(". --rewind ", kept.rbegin()->first,
+                                                     " goes on from an earlier one")));
   }
 }
 
-std::optional<Checkpoint> RunFolder::resume_point(const Config& config, const Task& task) const {
-  if (!lock_) return std::nullopt;
-  std::optional<Checkpoint> checkpoint = newest_whole_checkpoint();
-  if (!checkpoint && !fs::exists(path_ / kConfig)) return std::nullopt;
-
-  const Config stored = (checkpoint ? checkpoint->config() : read_config(path_ / kConfig)).config;
-  std::string differences;
-  for (const auto& [key, before, after] : run_differences(stored, config)) {
-    differences += message(differences.empty() ? "" : "; ", key, " was ", before, " and is now ", after);
+// All that training could go on from, whole or not.
+Kept::Entries RunFolder::checkpoints() const {
+  const fs::path run = location();
+  Kept::Entries all = Kept(run).entries(Kept::kStep);
+  for (const fs::path& path : {older_of(run / kLast), run / kLast}) {
+    if (const std::optional<TrainingState> state = state_in(path); state && state->step > 0)
+      all.emplace(state->step, path);
   }
-  if (!differences.empty()) refuse_to_resume(message(path_.string(), " holds another run: ", differences));
+  return all;
+}
 
-  if (!checkpoint) {
-    note("The run stopped before its first checkpoint, so it starts again from step 0");
-    return std::nullopt;
+void RunFolder::check_same_run(StartingPoint& start, const Config& config, const Task& task) const {
+  const std::optional<Checkpoint>& checkpoint = start.checkpoint;
+  const Config stored = (checkpoint ? checkpoint->config() : read_config(location() / kConfig)).config;
+  start.changes = run_differences(stored, config);
+  std::vector<std::string> refused;
+  for (const auto& [key, before, after] : start.changes) {
+    if (!start.rewinds || !is_rewindable(key))
+      refused.push_back(message(key, " was ", before, " and is now ", after));
   }
-  const auto change = checkpoint->first_change_in(task);
+  if (!refused.empty()) {
+    const bool could_rewind = std::ranges::all_of(start.changes, is_rewindable, &ConfigDifference::key);
+    refuse_to_resume(fmt::format(
+        "{} holds another run: {}{}", path_.string(), fmt::join(refused, "; "),
+        could_rewind    ? message(".\nTo go on with that change, add --rewind ",
+                               checkpoint ? checkpoint->state().step : 0, ", or an earlier step")
+        : start.rewinds ? ".\nA rewind may change only run.seed and the optimizer's keys, other than its name"
+                        : ""));
+  }
+  const auto change = checkpoint ? checkpoint->first_change_in(task) : std::nullopt;
   if (change) refuse_to_resume(message(path_.string(), " was trained on other data: ", *change));
-  return checkpoint;
+}
+
+StartingPoint RunFolder::resume_point(const Config& config, const Task& task) const {
+  if (!held_) return {};
+  StartingPoint start = {newest_whole_checkpoint()};
+  if (!start.checkpoint && !fs::exists(location() / kConfig)) return {};
+  check_same_run(start, config, task);
+  if (!start.checkpoint) note("The run stopped before its first checkpoint, so it starts again from step 0");
+  return start;
+}
+
+StartingPoint RunFolder::rewind_point(const Config& config, const Task& task, int64_t step) const {
+  require(held_ && fs::exists(location() / kConfig), "--rewind: there is no run in ", path_.string(),
+          ". Name its folder with run.dir");
+  StartingPoint start = {.rewinds = true};
+  const Kept::Entries all = checkpoints();
+  for (auto entry = all.upper_bound(step); entry != all.begin() && !start.checkpoint;) {
+    try {
+      start.checkpoint.emplace((--entry)->second, Purpose::training);
+    } catch (const DamagedCheckpoint& damage) {
+      warn(damage.what());
+    }
+  }
+  if (!start.checkpoint && step > 0) {
+    std::set<int64_t> later;
+    for (auto entry = all.upper_bound(step); entry != all.end(); ++entry) later.insert(entry->first);
+    refuse(fmt::format(
+        "--rewind: {} has no whole checkpoint at or before step {}. It can go back to its start, step 0{}{}",
+        path_.string(), step, later.empty() ? "" : ", or to ", fmt::join(later, ", ")));
+  }
+  check_same_run(start, config, task);
+  return start;
+}
+
+std::pair<int64_t, int64_t> RunFolder::steps_before_climb() const {
+  const int64_t climb = step_before_climb(training_losses(location() / kMetrics));
+  const Kept::Entries all = checkpoints();
+  const auto later = all.upper_bound(climb);
+  return {later == all.begin() ? 0 : std::prev(later)->first, climb};
 }
 
 std::optional<Checkpoint> RunFolder::best(const TrainingState& state) const {
   try {
-    Checkpoint checkpoint(path_ / kBest, Purpose::inference);
+    Checkpoint checkpoint(location() / kBest, Purpose::inference);
     if (checkpoint.state().step == state.best_step) return checkpoint;
     return std::nullopt;
   } catch (const DamagedCheckpoint&) {
@@ -115,30 +246,46 @@ std::optional<Checkpoint> RunFolder::best(const TrainingState& state) const {
 }
 
 std::optional<std::string> RunFolder::summary() const {
-  if (!fs::exists(path_ / kSummaryFile)) return std::nullopt;
-  const auto summary = stored_json(MappedFile::open(path_ / kSummaryFile).bytes());
+  const fs::path file = location() / kSummaryFile;
+  if (!fs::exists(file)) return std::nullopt;
+  const auto summary = stored_json(MappedFile::open(file).bytes());
   return summary.is_object() ? std::optional(json_text(summary)) : std::nullopt;
 }
 
-void RunFolder::clear() {
-  if (!lock_) return;
-  // In this order, a kill leaves either a run that resumes or none.
-  const fs::path last = path_ / kLast;
-  const fs::path best = path_ / kBest;
-  for (const fs::path& path :
-       {path_ / kSummaryFile, draft_of(best), older_of(best), best, draft_of(last), older_of(last)}) {
-    fs::remove_all(path);
-  }
-  if (fs::exists(last)) fs::rename(last, draft_of(last));
-  fs::remove_all(draft_of(last));
-  fs::remove(path_ / kReportFile);
-  fs::remove(path_ / kMetrics);
-  fs::remove(path_ / kConfig);
-  fs::remove(path_ / kOverwriteMark);
+void RunFolder::write(const std::function<void(const fs::path&)>& work) {
+  held_.value().use([&](const fs::path& run) {
+    try {
+      work(run);
+    } catch (const NoRoom&) {
+      if (Kept(run).entries(Kept::kStep).empty() && !fs::exists(older_of(run / kLast))) throw;
+      warn("the disk is full, so the earlier checkpoints are dropped");
+      if (state_in(run / kLast)) fs::remove_all(older_of(run / kLast));
+      Kept(run).thin(0);
+      work(run);
+    }
+  });
 }
 
-void RunFolder::begin(const Config& config, const std::optional<Checkpoint>& resumed) {
-  if (!lock_) {
+void RunFolder::clear() {
+  if (!held_) return;
+  held_->use([](const fs::path& run) {
+    // In this order, a kill leaves either a run that resumes or none.
+    const Kept kept(run);
+    for (const char* kind : {Kept::kRewound, Kept::kStep, Kept::kBestOf}) {
+      for (const auto& entry : kept.entries(kind)) kept.remove(entry.second);
+    }
+    const fs::path last = run / kLast, best = run / kBest;
+    for (const fs::path& path :
+         {run / kSummaryFile, draft_of(best), older_of(best), best, draft_of(last), older_of(last)})
+      fs::remove_all(path);
+    move_if_there(last, draft_of(last));
+    fs::remove_all(draft_of(last));
+    for (const char* name : {kReportFile, kMetrics, kConfig, kOverwriteMark}) fs::remove(run / name);
+  });
+}
+
+void RunFolder::begin(const Snapshot& snapshot, const StartingPoint& start) {
+  if (!held_) {
     std::error_code error;
     fs::create_directories(path_, error);
     require(!error, "run.dir: cannot create ", path_.string(), ": ", error.message(),
@@ -147,36 +294,62 @@ void RunFolder::begin(const Config& config, const std::optional<Checkpoint>& res
     if (fs::exists(path_ / kConfig))
       refuse_to_resume(message("another process has just used ", path_.string()));
   }
-  fs::remove(path_ / kOverwriteMark);  // it does not cover the training that follows
-  fs::remove(path_ / kSummaryFile);
-  if (resumed && resumed->folder() != path_ / kLast) {
-    fs::remove_all(path_ / kLast);
-    fs::rename(resumed->folder(), path_ / kLast);
-  }
-  log_.emplace(path_ / kMetrics, resumed ? resumed->state().step : 0);
-  Config stored = config;
-  stored.run.dir = ".";  // so that a moved or copied run goes on where it lies
-  replace_file(path_ / kConfig, config_yaml(stored));
+  // Not by write(), which could drop the very checkpoint that is wanted.
+  held_.value().use([&](const fs::path& run) {
+    if (start.rewinds) {
+      prepare_rewind(run, snapshot, start.changes);
+      complete_rewind(run);
+    } else if (start.checkpoint && start.checkpoint->folder().filename() != kLast) {
+      fs::remove_all(run / kLast);
+      fs::rename(older_of(run / kLast), run / kLast);
+    }
+  });
+  write([&](const fs::path& run) {
+    fs::remove(run / kOverwriteMark);  // it does not cover the training that follows
+    fs::remove(run / kSummaryFile);
+    log_.emplace(run / kMetrics, snapshot.state.step);
+    write_config(run, snapshot.config);
+  });
+}
+
+void RunFolder::log(int64_t step, std::string_view split, const Json& values) {
+  write([&](const fs::path& /*run*/) { log_.value().add(step, split, values); });
 }
 
 void RunFolder::save(const Snapshot& snapshot) {
-  log().sync();  // so that the log is never behind a checkpoint
-  save_checkpoint(path_ / kLast, snapshot, Purpose::training);
+  write([&](const fs::path& run) {
+    log_.value().sync();  // so that the log is never behind a checkpoint
+    const Kept kept(run);
+    kept.take_older(kLast);
+    kept.thin(snapshot.config.train.keep);
+    save_checkpoint(run / kLast, snapshot, Purpose::training);
+    kept.drop_rewound_up_to(snapshot.state.step - 1);
+  });
   if (snapshot.state.best_step == snapshot.state.step) save_best(snapshot);
 }
 
 void RunFolder::save_best(const Snapshot& snapshot) {
-  save_checkpoint(path_ / kBest, snapshot, Purpose::inference);
-  fs::remove_all(older_of(path_ / kBest));
+  write([&](const fs::path& run) {
+    const Kept kept(run);
+    kept.take_older(kBest);  // which a kill may have left
+    save_checkpoint(run / kBest, snapshot, Purpose::inference);
+    kept.take_older(kBest);
+    kept.thin(snapshot.config.train.keep);
+  });
 }
 
-void RunFolder::finish(const std::string& summary) {
-  log().sync();
-  for (const char* name : {kBest, kLast}) {
-    fs::remove_all(draft_of(path_ / name));
-    fs::remove_all(older_of(path_ / name));
-  }
-  replace_file(path_ / kSummaryFile, summary);
+void RunFolder::finish(const Snapshot& snapshot, const std::string& summary) {
+  write([&](const fs::path& run) {
+    log_.value().sync();
+    const Kept kept(run);
+    for (const char* name : {kBest, kLast}) {
+      fs::remove_all(draft_of(run / name));
+      kept.take_older(name);
+    }
+    kept.thin(snapshot.config.train.keep.value_or(0));
+    kept.drop_rewound_up_to(snapshot.state.step);
+    replace_file(run / kSummaryFile, summary);
+  });
 }
 
 Checkpoint open_trained(const fs::path& run) {
@@ -201,27 +374,6 @@ Checkpoint open_trained(const fs::path& run) {
     }
   }
   refuse(run.string(), " has no checkpoint yet. Train it further first");
-}
-
-MetricsLog::MetricsLog(const std::filesystem::path& path, int64_t step)
-    : file_(path, OutputFile::Mode::append) {
-  std::ifstream in(path, std::ios::binary);
-  uintmax_t bytes_read = 0;
-  uintmax_t bytes_kept = 0;
-  for (std::string line; std::getline(in, line) && !in.eof();) {
-    bytes_read += line.size() + 1;
-    auto entry = stored_json(line);
-    if (!entry.is_object() || !entry["step"].is_number()) continue;
-    if (entry["step"] > step || entry["split"] == "test") break;
-    bytes_kept = bytes_read;
-  }
-  std::filesystem::resize_file(path, bytes_kept);
-}
-
-void MetricsLog::add(int64_t step, std::string_view split, const nlohmann::ordered_json& values) {
-  nlohmann::ordered_json line = {{"step", step}, {"split", split}};
-  line.update(values);
-  file_.write(json_text(line, kOneLine));
 }
 
 }  // namespace heed

@@ -5,6 +5,8 @@
 
 #include "data/files/output_file.h"
 #include "train/run/checkpoint.h"
+#include "train/run/kept.h"
+#include "train/run/metrics_log.h"
 
 namespace heed {
 
@@ -13,18 +15,14 @@ inline constexpr const char* kSummaryFile = "summary.json";
 // A file in a run that `compare --overwrite` has yet to start anew. It goes when any training begins there.
 inline constexpr const char* kOverwriteMark = ".heed-overwrite";
 
-// metrics.jsonl: one object a line.
-class MetricsLog {
- public:
-  // Goes on after `step`. What a stopped process logged past it, a torn line and the test score are dropped.
-  MetricsLog(const std::filesystem::path& path, int64_t step);
+// Whether a rewind may change the key.
+bool is_rewindable(const std::string& key);
 
-  // Logs the step, the split and every member of `values`.
-  void add(int64_t step, std::string_view split, const nlohmann::ordered_json& values);
-  void sync() const { file_.sync(); }
-
- private:
-  OutputFile file_;
+// Where training starts in a folder.
+struct StartingPoint {
+  std::optional<Checkpoint> checkpoint;  // none at step 0
+  bool rewinds = false;
+  std::vector<ConfigDifference> changes;  // that the rewind makes
 };
 
 class RunFolder {
@@ -32,31 +30,41 @@ class RunFolder {
   // Locks a folder that holds a run, and refuses one that holds anything else. Creates nothing yet.
   explicit RunFolder(std::filesystem::path path);
 
-  // The newest whole checkpoint, or nothing if the run has not reached its first. Refuses another run,
-  // changed data, and a run whose checkpoints are all damaged. Changes nothing.
-  std::optional<Checkpoint> resume_point(const Config& config, const Task& task) const;
+  // These two refuse another run and changed data, and change nothing. The first gives the newest whole
+  // checkpoint, and refuses a run whose checkpoints are all damaged.
+  StartingPoint resume_point(const Config& config, const Task& task) const;
+  StartingPoint rewind_point(const Config& config, const Task& task, int64_t step) const;
+  // Of the newest checkpoint from before the loss began to climb, or 0, and of that beginning.
+  std::pair<int64_t, int64_t> steps_before_climb() const;
   // best/, if it is whole and is the one that `state` means.
   std::optional<Checkpoint> best(const TrainingState& state) const;
   std::optional<std::string> summary() const;
+  std::filesystem::path location() const { return held_ ? held_->location() : path_; }
+  bool has_moved() const { return location() != path_; }
 
   // Removes the run, and leaves all other files.
   void clear();
-  // Makes the folder agree with the checkpoint that training goes on from. The rest may be called after it.
-  void begin(const Config& config, const std::optional<Checkpoint>& resumed);
+  // Makes the folder agree with the starting point, which `snapshot` holds. The rest may be called after it.
+  void begin(const Snapshot& snapshot, const StartingPoint& start);
 
-  MetricsLog& log() { return log_.value(); }
+  void log(int64_t step, std::string_view split, const nlohmann::ordered_json& values);
   // Saves last/, and then best/ if this is the best step: so best/ is never ahead, and can be made up for.
   void save(const Snapshot& snapshot);
   void save_best(const Snapshot& snapshot);
-  void finish(const std::string& summary);
+  void finish(const Snapshot& snapshot, const std::string& summary);
+  // Gives `work` a path that leads to this folder even while it is moved. If the disk is full, it drops the
+  // earlier checkpoints and calls `work` again.
+  void write(const std::function<void(const std::filesystem::path&)>& work);
 
  private:
   void lock();
   std::optional<Checkpoint> newest_whole_checkpoint() const;
+  KeptCheckpoints::Entries checkpoints() const;
+  void check_same_run(StartingPoint& start, const Config& config, const Task& task) const;
   [[noreturn]] void refuse_to_resume(const std::string& reason) const;
 
   std::filesystem::path path_;
-  std::optional<OutputFile> lock_;
+  std::optional<HeldFolder> held_;
   std::optional<MetricsLog> log_;
 };
 

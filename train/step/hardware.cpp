@@ -1,6 +1,8 @@
 #include "train/step/hardware.h"
 
-#include "kernels/fp8.h"
+#include <cstdlib>
+
+#include "kernels/gpu/support.h"
 
 namespace heed {
 namespace {
@@ -23,6 +25,13 @@ bool has_usable_gpu(DeviceChoice choice) {
 }
 
 Hardware on_cpu(const RunConfig& run) {
+  const char* visible = std::getenv("CUDA_VISIBLE_DEVICES");
+  const bool is_hidden = visible != nullptr && (*visible == '\0' || *visible == '-');
+  require(kHasCuda || run.device == DeviceChoice::cpu || is_hidden || !shows_nvidia_device(),
+          "this machine has an NVIDIA GPU, but this build of heed has no CUDA. Install the CUDA toolkit, and "
+          "build it "
+          "again in heed's folder with:\n  HEED_CMAKE_ARGS=-DHEED_CUDA=ON ./run --version\n"
+          "Or set run.device=cpu to go on without the GPU");
   const char* reason = kHasCuda ? "no GPU was found" : "this build has no CUDA";
   require(run.device != DeviceChoice::cuda, "run.device is cuda, but ", reason,
           "; set run.device=cpu or auto");
@@ -45,14 +54,17 @@ Hardware on_gpu(const RunConfig& run, int ranks) {
     hardware.dtype = is_modern ? DType::bf16 : DType::f16;
   }
   hardware.numerics.tf32 = run.precision == Precision::tf32 && is_modern;
-  if constexpr (kHasCuda) hardware.fp8 = run.precision == Precision::fp8 && gpu_has_fp8();
+  int64_t cublas = 0;
+  if constexpr (kHasCuda) cublas = cublas_version();
+  hardware.fp8 = run.precision == Precision::fp8 && fp8_refusal(gpu.arch, cublas).empty();
+  hardware.overlaps_matmuls = matmuls_may_overlap(gpu.arch, cublas);
   hardware.precision = hardware.fp8 ? "fp8" : hardware.numerics.tf32 ? "tf32" : message(hardware.dtype);
   hardware.description = gpu.name + gpus_in_use(ranks, gpu_count()) + " in " + hardware.precision;
   if (!is_modern && (run.precision == Precision::bf16 || run.precision == Precision::tf32)) {
     hardware.description += " (bf16 and tf32 need sm_80 or later)";
   }
   if (run.precision == Precision::fp8 && !hardware.fp8)
-    hardware.description += " (fp8 needs sm_90 or later, or sm_89 with cuBLAS 12.1.3)";
+    hardware.description += message(" (", fp8_refusal(gpu.arch, cublas), ")");
   return hardware;
 }
 

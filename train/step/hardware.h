@@ -17,7 +17,8 @@ struct Hardware {
   std::string precision = "fp32";
   std::string description;  // the device and the precision, with the reason if they are not the obvious ones
   ProcessGroup group;
-  bool fp8 = false;  // for the blocks' matmuls in training
+  bool fp8 = false;              // for the blocks' matmuls in training
+  bool overlaps_matmuls = true;  // whether backward's may run on a side stream
 };
 
 // Settles `auto`. Refuses a device that is not there, and a GPU that is there but unusable.

@@ -19,7 +19,10 @@ void add_to(const Tensor& total, const Tensor& part) {
 }  // namespace
 
 TrainStep::TrainStep(const Config& config, const Hardware& hardware, const ModelSpec& spec, Purpose purpose)
-    : model_(spec.build_model(parameters_)), recompute_(config.model.recompute), group_(hardware.group) {
+    : model_(spec.build_model(parameters_)),
+      recompute_(config.model.recompute),
+      group_(hardware.group),
+      side_streams_(hardware.overlaps_matmuls) {
   const Device device = hardware.device;
   parameters_.allocate(device, hardware.dtype,
                        purpose == Purpose::training ? std::optional(config.run.seed) : std::nullopt);

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "data/files/json.h"
+
 namespace heed {
 namespace {
 
@@ -11,15 +13,21 @@ using Reads = TaskRequest::Reads;
 constexpr int64_t kLongestAxis = 1 << 20;
 
 ExampleFormat stored_format(const ordered_json& assets, bool has_classes) {
-  ExampleFormat format = {assets.at("size"), assets.at("channels"), assets.at("classes"), assets.at("mean"),
-                          assets.at("deviation")};
+  ExampleFormat format;
+  for (const ordered_json& side : assets.at("size"))
+    format.size.push_back(stored_count(side, "each of size", 1, kLongestAxis));
+  format.channels = stored_count(assets.at("channels"), "channels", 1, kLongestAxis);
+  assets.at("classes").get_to(format.classes);
+  assets.at("mean").get_to(format.mean);
+  assets.at("deviation").get_to(format.deviation);
   const auto& [size, channels, classes, mean, deviation] = format;
   const bool has_its_channels =
       format.is_sequence() ? has_classes && std::ssize(mean) == channels && std::ssize(deviation) == channels
                            : channels == 1 || channels == 3;
-  require(!size.empty() && size.size() <= 3 && std::min(std::ranges::min(size), channels) > 0 &&
-              has_its_channels && classes.empty() != has_classes,
-          "the checkpoint is damaged: its size, channels and classes do not agree");
+  require_stored(!size.empty() && size.size() <= 3 && has_its_channels && classes.empty() != has_classes,
+                 "its size, channels and classes do not agree");
+  require_stored(std::ranges::all_of(deviation, [](double value) { return value > 0; }),
+                 "each of deviation must be above 0");
   return format;
 }
 

@@ -9,8 +9,9 @@
 #include "core/log.h"
 #include "core/text.h"
 #include "data/files/csv.h"
-#include "data/files/output_file.h"
+#include "data/files/find.h"
 #include "train/tasks/images.h"
+#include "train/tasks/outputs.h"
 
 namespace heed {
 namespace {
@@ -180,10 +181,25 @@ class ReconstructTask : public ImageTask {
     if (frames > 1) fs::create_directory(file);
     for (int64_t i = 0; i < frames; ++i) {
       image.pixels.assign(pixels.begin() + i * frame_bytes_, pixels.begin() + (i + 1) * frame_bytes_);
-      OutputFile(frames > 1 ? file / fmt::format("{:05}.png", i) : file).write(encode_png(image));
+      write_output(frames > 1 ? file / fmt::format("{:05}.png", i) : file, Output::pixels, encode_png(image));
     }
     // An earlier, longer clip must not go on behind this one.
     for (int64_t i = frames; frames > 1 && fs::remove(file / fmt::format("{:05}.png", i));) ++i;
+  }
+
+  void require_own(const fs::path& file, Output purpose, const std::string& input) const {
+    require_not_a_source("the output", file, input, config());
+    require_replaceable("the output", file, purpose);
+  }
+
+  void require_own_frames(const fs::path& folder, const std::string& input) const {
+    require_not_a_source("the folder for the frames", folder, input, config());
+    if (!fs::exists(folder)) return;
+    require(fs::is_directory(folder), "the folder for the frames, ", folder.string(),
+            ", is a file; choose another --output");
+    for (const fs::path& file : fs::directory_iterator(folder)) {
+      if (!is_litter(file.filename())) require_own(file, Output::pixels, input);
+    }
   }
 
   // `output` is one .npy, one .png, or a folder for both. Each example gets a line that names its files.
@@ -201,21 +217,42 @@ class ReconstructTask : public ImageTask {
             " examples, so --output must be a folder");
     require(!given || !only_tokens, "INPUT holds tokens, so --output must be a folder or end in .png");
 
+    // Each is empty if it is not wanted. A clip's frames go into a folder, named as the image would be.
+    const auto files_of = [&](const std::string& name) {
+      return std::pair(given || only_pixels ? fs::path()
+                       : is_folder          ? output / (name + ".tokens.npy")
+                                            : output,
+                       only_tokens ? fs::path()
+                       : is_folder ? output / (name + ".decoded.png")
+                                   : output);
+    };
+    const auto check = [&](const std::string& name, bool may_be_image, bool may_be_clip) {
+      auto [tokens_file, pixels_file] = files_of(name);
+      if (!tokens_file.empty()) require_own(tokens_file, Output::tokens, input);
+      if (!only_tokens && may_be_image) require_own(pixels_file, Output::pixels, input);
+      if (!only_tokens && may_be_clip) require_own_frames(pixels_file.replace_extension(), input);
+    };
+    if (given)
+      check(fs::path(input).filename(), std::ssize(*given) <= count_of(grid_),
+            std::ssize(*given) > count_of(grid_));
+    for (const Item& item : items) {
+      const Source& source = *item.source;
+      const bool is_clip = source.array ? source.layout.sizes[0] > 1 : source.files.size() > 1;
+      check(item.name(), !is_clip, is_clip || source.video);
+    }
+
     const auto write = [&](const std::string& name, const Codes& codes, const Pixels& original) {
-      fs::path tokens_file, pixels_file;
+      auto [tokens_file, pixels_file] = files_of(name);
       fs::create_directories(fs::absolute(is_folder ? output / name : output).parent_path());
-      if (!given && !only_pixels) {
+      if (!tokens_file.empty()) {
         Shape shape = grid_;
         if (format().size.size() == 3) shape.insert(shape.begin(), std::ssize(codes) / count_of(grid_));
-        tokens_file = is_folder ? output / (name + ".tokens.npy") : output;
-        OutputFile(tokens_file).write(encode_npy(codes, shape));
+        write_output(tokens_file, Output::tokens, encode_npy(codes, shape));
       }
       if (!only_tokens) {
         Pixels pixels = decode(loaded, codes);
         if (!given) pixels.resize(original.size());
-        pixels_file = is_folder ? output / (name + ".decoded.png") : output;
         if (std::ssize(pixels) > frame_bytes_) pixels_file.replace_extension();
-        require_not_a_source("the folder for the frames", pixels_file, input, config());
         write_frames(pixels_file, pixels);
       }
       out << csv_cell(name) << ',' << csv_cell(tokens_file.native()) << ',' << csv_cell(pixels_file.native())

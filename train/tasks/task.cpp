@@ -5,8 +5,8 @@
 #include <sstream>
 
 #include "core/log.h"
-#include "data/files/output_file.h"
-#include "train/config/keys.h"
+#include "data/files/json.h"
+#include "train/tasks/outputs.h"
 
 namespace heed {
 
@@ -38,33 +38,24 @@ void Task::predict(const LoadedModel& /*loaded*/, const std::string& /*input*/, 
 
 void Task::predict_into(const LoadedModel& loaded, const std::string& input,
                         const std::string& output) const {
-  const std::filesystem::path folder = std::filesystem::absolute(output).parent_path();
-  require(!std::filesystem::is_directory(output), "--output '", output, "' must name a file");
-  require(is_directory(folder), "--output: the folder ", folder.string(), " does not exist");
   std::ostringstream result;  // so that a refused input leaves the file as it was
+  require_output_file("--output", output, Output::text);
   predict(loaded, input, result);
-  OutputFile(output).write(result.view());
+  write_output(output, Output::text, result.view());
 }
 
-void require_not_a_source(const char* key, const std::string& output, const std::string& input,
-                          const Config& config) {
-  std::error_code absent;
-  const auto is_output = [&](const std::string& path) {
-    return std::filesystem::equivalent(path, output, absent);
-  };
-  require(!is_output(input), key, " is the INPUT itself; choose another name");
-  Config copy = config;
-  for (const config::Key& each : config::keys_of(copy)) {
-    if (!each.has(config::kDataFiles)) continue;
-    for (const config::Value& path : each.write().as_list()) {
-      require(!path.text.starts_with('/') || !is_output(path.text), key, " is the run's data, in ", each.name,
-              "; choose another name");
-    }
-  }
+void reading_assets(const std::string& file, const std::function<void()>& read) try {
+  read();
+} catch (const ordered_json::exception& error) {
+  refuse("the checkpoint is damaged: ", file, " is not valid: ", error.what());
+} catch (const WrongValue& error) {
+  refuse("the checkpoint is damaged: ", file, " is not valid: ", error.what());
 }
 
-std::unique_ptr<Task> open_task(const Config& config, const TaskRequest& request) try {
-  std::unique_ptr<Task> task = Registry<TaskKind>::at(config.task).make(config, request);
+std::unique_ptr<Task> open_task(const Config& config, const TaskRequest& request) {
+  std::unique_ptr<Task> task;
+  reading_assets(request.from != nullptr ? request.from->assets_file : request.assets_file,
+                 [&] { task = Registry<TaskKind>::at(config.task).make(config, request); });
   const Split split = request.reads == Reads::training_data ? Split::train : request.split;
   require(request.reads == Reads::nothing || task->dataset(split) != nullptr, "task ", config.task,
           " has no ",
@@ -73,8 +64,6 @@ std::unique_ptr<Task> open_task(const Config& config, const TaskRequest& request
                                  : "validation",
           " split here");
   return task;
-} catch (const ordered_json::exception& error) {
-  refuse("the checkpoint's assets do not describe a ", config.task, " task: ", error.what());
 }
 
 ordered_json fingerprint_of(const Task& task) {

@@ -56,6 +56,7 @@ class Task {
 struct Pretrained {  // NOLINT(bugprone-exception-escape): a null JSON value cannot throw
   Config config;
   nlohmann::ordered_json assets;
+  std::string assets_file;  // for messages
 };
 
 // Why a task is made, which says what it has to read.
@@ -71,6 +72,7 @@ struct TaskRequest {
   const nlohmann::ordered_json* assets = nullptr;  // a checkpoint's; null when training
   Split split = Split::test;                       // the one to score
   const Pretrained* from = nullptr;                // when training starts from model.from
+  std::string assets_file;                         // for messages
 };
 
 // For TaskKind::make.
@@ -79,9 +81,8 @@ std::unique_ptr<Task> make_task(const Config& config, const TaskRequest& request
   return std::make_unique<Own>(config, request);
 }
 
-// Refuses an output of `predict` that would replace its INPUT or the run's data.
-void require_not_a_source(const char* key, const std::string& output, const std::string& input,
-                          const Config& config);
+// Runs `read`, and refuses with the file's name if that meets a value that heed would not have written.
+void reading_assets(const std::string& file, const std::function<void()>& read);
 
 // Identifies the files that a task has read, wherever their folder lies.
 nlohmann::ordered_json fingerprint_of(const Task& task);

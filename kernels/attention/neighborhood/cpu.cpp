@@ -45,11 +45,11 @@ struct Packed {
   int count, width;
   float values[kColumns * kLargestHead];
 
-  Packed(const GridTokens& x, int64_t b, int h, const Columns& columns)
+  Packed(const GridTokens& x, int64_t b, int h, const Columns& columns, float factor = 1)
       : count(columns.count), width(x.width) {
     for (int j = 0; j < count; ++j) {
       float* to = values + j * width;
-      read_token(x, x.offset_of(b, h, columns.token[j]), [&](int d, float value) { to[d] = value; });
+      read_token(x, x.offset_of(b, h, columns.token[j]), [&](int d, float value) { to[d] = value * factor; });
     }
   }
 
@@ -252,7 +252,8 @@ void backward_tile(const Tile& tile, const GridGradients& g, TableShare& share) 
   const GridProblem& p = tile.p;
   const bool by_keys = tile.by_keys;
   Features first, second, d_first, d_second;  // q and d_out, or k and v
-  tile.load(first, by_keys ? p.k : p.q, p.scale);
+  // The scale goes on q in both passes, as in forward: rounded otherwise, a large score would miss its lse.
+  tile.load(first, by_keys ? p.k : p.q, by_keys ? 1 : p.scale);
   tile.load(second, by_keys ? p.v : g.d_out);
   d_first.zero(p.q.width);
   d_second.zero(p.v.width);
@@ -266,7 +267,7 @@ void backward_tile(const Tile& tile, const GridGradients& g, TableShare& share) 
     set_terms(i, g.terms[p.query_index(tile.b, tile.h, tile.token[i])]);
 
   tile.for_columns([&](const Columns& columns, int head) {
-    const Packed other_first(by_keys ? p.q : p.k, tile.b, head, columns);
+    const Packed other_first(by_keys ? p.q : p.k, tile.b, head, columns, by_keys ? p.scale : 1);
     const Packed other_second(by_keys ? g.d_out : p.v, tile.b, head, columns);
     Scores weights, d_scores;
     other_first.dot(weights, first);
@@ -288,7 +289,7 @@ void backward_tile(const Tile& tile, const GridGradients& g, TableShare& share) 
     other_first.add_weighted(d_first, d_scores);
     by_keys ? other_second.add_weighted(d_second, weights) : share.add(tile, columns, d_scores);
   });
-  tile.store(by_keys ? g.dk : g.dq, d_first, p.scale);
+  tile.store(by_keys ? g.dk : g.dq, d_first, by_keys ? 1 : p.scale);
   if (by_keys) tile.store(g.dv, d_second);
 }
 

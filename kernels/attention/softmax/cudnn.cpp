@@ -11,6 +11,7 @@
 #include "core/cuda_check.h"
 #include "core/stream.h"
 #include "kernels/gpu/cudnn.h"
+#include "kernels/gpu/support.h"
 
 // The frontend's own dynamic loading insists on a shared CUDA runtime, so its calls are redirected here.
 #define HEED_FROM_CUDNN(name) reinterpret_cast<decltype(&::name)>(heed::cudnn_symbol(#name))
@@ -39,8 +40,6 @@ namespace heed::flash {
 namespace {
 
 namespace fe = cudnn_frontend;
-
-constexpr size_t kOldestVersion = 90600;
 
 // A tensor's place in Operands, and one less than its id in the graph. Forward has those before kDOut.
 enum Operand : uint8_t { kQ, kK, kV, kOut, kDOut, kDq, kDk, kDv, kLse };
@@ -219,14 +218,16 @@ bool execute(const AttentionCall& call, const Operands& given, Operand first_res
   return status.is_good();
 }
 
-std::string objection(const AttentionCall& call, Operands operands, bool asks) {
+std::string objection(const AttentionCall& call, Operands operands, const TierTarget& target) {
   if (cudnn_library() == nullptr) return "libcudnn.so.9 was not found";
-  static const size_t version = cudnnGetVersion();
-  if (version < kOldestVersion) return message("cuDNN is version ", version, ", older than 9.6");
+  static const auto version = static_cast<int64_t>(cudnnGetVersion());
+  std::string refusal =
+      cudnn_version_refusal(target.gpu.arch, version, call.training && is_deterministic(call));
+  if (!refusal.empty()) return refusal;
   // There the frontend's backward copies lengths from a temporary on the host, which a graph cannot replay.
   if (call.training && version <= 91500 && call.k.size(2) % 128 != 0)
     return "cuDNN up to 9.15 needs keys in multiples of 128";
-  if (!asks) return "";
+  if (!target.asks_cudnn) return "";
   for (Tensor& x : operands) {
     if (!is_usable(x))
       x = Tensor::borrow(nullptr, x.shape(), contiguous_strides(x.shape()), x.dtype(), x.device());
@@ -237,12 +238,12 @@ std::string objection(const AttentionCall& call, Operands operands, bool asks) {
 
 }  // namespace
 
-std::string cudnn_objection(const AttentionForward& forward, bool asks) {
-  return objection(forward.call, operands_of(forward), asks);
+std::string cudnn_objection(const AttentionForward& forward, const TierTarget& target) {
+  return objection(forward.call, operands_of(forward), target);
 }
 
-std::string cudnn_objection(const AttentionBackward& backward, bool asks) {
-  return objection(backward.call, operands_of(backward), asks);
+std::string cudnn_objection(const AttentionBackward& backward, const TierTarget& target) {
+  return objection(backward.call, operands_of(backward), target);
 }
 
 void cudnn_forward(const AttentionForward& forward) {
@@ -260,8 +261,12 @@ void cudnn_backward(const AttentionBackward& backward) {
 namespace heed::flash {
 
 constexpr const char* kAbsent = "heed was built without cuDNN";
-std::string cudnn_objection(const AttentionForward& /*forward*/, bool /*asks*/) { return kAbsent; }
-std::string cudnn_objection(const AttentionBackward& /*backward*/, bool /*asks*/) { return kAbsent; }
+std::string cudnn_objection(const AttentionForward& /*forward*/, const TierTarget& /*target*/) {
+  return kAbsent;
+}
+std::string cudnn_objection(const AttentionBackward& /*backward*/, const TierTarget& /*target*/) {
+  return kAbsent;
+}
 void cudnn_forward(const AttentionForward& /*forward*/) { throw Error(kAbsent); }
 void cudnn_backward(const AttentionBackward& /*backward*/) { throw Error(kAbsent); }
 

@@ -129,7 +129,7 @@ std::string cudnn_refusal(const Kernel& kernel, const TierTarget& target) {
     if (!kernel.dq || !kernel.dk || !kernel.dv) return "cuDNN gives all of dq, dk and dv";
     if (kernel.d_lse) return "cuDNN takes no gradient of the log-sum-exp";
   }
-  return cudnn_objection(kernel, target.asks_cudnn);
+  return cudnn_objection(kernel, target);
 }
 
 // portable

@@ -44,9 +44,9 @@ constexpr int hopper_width(int64_t dim) { return dim <= 32 ? 32 : dim <= 64 ? 64
 // Whether its backward is hopper_ordered.cu's, which alone has dropout and an order for dq's sums.
 bool orders_dq(const AttentionCall& call);
 
-// What the installed library has against a call. If `asks`, it builds the call's plan to find out.
-std::string cudnn_objection(const AttentionForward& forward, bool asks);
-std::string cudnn_objection(const AttentionBackward& backward, bool asks);
+// What the installed library has against a call. It may build the call's plan to find out.
+std::string cudnn_objection(const AttentionForward& forward, const TierTarget& target);
+std::string cudnn_objection(const AttentionBackward& backward, const TierTarget& target);
 void cudnn_forward(const AttentionForward& forward);
 void cudnn_backward(const AttentionBackward& backward);
 inline constexpr int64_t kMostCudnnWorkspace = 1 << 30;  // of a deterministic backward, where it is quadratic

@@ -45,7 +45,7 @@ TEST_P(Resume, EqualsTheStraightRunBitForBit) {
 TEST_P(Resume, AfterASignal) {
   const Sandbox box(device());
   int64_t step = 0;
-  for (const int signal : {SIGINT, SIGTERM}) {
+  for (const int signal : {SIGINT, SIGTERM, SIGHUP}) {
     Process process = box.start(endless());
     box.wait_for_step(process, step + 7);
     process.signal(signal);
@@ -56,6 +56,28 @@ TEST_P(Resume, AfterASignal) {
   expect_as_straight(box, endless(), step + 5);
 }
 
+TEST(Hangup, IsIgnoredUnderNohup) {
+  const Sandbox box;
+  Process process = box.start(endless(), {.launcher = {"/usr/bin/env", "nohup"}});
+  box.wait_for_step(process, 2);
+  process.signal(SIGHUP);
+  box.wait_for_step(process, box.log().back()["step"].get<int64_t>() + 50);
+}
+
+TEST(Restart, ResumesWhatOverwriteBegan) {
+  for (const char* count : {"TORCHELASTIC_RESTART_COUNT=", "SLURM_RESTART_COUNT="}) {
+    const Sandbox box;
+    const auto attempt = [&](int number, int64_t step) {
+      return box.run(Words{"tiny.yaml", "--overwrite"} + stop_after(step),
+                     {.environment = {message(count, number)}});
+    };
+    ASSERT_TRUE(ends_with(attempt(0, 10), 0));
+    EXPECT_TRUE(ends_with(attempt(1, 12), 0, {"not repeated", "Resuming after step 10"}));
+    EXPECT_TRUE(ends_with(attempt(0, 3), 0, {"Stopped after step 3"}));
+  }
+}
+
+// Each save also thins the kept checkpoints.
 TEST(Crash, AKillAtAnyMomentLosesNothing) {
   const Sandbox box;
   const Words command = endless() + Words{"train.checkpoint_every=1", "train.validate_every=2"};
@@ -312,6 +334,28 @@ TEST(RunFolder, MayHoldLitterAndTheRedirectedOutput) {
   fs::create_directory(box.path() / "run/lost+found");
   fs::create_symlink("/dev/stderr", box.path() / "run/log.txt");
   EXPECT_TRUE(ends_with(box.train(), 0));
+}
+
+TEST(RunFolder, ALiveRunNeverWritesIntoAnotherThatTookItsName) {
+  for (const bool is_deleted : {false, true}) {
+    const Sandbox box;
+    Process first = box.start(endless() + Words{"train.checkpoint_every=1"});
+    box.wait_for_step(first, 3);
+    first.signal(SIGSTOP);  // perhaps within a save
+    fs::rename(box.path() / "run", box.path() / "moved");
+    if (std::error_code ignored; is_deleted) fs::remove_all(box.path() / "moved", ignored);
+    ASSERT_TRUE(ends_with(box.train({"run.seed=5"}), 0));
+    const auto second = box.files("run");
+    first.signal(SIGCONT);
+    if (is_deleted) {
+      EXPECT_TRUE(ends_with(first.wait(), 1, {"run was deleted"}));
+    } else {
+      first.signal(SIGTERM);
+      EXPECT_TRUE(ends_with(first.wait(), 128 + SIGTERM, {"/moved"}));
+      EXPECT_EQ(box.saved_step("moved/last"), box.log("moved").back()["step"]);
+    }
+    EXPECT_TRUE(box.files("run") == second);
+  }
 }
 
 TEST(RunFolder, HasOneWriterAndAnyNumberOfReaders) {

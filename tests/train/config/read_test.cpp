@@ -1,5 +1,6 @@
 #include "fixture.h"
 #include "layers/attention/registry.h"
+#include "train/config/keys.h"
 #include "train/tasks/language/language.h"
 
 namespace heed::test {
@@ -54,6 +55,28 @@ TEST_F(ConfigRead, AnUnknownWordGetsTheNearestOne) {
   EXPECT_TRUE(refuses("train: {lr: 1}", {"train.lr", "mean optimizer.lr?"}));
   EXPECT_TRUE(refuses("lr: 1", {"mean optimizer.lr?"}));
   EXPECT_TRUE(refuses("\"\\e[2J\": 1", {"'\\x1b[2J'"}));
+}
+
+TEST_F(ConfigRead, OnlyNearMissesAmongTheTasksOwnKeysAreSuggested) {
+  for (const char* key : {"model.softcap", "data.shuffle", "train.time", "data.horizn", "model.patchs"})
+    EXPECT_TRUE(refuses("", {"unknown key", "lists the keys"}, {message(key, "=1")})) << key;
+  EXPECT_TRUE(refuses("data: {horizn: 1}", {"mean data.horizon?"}, {"task=forecast"}));
+  EXPECT_TRUE(refuses("train: {batch_size: 1}", {"mean train.batch?"}));
+  EXPECT_TRUE(refuses("model.attention.windw: 1", {"mean model.attention.window?"}, {"attention=full"}));
+}
+
+TEST_F(ConfigRead, EmptyLinesInQuotesAreLineFeeds) {
+  const auto text = [](const std::string& yaml) {
+    return config::parse_yaml(yaml, std::make_shared<config::Source>()).find("key")->text;
+  };
+  for (const std::string start : {"key: ", "\ufeffother: 'é'\nkey: &anchor "}) {
+    EXPECT_EQ(text(start + "'\n\n    '\n"), "\n");
+    EXPECT_EQ(text(start + "'\r\n\r\n\r\n    '\r\nnext: 1"), "\n\n");
+    EXPECT_EQ(text(start + "'it''s\n\n\n  '"), "it's\n\n");
+    EXPECT_EQ(text(start + "\"a\\\"\n\n  \""), "a\"\n");
+    EXPECT_EQ(text(start + "'a\n\n  b'"), "a\nb");
+    EXPECT_EQ(text(start + "\"\\n\\n\""), "\n\n");
+  }
 }
 
 TEST_F(ConfigRead, WordsAndTruthsComeInAnyCase) {

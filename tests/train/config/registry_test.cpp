@@ -93,7 +93,7 @@ TEST_F(ConfigRegistry, AReleasedOverrideKeepsItsMeaningWhateverIsRegistered) {
   EXPECT_EQ(read_overrides({"task=rival"}).begin()->first, "task");
   EXPECT_EQ(read_overrides({"model={layers: 1}"}).begin()->first, "model.layers");
   EXPECT_EQ(read_overrides({"pace=1"}).begin()->first, "optimizer.pace");
-  EXPECT_TRUE(is_refused([] { read_overrides({"seat=1"}); }, {"unknown key 'seat'"}));  // Two could be meant.
+  EXPECT_TRUE(refuses("", {"unknown key 'seat'"}, {"seat=1"}));  // Two could be meant.
 }
 
 TEST_F(ConfigRegistry, AKindsOwnOptionIsReadPrintedAndSuggested) {

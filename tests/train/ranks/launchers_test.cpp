@@ -93,7 +93,6 @@ wait $!
   };
   EXPECT_TRUE(ends_with(submit(kTiny + Words{"run.dir=short"}, ""), 0));
   EXPECT_TRUE(ends_with(submit(kTiny + Words{"lr=fast"}, ""), 2));
-  EXPECT_TRUE(ends_with(submit(kTiny + Words{"--overwrite"}, ""), 2, {"--overwrite"}));
   EXPECT_FALSE(box_.has("requests"));
   EXPECT_TRUE(ends_with(submit(kEndless, "USR1"), 0, {"Stopped after step"}));
   EXPECT_EQ(box_.read("requests"), "requeue 7\n");
@@ -169,6 +168,30 @@ TEST(Placement, OnlyACommandTypedIntoSrunsShellIsAlone) {
   EXPECT_EQ(ranks_under_new_session(true), 1);
   EXPECT_EQ(ranks_under_new_session(false), 2);  // the task of an srun that was typed there
   EXPECT_EQ(ranks_under(getpid()), 2);           // the task itself, or a script, which shares its group
+}
+
+TEST(Placement, TheSizesSayWhetherALaunchSpansNodes) {
+  const Words head = {"RANK=0", "WORLD_SIZE=8", "LOCAL_RANK=0", "MASTER_ADDR=localhost"};
+  EXPECT_TRUE(placed(head + Words{"LOCAL_WORLD_SIZE=4"}).spans_nodes);
+  EXPECT_FALSE(placed(head + Words{"LOCAL_WORLD_SIZE=8", "MASTER_ADDR=head"}).spans_nodes);
+  EXPECT_FALSE(placed(head).spans_nodes);
+  EXPECT_TRUE(placed(head + Words{"MASTER_ADDR=head"}).spans_nodes);
+}
+
+TEST(Placement, NcclsOwnFilesWinOverHeedsDefaults) {
+  using Variables = std::map<std::string, std::string>;
+  EXPECT_EQ(nccl_defaults({}, true, "#NCCL_ALGO=Tree\nNCCL_DEBUG=WARN\n"),
+            (Variables{{"NCCL_ALGO", "Ring"}, {"NCCL_RUNTIME_CONNECT", "0"}, {"NCCL_SOCKET_IFNAME", "=lo"}}));
+  EXPECT_EQ(nccl_defaults({}, true, "NCCL_SOCKET_IFNAME==ib0\nNCCL_ALGO=Tree"),
+            (Variables{{"NCCL_RUNTIME_CONNECT", "0"}}));
+  EXPECT_EQ(nccl_defaults({.spans_nodes = true}, false, "NCCL_RUNTIME_CONNECT=1"), Variables());
+}
+
+TEST(Placement, NcclsFailureUnderSrunNamesTheFlagForConfinedGpus) {
+  const Placement task = placed(srun_variables(1, "7"));
+  EXPECT_NE(advice_for_nccl(task, 1).find("--gres-flags=allow-task-sharing"), std::string::npos);
+  EXPECT_EQ(advice_for_nccl(task, 2), "");
+  EXPECT_EQ(advice_for_nccl({.size = 2, .local_size = 2}, 1), "");
 }
 
 // Nothing here opens a socket.

@@ -1,4 +1,4 @@
-#include "train/run/folder.h"
+#include "train/run/metrics_log.h"
 
 #include <gtest/gtest.h>
 
@@ -26,6 +26,21 @@ TEST(MetricsLog, DropsWhatFollowsTheCheckpoint) {
     MetricsLog(scratch.path() / "log", 2).add(3, "train", {{"loss", 1}});
     EXPECT_EQ(scratch.read("log"), kept + "{\"step\":3,\"split\":\"train\",\"loss\":1}\n");
   }
+}
+
+TEST(MetricsLog, TheClimbStartsWhereTheLossLeavesItsLowestLevel) {
+  const auto before_climb = [](const std::vector<double>& values) {
+    std::vector<LoggedLoss> losses;
+    losses.reserve(values.size());
+    for (const double loss : values) losses.push_back({10 * (std::ssize(losses) + 1), loss});
+    return step_before_climb(losses);
+  };
+  EXPECT_EQ(before_climb({}), 0);
+  EXPECT_EQ(before_climb({5, 9, 1e9}), 10);
+  EXPECT_EQ(before_climb({5, 4, 3}), 30);
+  EXPECT_EQ(before_climb({5, 4, 3, 2.5, 2.2, 2, 2, 2, 2.5, 4, 9, 80}), 60);
+  // Neither a spike that the run got over nor one lucky batch counts.
+  EXPECT_EQ(before_climb({5, 3, 2, 1.9, 2, 30, 4, 2, 2, 2, 2, 2, 3, 70}), 100);
 }
 
 }  // namespace

@@ -20,6 +20,7 @@
 #include "data/files/mapped_file.h"
 #include "train/commands/commands.h"
 #include "train/commands/compare/compare.h"
+#include "train/ranks/placement.h"
 #include "train/run/folder.h"
 
 namespace heed {
@@ -93,27 +94,32 @@ int train_variant(const Arguments& arguments, Comparison& comparison, VariantRes
   std::vector<std::string> words = {fs::absolute(arguments.target)};
   words.insert(words.end(), run.variant.overrides.begin(), run.variant.overrides.end());
   words.insert(words.end(), arguments.passed_on.begin(), arguments.passed_on.end());
-  const fs::path folder = comparison.folder_of(run), mark = folder / kOverwriteMark;
+  // The comparison's folder may be moved at any time.
+  const auto folder = [&] { return comparison.folder_of(run); };
+  words.push_back("run.dir=" + folder().string());
+  const fs::path mark = folder() / kOverwriteMark;
   if (is_there(mark)) words.emplace_back("--overwrite");
   if (is_there(mark) && !arguments.overwrite)
     note("An earlier --overwrite did not reach it, so it starts anew");
-  fs::file_time_type seen = last_change(folder / kReportFile);
+  fs::file_time_type seen = last_change(folder() / kReportFile);
+  bool has_warned = false;
   const Ending ending = run_in_child(words, [&] {
-    const fs::file_time_type now = last_change(folder / kReportFile);
-    if (now <= seen) return;
-    seen = now;
     try {
-      run.history.read(folder);
+      const fs::file_time_type now = last_change(folder() / kReportFile);
+      if (now <= seen) return;
+      seen = now;
+      run.history.read(folder());
       comparison.save();
     } catch (const std::exception& error) {
-      warn(message("the comparison's results are not up to date: ", error.what()));
+      if (!std::exchange(has_warned, true))
+        warn(message("the comparison's results are not up to date: ", error.what()));
     }
   });
 
   run.history = {};
-  if (ending.status != kRefused) run.history.read(folder);  // which may else hold another run
-  if (ending.status == 0 && fs::exists(folder / kSummaryFile)) {
-    run.summary = stored_json(MappedFile::open(folder / kSummaryFile).bytes());
+  if (ending.status != kRefused) run.history.read(folder());  // which may else hold another run
+  if (ending.status == 0 && fs::exists(folder() / kSummaryFile)) {
+    run.summary = stored_json(MappedFile::open(folder() / kSummaryFile).bytes());
   } else if (StopRequests::signal() == 0) {
     run.error = ending.error;
   }
@@ -125,12 +131,12 @@ int train_variant(const Arguments& arguments, Comparison& comparison, VariantRes
 int compare_command(const Arguments& arguments) {
   const ComparisonPlan plan = plan_comparison(arguments.target, arguments.overrides);
   prepare_folder(plan.folder);
-  const OutputFile lock(plan.folder / kComparisonMark, OutputFile::Mode::append);
-  require(lock.try_lock(), plan.folder.string(), " is locked: another process is comparing there.\n",
+  const HeldFolder held(plan.folder, kComparisonMark);
+  require(held.try_lock(), plan.folder.string(), " is locked: another process is comparing there.\n",
           advice_for_another_folder(plan.folder));
 
   int status = 0;
-  Comparison comparison = {plan.key, plan.folder};
+  Comparison comparison = {plan.key, held};
   for (const Variant& variant : plan.variants) {
     comparison.runs.push_back({.variant = variant, .error = variant.fault});
     if (variant.fault.empty()) continue;
@@ -148,7 +154,8 @@ int compare_command(const Arguments& arguments) {
     queue.push_back(&run);
     // A run is removed only when its successor is sure to start, which may be after an interruption.
     const fs::path folder = comparison.folder_of(run);
-    if (arguments.overwrite && is_there(folder) && holds_run(folder) && !is_there(folder / kOverwriteMark)) {
+    if (arguments.overwrite && !is_restart() && is_there(folder) && holds_run(folder) &&
+        !is_there(folder / kOverwriteMark)) {
       OutputFile(folder / kOverwriteMark).sync();
       newly_marked.insert(&run);
     }
@@ -178,7 +185,7 @@ int compare_command(const Arguments& arguments) {
   for (const VariantResult& run : comparison.runs) {
     if (!run.error.empty()) note(message("error: ", run.variant.name, " failed: ", run.error));
   }
-  if (may_save) note("Report: " + (plan.folder / kReportFile).string());
+  if (may_save) note("Report: " + (held.location() / kReportFile).string());
   return status;
 }
 

@@ -45,10 +45,12 @@ struct VariantResult {  // NOLINT(bugprone-exception-escape): a null JSON value 
 
 struct Comparison {
   std::string key;
-  std::filesystem::path folder;
+  const HeldFolder& folder;
   std::vector<VariantResult> runs;
 
-  std::filesystem::path folder_of(const VariantResult& run) const { return folder / run.variant.name; }
+  std::filesystem::path folder_of(const VariantResult& run) const {
+    return folder.location() / run.variant.name;
+  }
   TextTable table() const;  // a row for each value, over its seeds
   void save() const;
 

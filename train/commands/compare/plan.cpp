@@ -145,8 +145,6 @@ ComparisonPlan plan_comparison(const fs::path& config, const Words& overrides) {
   const auto valid = std::ranges::find(plan.variants, "", &Variant::fault);
   require(valid != plan.variants.end(), plan.variants.front().fault);
   plan.folder = folder_of(config, sorted, *valid);
-  for (Variant& variant : plan.variants)
-    variant.overrides.push_back("run.dir=" + (plan.folder / variant.name).string());
   return plan;
 }
 

@@ -98,7 +98,8 @@ void Comparison::save() const {
     if (run.summary.is_object()) entry.update(run.summary);
     list.push_back(entry);
   }
-  replace_file(folder / kComparisonFile, json_text(Json{{"key", key}, {"runs", list}}));
+  const std::string text = json_text(Json{{"key", key}, {"runs", list}});
+  folder.use([&](const std::filesystem::path& path) { replace_file(path / kComparisonFile, text); });
   save_report();
 }
 
@@ -135,9 +136,10 @@ void Comparison::save_report() const {
       {"Learning rate", lines("step", &History::train, &LogPoint::step, &LogPoint::lr)},
       {"Throughput, in examples a second", throughput}};
   try {
-    save_page(folder,
-              html_paragraph("The best checkpoint of each run. Every run has a report in its own folder.") +
-                  html_table(table()) + failures + html_figures("Curves", curves));
+    const std::string body =
+        html_paragraph("The best checkpoint of each run. Every run has a report in its own folder.") +
+        html_table(table()) + failures + html_figures("Curves", curves);
+    folder.use([&](const std::filesystem::path& path) { save_page(path, body); });
   } catch (const std::exception& error) {
     warn(message("the comparison's ", kReportFile, " is not up to date: ", error.what()));
   }

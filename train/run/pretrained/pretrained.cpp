@@ -49,7 +49,7 @@ StoredModel open_hub_folder(const fs::path& folder) {
   const json config = read_json_object(text_of(file), file);
   const HubModel model = read_hub_config(config, file);
   StoredModel source = {
-      {{.model = model.options}, {{"vocabulary", model.vocabulary}, {"context", model.context}}},
+      {{.model = model.options}, {{"vocabulary", model.vocabulary}, {"context", model.context}}, file},
       [=] { return read_hub_weights(folder, model); }};
   source.config.own.get<TextOptions>().context = std::min(model.context, kLongestDefaultContext);
   if (fs::exists(folder / "tokenizer.json")) add_tokenizer(folder, config, source);
@@ -58,7 +58,7 @@ StoredModel open_hub_folder(const fs::path& folder) {
 
 StoredModel open_run(const fs::path& folder) {
   const Checkpoint checkpoint = open_trained(folder);
-  return {{checkpoint.config().config, checkpoint.assets()}, [checkpoint] {
+  return {{checkpoint.config().config, checkpoint.assets(), checkpoint.assets_file()}, [checkpoint] {
             StoredWeights weights;
             for (const auto& [name, view] : checkpoint.weights()) {
               weights[name] = {view.shape(), [checkpoint, stored = view] { return stored; }};
@@ -84,8 +84,8 @@ StoredModel open_source(const Config& config) {
 void copy_what_fits(const Config& config, const Task& task, const NamedTensors& targets) {
   const StoredModel source = open_source(config);
   const StoredWeights stored = source.weights();
-  const bool has_other_classes =
-      source.assets.contains("classes") && source.assets["classes"] != task.assets().at("classes");
+  const bool has_other_classes = source.assets.contains("classes") &&
+                                 source.assets["classes"] != task.assets().value("classes", ordered_json());
   std::set<std::string> unused;
   for (const auto& entry : stored) unused.insert(entry.first);
   std::vector<std::string> fresh;

@@ -14,6 +14,7 @@
 #include "data/table/cells.h"
 #include "kernels/map.h"
 #include "train/config/types.h"
+#include "train/tasks/outputs.h"
 
 namespace heed {
 namespace {
@@ -178,8 +179,10 @@ class ForecastTask : public Task {
     require(
         !options_.weights_file || std::ranges::any_of(config_.model.attention, shows_weights),
         "predict.weights needs a layer of full attention; model.attention=full turns flash layers into such");
-    if (options_.weights_file)
+    if (options_.weights_file) {
       require_not_a_source("predict.weights", *options_.weights_file, input, config_);
+      require_output_file("predict.weights", *options_.weights_file, Output::weights);
+    }
     Table table = schema_.read(input.empty() ? data_file() : only_file({"INPUT", {input}}), options_.table);
     require(table.rows() >= schema_.shape.context, table.path, " has ", table.rows(),
             " rows, but the model reads the last ", schema_.shape.context, "; give it more");
@@ -191,6 +194,16 @@ class ForecastTask : public Task {
     const SeriesSet series(table, schema_.inputs, schema_.scales, schema_.shape);
     write_csv(table, forecast(loaded, series, series.rows(), options_.weights_file), schema_.shape.horizon,
               out);
+  }
+
+  void predict_into(const LoadedModel& loaded, const std::string& input,
+                    const std::string& output) const override {
+    const auto real = [](const std::string& path) {
+      return weakly_canonical(std::filesystem::absolute(path));
+    };
+    require(!options_.weights_file || real(*options_.weights_file) != real(output),
+            "--output and predict.weights name the same file; choose another name for one");
+    Task::predict_into(loaded, input, output);
   }
 
   void sample(const LoadedModel& loaded, std::ostream& out) const override {
@@ -262,8 +275,8 @@ class ForecastTask : public Task {
         contiguous(loaded.as<Forecaster>().forecast(batch, pass).value).to_vector<float>();
     if (weights_file) {
       for (auto& [name, layer] : weights) layer = contiguous(cast(layer, DType::f32));
-      OutputFile file(*weights_file);
-      write_safetensors(file, weights);
+      write_output(*weights_file, Output::weights,
+                   [&](OutputFile& file) { write_safetensors(file, weights); });
     }
     std::vector<std::vector<double>> values(shape.targets);
     for (int64_t t = 0; t < shape.targets; ++t) {
@@ -358,12 +371,11 @@ void set_defaults(Config& config) {
 
 config::Keys keys(Config& config) {
   using namespace config;
-  constexpr int64_t kLongest = 1 << 16;
   auto& own = config.own.get<ForecastOptions>();
   const Names names = {SIZE_MAX, "a column's name, a list of them, or null"};
   return {
-      key("data.context", own.context, Optional<Count>{{2, kLongest}, "auto"}, kInherited),
-      key("data.horizon", own.horizon, Optional<Count>{{1, kLongest}, "auto"}, kOfModel),
+      key("data.context", own.context, Optional<Count>{{2, kLongestWindow}, "auto"}, kInherited),
+      key("data.horizon", own.horizon, Optional<Count>{{1, kLongestWindow}, "auto"}, kOfModel),
       key("data.time", own.table.time, Names{2, "a column's name, those of a date's and a clock's, or none"}),
       key("data.columns", own.table.columns, names, kStructural),
       key("data.targets", own.targets, names, kStructural),
@@ -374,10 +386,10 @@ config::Keys keys(Config& config) {
           Optional<Choice<DateOrder>>{{{{"dmy", "mdy", "ymd"}}}, "auto"}),
       key("model.kind", own.model.kind, Choice<ForecasterKind>{{{"patch", "encoder_decoder"}}}),
       key("model.linear_path", own.linear_path, Flag{}),
-      key("model.patch", own.model.patch, Count{1, kLongest}),
-      derived("model.stride", own.model.stride, Count{1, kLongest}, [&own] { return own.model.patch; }),
+      key("model.patch", own.model.patch, Count{1, kLongestWindow}),
+      derived("model.stride", own.model.stride, Count{1, kLongestWindow}, [&own] { return own.model.patch; }),
       key("model.decoder_layers", own.model.decoder_layers, Count{1, 1024}),
-      key("model.start_rows", own.model.start_rows, Count{0, kLongest}),
+      key("model.start_rows", own.model.start_rows, Count{0, kLongestWindow}),
       key("predict.weights", own.weights_file, Optional<Path>{}, kIncidental),
   };
 }

@@ -10,6 +10,8 @@
 
 namespace heed {
 
+inline constexpr int64_t kLongestWindow = 1 << 16;  // of a context, and of a horizon
+
 struct ForecastOptions {
   TableOptions table;
   std::vector<std::string> targets;

@@ -1,8 +1,9 @@
 #include "train/tasks/forecast/forecast.h"
 
-#include <nlohmann/json.hpp>
+#include <set>
 
 #include "core/log.h"
+#include "data/files/json.h"
 #include "data/table/cells.h"
 
 namespace heed {
@@ -94,16 +95,25 @@ ordered_json Schema::json() const {
 }
 
 Schema Schema::from_json(const ordered_json& assets) {
-  Schema schema = {.columns = assets.at("columns"), .inputs = assets.at("inputs"), .step = assets.at("step")};
-  schema.shape = {assets.at("context"), assets.at("horizon"), std::ssize(schema.inputs), assets.at("targets"),
+  Schema schema = {.columns = assets.at("columns")};
+  schema.step = assets.at("step");
+  const int64_t columns = std::ssize(schema.columns);
+  for (const ordered_json& column : assets.at("inputs"))
+    schema.inputs.push_back(stored_count(column, "each of inputs", 0, columns - 1));
+  require_stored(std::set(schema.inputs.begin(), schema.inputs.end()).size() == schema.inputs.size(),
+                 "inputs lists a column twice");
+  require_stored(std::set(schema.columns.begin(), schema.columns.end()).size() == schema.columns.size(),
+                 "columns lists a name twice");
+  schema.shape = {stored_count(assets.at("context"), "context", 1, kLongestWindow),
+                  stored_count(assets.at("horizon"), "horizon", 1, kLongestWindow), std::ssize(schema.inputs),
+                  stored_count(assets.at("targets"), "targets", 1, std::ssize(schema.inputs)),
                   assets.at("calendar")};
-  for (size_t c = 0; c < schema.columns.size(); ++c)
+  for (int64_t c = 0; c < columns; ++c) {
     schema.scales.push_back({assets.at("mean").at(c), assets.at("std").at(c)});
-  if (assets.contains("date_order")) schema.date_order = assets.at("date_order").get<DateOrder>();
-  const WindowShape& shape = schema.shape;
-  require(std::min({shape.context, shape.horizon, shape.targets}) > 0 && shape.targets <= shape.series &&
-              std::ranges::max(schema.inputs) < schema.columns.size(),
-          "the checkpoint is damaged: its columns, targets and lengths do not agree");
+    require_stored(schema.scales.back().deviation > 0, "each of std must be above 0");
+  }
+  if (assets.contains("date_order"))
+    schema.date_order = static_cast<DateOrder>(stored_count(assets.at("date_order"), "date_order", 0, 2));
   return schema;
 }
 

@@ -32,23 +32,32 @@ ordered_json assets_of(const Vocabulary& vocabulary) {
   return assets;
 }
 
+int64_t stored_context(const ordered_json& assets) {
+  return stored_count(assets.at("context"), "context", 1, INT32_MAX);
+}
+
+int64_t stored_vocabulary_size(const ordered_json& assets) {
+  return stored_count(assets.at("vocabulary"), "vocabulary", 1, INT32_MAX);
+}
+
 Vocabulary stored_vocabulary(const ordered_json& assets, const std::string& tokenizer_name) {
   const std::string name = assets.at("tokenizer");
   const auto* kind = std::ranges::find(kKinds, name);
-  require(kind != kKinds.end(), "there is no tokenizer called '", name, "'");
-  Vocabulary vocabulary = {static_cast<Kind>(kind - kKinds.begin()), assets.at("vocabulary")};
+  require_stored(kind != kKinds.end(), message("there is no tokenizer called '", name, "'"));
+  Vocabulary vocabulary = {static_cast<Kind>(kind - kKinds.begin()), stored_vocabulary_size(assets)};
   if (vocabulary.kind == Kind::bpe) {
     vocabulary = bpe_vocabulary(assets.at("tokenizer_file"), tokenizer_name, vocabulary.size);
     vocabulary.end_tokens = assets.value("end_tokens", vocabulary.end_tokens);
+    for (const int32_t token : vocabulary.end_tokens)
+      stored_count(token, "each of end_tokens", 0, vocabulary.size - 1);
   }
   const std::string characters = assets.value("characters", "");
   for (std::string_view rest = characters; !rest.empty(); rest.remove_prefix(decode_utf8(rest).bytes)) {
     vocabulary.characters += decode_utf8(rest).character;
   }
   const int64_t spelled = vocabulary.kind == Kind::bytes ? 256 : std::ssize(vocabulary.characters);
-  require(vocabulary.size > 0 &&
-              (vocabulary.kind == Kind::chars ? vocabulary.size == spelled : vocabulary.size >= spelled),
-          "the checkpoint is damaged: it claims a vocabulary of ", vocabulary.size, " and spells ", spelled);
+  require_stored(vocabulary.kind == Kind::chars ? vocabulary.size == spelled : vocabulary.size >= spelled,
+                 message("it claims a vocabulary of ", vocabulary.size, " and spells ", spelled));
   return vocabulary;
 }
 

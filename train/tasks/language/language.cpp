@@ -212,11 +212,11 @@ class LanguageTask : public Task {
 
   void restore(const ordered_json& assets, CorpusOptions& options) {
     options.trained = stored_vocabulary(assets, text_.tokenizer);
-    keep_context(assets.at("context"));
+    keep_context(stored_context(assets));
   }
 
   void inherit(const Pretrained& source, CorpusOptions& options) {
-    const int64_t size = source.assets.at("vocabulary"), context = source.assets.at("context");
+    const int64_t size = stored_vocabulary_size(source.assets), context = stored_context(source.assets);
     require(text_.vocabulary.value_or(size) == size, "data.vocabulary is ", text_.vocabulary.value_or(0),
             ", but model.from has ", size, "; set it to null");
     options.model_vocabulary = size;

@@ -50,6 +50,8 @@ void generate(const Config& config, const Vocabulary& vocabulary, const NextLogi
 std::string_view name_of(Vocabulary::Kind kind);
 
 nlohmann::ordered_json assets_of(const Vocabulary& vocabulary);
+int64_t stored_context(const nlohmann::ordered_json& assets);
+int64_t stored_vocabulary_size(const nlohmann::ordered_json& assets);
 // Refusals of a tokenizer.json in them start with `tokenizer_name`.
 Vocabulary stored_vocabulary(const nlohmann::ordered_json& assets, const std::string& tokenizer_name);
 

@@ -1,0 +1,76 @@
+#include "train/run/metrics_log.h"
+
+#include <cmath>
+#include <fstream>
+
+#include "data/files/json.h"
+
+namespace heed {
+namespace {
+
+using Json = nlohmann::ordered_json;
+
+// Calls visit(entry, the offset of its end) for each whole line, until that returns false.
+template <class Visit>
+void read_entries(const std::filesystem::path& path, const Visit& visit) {
+  std::ifstream in(path, std::ios::binary);
+  uintmax_t end = 0;
+  for (std::string line; std::getline(in, line) && !in.eof();) {
+    end += line.size() + 1;
+    Json entry = stored_json(line);
+    if (entry.is_object() && entry["step"].is_number() && !visit(entry, end)) return;
+  }
+}
+
+}  // namespace
+
+MetricsLog::MetricsLog(const std::filesystem::path& path, int64_t step)
+    : file_(path, OutputFile::Mode::append) {
+  read_entries(path, [&](Json& entry, uintmax_t end) {
+    if (entry["step"] > step || entry["split"] == "test") return false;
+    bytes_ = end;
+    return true;
+  });
+  std::filesystem::resize_file(path, bytes_);
+}
+
+void MetricsLog::add(int64_t step, std::string_view split, const Json& values) {
+  Json line = {{"step", step}, {"split", split}};
+  line.update(values);
+  const std::string text = json_text(line, kOneLine);
+  try {
+    file_.write(text);
+  } catch (const Error&) {
+    std::error_code ignored;
+    std::filesystem::resize_file(file_.path(), bytes_, ignored);
+    throw;
+  }
+  bytes_ += text.size();
+}
+
+std::vector<LoggedLoss> training_losses(const std::filesystem::path& log) {
+  std::vector<LoggedLoss> losses;
+  read_entries(log, [&](Json& entry, uintmax_t /*end*/) {
+    if (entry["split"] == "train" && entry["loss"].is_number())
+      losses.push_back({entry["step"], entry["loss"]});
+    return true;
+  });
+  return losses;
+}
+
+int64_t step_before_climb(std::span<const LoggedLoss> losses) {
+  // One batch's loss is noisy, so a few are averaged, and a little above the lowest still counts as level.
+  constexpr double kLevel = 0.02;
+  const size_t window = std::clamp<size_t>(losses.size() / 4, 1, 3);
+  double lowest = INFINITY;
+  int64_t step = 0;
+  for (size_t first = 0; first + window <= losses.size(); ++first) {
+    double sum = 0;
+    for (const LoggedLoss& point : losses.subspan(first, window)) sum += point.loss;
+    lowest = std::min(lowest, sum);
+    if (sum <= lowest + kLevel * std::abs(lowest)) step = losses[first].step;
+  }
+  return step;
+}
+
+}  // namespace heed

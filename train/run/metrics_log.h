@@ -1,0 +1,35 @@
+// metrics.jsonl: one object a line.
+#pragma once
+
+#include <nlohmann/json_fwd.hpp>
+#include <span>
+#include <vector>
+
+#include "data/files/output_file.h"
+
+namespace heed {
+
+class MetricsLog {
+ public:
+  // Goes on after `step`. What a stopped process logged past it, a torn line and the test score are dropped.
+  MetricsLog(const std::filesystem::path& path, int64_t step);
+
+  // Logs the step, the split and every member of `values`. A failure leaves no part of the line.
+  void add(int64_t step, std::string_view split, const nlohmann::ordered_json& values);
+  void sync() const { file_.sync(); }
+
+ private:
+  OutputFile file_;
+  uintmax_t bytes_ = 0;
+};
+
+struct LoggedLoss {
+  int64_t step;
+  double loss;
+};
+std::vector<LoggedLoss> training_losses(const std::filesystem::path& log);
+
+// The last step at which the loss was still about as low as it has been, or 0.
+int64_t step_before_climb(std::span<const LoggedLoss> losses);
+
+}  // namespace heed
