@@ -87,7 +87,11 @@ AttentionForward forward_of(const Trial& trial) { return {trial.out, trial.lse, 
 
 // Where cuDNN is not installed, its calls go to the next tier.
 std::string expected(const std::string& tier, const Trial& trial) {
-  return tier == "cudnn" && !flash::cudnn_objection(forward_of(trial), false).empty() ? "portable" : tier;
+  return tier == "cudnn" &&
+                 !flash::cudnn_objection(forward_of(trial), {.gpu = {.arch = 90}, .asks_cudnn = false})
+                      .empty()
+             ? "portable"
+             : tier;
 }
 
 std::string backward_of(const AttentionKernel& kernel) {
