@@ -4,6 +4,7 @@ project(heed VERSION 0.1.0 LANGUAGES CXX)
 option(HEED_CUDA "Use the CUDA toolkit if there is one" ON)
 option(HEED_TRAINER "Build the trainer; without it libheed.so is built alone, and needs no package" ON)
 option(HEED_TESTS "Build the tests if GoogleTest is installed" ON)
+option(HEED_UNITY "Compile the files of a folder together, which halves a first build" ON)
 option(HEED_WERROR "Treat compiler warnings as errors" OFF)
 set(HEED_SANITIZE "" CACHE STRING "Value for -fsanitize, such as address,undefined or thread")
 

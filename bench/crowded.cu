@@ -7,6 +7,7 @@
 #include "kernels/fused/fused.h"
 #include "kernels/generate.h"
 #include "kernels/gpu/cuda.cuh"
+#include "kernels/map.h"
 
 namespace {
 
@@ -24,9 +25,9 @@ int main() {
   const Stream main(Device::cuda), other(Device::cuda);
   const StreamScope on_main(main);
   const auto random = [](const Shape& shape) {
-    const Tensor x = Tensor::empty(shape, DType::bf16, Device::cuda);
+    const Tensor x = Tensor::empty(shape, DType::f32, Device::cuda);
     launch(Generate{x, Normal{1, 1, 0, 0.1F}});
-    return x;
+    return cast(x, DType::bf16);
   };
   const Tensor x = random({kRows, kWidth}), weight = random({4 * kWidth, kWidth});
   const Tensor hidden = random({kRows, 4 * kWidth}), out = random({kRows, 4 * kWidth});

@@ -22,6 +22,22 @@ function(heed_expose target folder)
   target_compile_features(${target} INTERFACE cxx_std_20)
 endfunction()
 
+# Compiles each folder's files as one, so that their templates are instantiated once. Files that lie directly in a
+# folder named after APART stay apart, as plug-ins must: their own names may be alike.
+function(heed_unity target)
+  cmake_parse_arguments(PARSE_ARGV 1 arg "" "" APART)
+  set_target_properties(${target} PROPERTIES UNITY_BUILD ${HEED_UNITY} UNITY_BUILD_MODE GROUP)
+  get_target_property(sources ${target} SOURCES)
+  foreach(source IN LISTS sources)
+    cmake_path(ABSOLUTE_PATH source)
+    cmake_path(GET source PARENT_PATH folder)
+    cmake_path(GET folder FILENAME folder)
+    if(NOT folder IN_LIST arg_APART)
+      set_source_files_properties(${source} PROPERTIES UNITY_GROUP ${folder})
+    endif()
+  endforeach()
+endfunction()
+
 # Makes the library heed_NAME of the sources under the current folder, less those named after EXCLUDE.
 function(heed_folder name)
   cmake_parse_arguments(PARSE_ARGV 1 arg "" "" EXCLUDE)

@@ -3,6 +3,7 @@ find_package(JPEG REQUIRED)
 find_package(PNG REQUIRED)
 
 heed_folder(data)
+heed_unity(heed_data APART data)
 target_link_libraries(heed_data PUBLIC heed_core PRIVATE ZLIB::ZLIB JPEG::JPEG PNG::PNG)
 
 find_package(nlohmann_json REQUIRED)

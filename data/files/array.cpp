@@ -12,7 +12,7 @@ namespace {
 
 static_assert(std::endian::native == std::endian::little);
 
-constexpr int64_t kLongestRow = 1 << 27;
+constexpr int64_t kLongestArrayRow = 1 << 27;
 constexpr std::string_view kNpyMagic = "\x93NUMPY";
 // From IDX's code 8 on: the kind of number, and its bytes.
 constexpr std::string_view kIdxKinds = "ui iiff", kIdxBytes = "11 2448";
@@ -73,8 +73,8 @@ Array Array::open(const std::string& path) {
   require(needed == static_cast<double>(present), path, " has ", present, " bytes of data, too ",
           needed > static_cast<double>(present) ? "few" : "many", " for its shape ", array.shape_,
           "; fetch or save it again");
-  require(count_of(array.shape_) / array.shape_[0] <= kLongestRow, path, " has the shape ", array.shape_,
-          ", but an example may have at most ", kLongestRow,
+  require(count_of(array.shape_) / array.shape_[0] <= kLongestArrayRow, path, " has the shape ", array.shape_,
+          ", but an example may have at most ", kLongestArrayRow,
           " numbers; its first axis must count the examples");
   return array;
 }

@@ -15,7 +15,7 @@
 namespace heed {
 namespace {
 
-constexpr size_t kBlock = 1 << 17;
+constexpr size_t kCsvBlock = 1 << 17;
 constexpr size_t kLongestRow = 1 << 22;
 constexpr size_t kNowhere = std::string_view::npos;
 
@@ -39,8 +39,8 @@ Records::Records(std::string path, char delimiter)
 }
 
 bool Records::read_block() {
-  std::string block(kBlock, '\0');
-  block.resize(std::max(0, gzread(file_.get(), block.data(), kBlock)));
+  std::string block(kCsvBlock, '\0');
+  block.resize(std::max(0, gzread(file_.get(), block.data(), kCsvBlock)));
   int status = Z_OK;
   const char* reason = gzerror(file_.get(), &status);
   require(status == Z_OK, "cannot read ", reason, "; fetch or pack the file again");

@@ -33,10 +33,10 @@ struct Job {
 // A place from `offset` on at which a text can be cut with no effect on its tokens, or its end. The
 // candidates are the edges of white space, and each is tried on the text around it.
 int64_t next_cut(const MappedFile& file, int64_t offset, const Bpe& bpe) {
-  constexpr int64_t kAround = 512, kSearched = 1 << 14, kTries = 16;
+  constexpr int64_t kAround = 512, kSearchedForCut = 1 << 14, kTries = 16;
   const auto is_space = [](char byte) { return byte == ' ' || byte == '\n'; };
-  for (; offset + kAround < file.size(); offset += kSearched) {
-    const std::string text = file.part(offset - kAround, kSearched + 2 * kAround);
+  for (; offset + kAround < file.size(); offset += kSearchedForCut) {
+    const std::string text = file.part(offset - kAround, kSearchedForCut + 2 * kAround);
     for (int64_t i = kAround, tries = 0; i < std::ssize(text) - kAround && tries < kTries; ++i) {
       if (is_space(text[i - 1]) == is_space(text[i])) continue;
       if (BpeEncoder(bpe).can_cut(text.substr(i - kAround, kAround), text.substr(i, kAround)))

@@ -90,7 +90,7 @@ std::string rewind_text(Json& entry) {
   return text + '.';
 }
 
-constexpr size_t kMostPoints = 512;
+constexpr size_t kMostLogPoints = 512;
 
 LogPoint merged(LogPoint a, const LogPoint& b) {
   a.lines += b.lines;
@@ -175,9 +175,9 @@ void Curve::add(const LogPoint& point) {
     points_.back() = merged(points_.back(), point);
     return;
   }
-  if (points_.size() == kMostPoints) {
-    for (size_t i = 0; i < kMostPoints / 2; ++i) points_[i] = merged(points_[2 * i], points_[2 * i + 1]);
-    points_.resize(kMostPoints / 2);
+  if (points_.size() == kMostLogPoints) {
+    for (size_t i = 0; i < kMostLogPoints / 2; ++i) points_[i] = merged(points_[2 * i], points_[2 * i + 1]);
+    points_.resize(kMostLogPoints / 2);
     lines_per_point_ *= 2;
   }
   points_.push_back(point);

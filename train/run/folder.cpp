@@ -18,13 +18,13 @@ namespace fs = std::filesystem;
 using Json = nlohmann::ordered_json;
 using Kept = KeptCheckpoints;
 
-constexpr const char* kConfig = "config.yaml";
+constexpr const char* kRunConfig = "config.yaml";
 constexpr const char* kMetrics = "metrics.jsonl";
 constexpr const char* kNext = "next";  // in a rewound-N/: what has yet to take the place of the run's own
 
 void write_config(const fs::path& run, Config config) {
   config.run.dir = ".";  // so that a moved or copied run goes on where it lies
-  replace_file(run / kConfig, config_yaml(config));
+  replace_file(run / kRunConfig, config_yaml(config));
 }
 
 void move_if_there(const fs::path& from, const fs::path& to) {
@@ -79,7 +79,7 @@ void complete_rewind(const fs::path& run) {
     const fs::path next = left / kNext;
     if (!fs::exists(next)) continue;
     if (const std::optional<TrainingState> state = state_in(next / kLast)) leave_behind(run, left, *state);
-    for (const char* name : {kMetrics, kConfig, kLast}) {
+    for (const char* name : {kMetrics, kRunConfig, kLast}) {
       if (!fs::exists(next / name)) continue;
       move_if_there(run / name, left / name);
       fs::rename(next / name, run / name);
@@ -176,7 +176,7 @@ Kept::Entries RunFolder::checkpoints() const {
 
 void RunFolder::check_same_run(StartingPoint& start, const Config& config, const Task& task) const {
   const std::optional<Checkpoint>& checkpoint = start.checkpoint;
-  const Config stored = (checkpoint ? checkpoint->config() : read_config(location() / kConfig)).config;
+  const Config stored = (checkpoint ? checkpoint->config() : read_config(location() / kRunConfig)).config;
   start.changes = run_differences(stored, config);
   std::vector<std::string> refused;
   for (const auto& [key, before, after] : start.changes) {
@@ -199,14 +199,14 @@ void RunFolder::check_same_run(StartingPoint& start, const Config& config, const
 StartingPoint RunFolder::resume_point(const Config& config, const Task& task) const {
   if (!held_) return {};
   StartingPoint start = {newest_whole_checkpoint()};
-  if (!start.checkpoint && !fs::exists(location() / kConfig)) return {};
+  if (!start.checkpoint && !fs::exists(location() / kRunConfig)) return {};
   check_same_run(start, config, task);
   if (!start.checkpoint) note("The run stopped before its first checkpoint, so it starts again from step 0");
   return start;
 }
 
 StartingPoint RunFolder::rewind_point(const Config& config, const Task& task, int64_t step) const {
-  require(held_ && fs::exists(location() / kConfig), "--rewind: there is no run in ", path_.string(),
+  require(held_ && fs::exists(location() / kRunConfig), "--rewind: there is no run in ", path_.string(),
           ". Name its folder with run.dir");
   StartingPoint start = {.rewinds = true};
   const Kept::Entries all = checkpoints();
@@ -280,7 +280,7 @@ void RunFolder::clear() {
       fs::remove_all(path);
     move_if_there(last, draft_of(last));
     fs::remove_all(draft_of(last));
-    for (const char* name : {kReportFile, kMetrics, kConfig, kOverwriteMark}) fs::remove(run / name);
+    for (const char* name : {kReportFile, kMetrics, kRunConfig, kOverwriteMark}) fs::remove(run / name);
   });
 }
 
@@ -291,7 +291,7 @@ void RunFolder::begin(const Snapshot& snapshot, const StartingPoint& start) {
     require(!error, "run.dir: cannot create ", path_.string(), ": ", error.message(),
             ". Choose another folder");
     lock();
-    if (fs::exists(path_ / kConfig))
+    if (fs::exists(path_ / kRunConfig))
       refuse_to_resume(message("another process has just used ", path_.string()));
   }
   // Not by write(), which could drop the very checkpoint that is wanted.
@@ -356,7 +356,7 @@ Checkpoint open_trained(const fs::path& run) {
   require(fs::exists(run), run.string(), ": there is no such folder. Name a run, or its best/ or last/");
   require(fs::is_directory(run), run.string(), " is a file. Name a run's folder, or its best/ or last/");
   if (!holds_run(run)) {
-    require(has_manifest(run) || fs::exists(run / kConfig), run.string(),
+    require(has_manifest(run) || fs::exists(run / kRunConfig), run.string(),
             " is neither a run nor a checkpoint");
     return {run, Purpose::inference};
   }

@@ -47,9 +47,9 @@ void Task::predict_into(const LoadedModel& loaded, const std::string& input,
 void reading_assets(const std::string& file, const std::function<void()>& read) try {
   read();
 } catch (const ordered_json::exception& error) {
-  refuse("the checkpoint is damaged: ", file, " is not valid: ", error.what());
+  refuse(file, ": the checkpoint's assets are damaged: ", error.what());
 } catch (const WrongValue& error) {
-  refuse("the checkpoint is damaged: ", file, " is not valid: ", error.what());
+  refuse(file, ": the checkpoint's assets are damaged: ", error.what());
 }
 
 std::unique_ptr<Task> open_task(const Config& config, const TaskRequest& request) {

@@ -99,6 +99,8 @@ __global__ void __launch_bounds__(32 * resident_warps<Matmuls>(kWalk), 1)
         weights.for_each([&](float& value, int i, int j) {
           const float factor = drops ? p.dropout.factor(terms(i, j).seed, entries(i, j)) : 1;
           value = weight_of(value, weights.unit, -terms(i, j).lse);
+          // At a huge scale, a score's last bit alone could make its weight infinite.
+          if (std::is_same_v<typename Matmuls::Element, float>) value = value > 2 ? 1 : value;
           softmax_backward(value, d_scores(i, j), factor, terms(i, j).delta);
         });
       };

@@ -64,7 +64,7 @@ TEST(Keep, GivesWayOnASmallDisk) {
   ASSERT_TRUE(ends_with(box.run(kLong + Words{"dir=straight"}), 0));
   const fs::path disk = box.path() / "run";
   fs::create_directory(disk);
-  if (mount("tmpfs", disk.c_str(), "tmpfs", 0, "size=700k") != 0)
+  if (mount("tmpfs", disk.c_str(), "tmpfs", 0, "size=480k") != 0)
     GTEST_SKIP() << "this user cannot mount a small disk";
   EXPECT_TRUE(ends_with(box.run(kLong + stop_after(40)), 0));
   EXPECT_TRUE(kept_steps(box).empty());

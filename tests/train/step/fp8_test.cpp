@@ -182,7 +182,8 @@ TEST_P(Fp8Training, IsChosenOnlyWhereTheDeviceHasIt) {
   const Hardware older = choose_hardware(run);
   unsetenv("HEED_MAX_ARCH");
   EXPECT_FALSE(older.fp8);
-  EXPECT_TRUE(older.description.ends_with("12.1.3)") && older.precision == "bf16") << older.description;
+  EXPECT_TRUE(older.description.ends_with("sm_89 or later)") && older.precision == "bf16")
+      << older.description;
 }
 
 HEED_ON_EACH_DEVICE(Fp8Training);
