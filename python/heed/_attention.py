@@ -6,7 +6,16 @@ import torch
 from torch import Tensor
 
 from heed import _ops
-from heed._arguments import FLOATS, INTEGERS, check_optional, check_tensor, dropout_state, is_whole, refusal, whole
+from heed._arguments import (
+    FLOATS,
+    INTEGERS,
+    check_optional,
+    check_tensor,
+    dropout_state,
+    is_whole,
+    refusal,
+    whole,
+)
 
 _LARGEST_HEAD = 256
 _AUTOCAST_TAKES_DEVICE = hasattr(torch, "get_autocast_dtype")  # from PyTorch 2.4

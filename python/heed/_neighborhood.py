@@ -143,7 +143,9 @@ def _window(x: Tensor, window: Any, dilation: Any, stride: Any, causal: Any) -> 
             raise refusal(name, "be True or False on each axis", repr(given))
         if name != "causal" and not all(is_whole(value) and 1 <= value <= _LARGEST for value in values):
             raise refusal(name, f"be a whole number from 1 to {_LARGEST} on each axis", repr(given))
-        result.append([bool(x) if name == "causal" else whole(x) for x in values] * (len(grid) // len(values)))
+        result.append(
+            [bool(x) if name == "causal" else whole(x) for x in values] * (len(grid) // len(values))
+        )
     for length, keys, step, _, is_causal in zip(grid, *result, strict=True):
         if keys * step > length and not is_causal:
             found = f"window {keys} with dilation {step} on an axis of length {length}"
