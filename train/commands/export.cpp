@@ -47,6 +47,10 @@ constexpr std::array kNames = {"model.safetensors", "tokenizer.json",   kPublish
                                "config.json"};
 static_assert(kPublishedFiles.size() == 4);
 
+bool is_half_moved(const fs::path& folder) {
+  return fs::exists(folder / kDraft / "config.json") && !fs::exists(folder / "config.json");
+}
+
 // A new folder is written beside its place, and renamed. One that exists may be a mount point, so its files
 // are moved in one by one, with config.json last. Until then the draft inside shows that they are heed's.
 void write_folder(const fs::path& folder, const NamedTensors& weights, const Texts& texts) {
@@ -84,11 +88,13 @@ void write_folder(const fs::path& folder, const NamedTensors& weights, const Tex
 int export_command(const Arguments& arguments) {
   require(!arguments.input.empty() && arguments.overrides.empty(),
           "export takes a run and a folder, and no keys. Usage: train export RUN DIR");
-  fs::path folder = fs::absolute(arguments.input);
+  std::error_code unreachable;
+  fs::path folder = fs::weakly_canonical(fs::absolute(arguments.input), unreachable);
+  require(!unreachable, "cannot create ", arguments.input, ": ", unreachable.message());
   while (!folder.has_filename() && folder.has_relative_path()) folder = folder.parent_path();
   require(!is_reserved_by_a_run(folder), arguments.input, " belongs to a run. Name a new folder");
-  require(!fs::exists(folder) ||
-              (fs::is_directory(folder) && (is_as_good_as_empty(folder) || fs::exists(folder / kDraft))),
+  require(!fs::exists(fs::symlink_status(folder)) ||
+              (fs::is_directory(folder) && (is_as_good_as_empty(folder) || is_half_moved(folder))),
           arguments.input, " is not an empty folder, so heed leaves it alone. Name a new one");
   const Checkpoint checkpoint = open_trained(arguments.target);
   const Config config = checkpoint.config().config;

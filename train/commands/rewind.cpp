@@ -5,6 +5,7 @@
 #include <cerrno>
 
 #include "core/log.h"
+#include "data/files/find.h"
 #include "train/config/keys.h"
 #include "train/optimizers/optimizer.h"
 #include "train/run/pretrained/pretrained.h"
@@ -23,7 +24,7 @@ bool sets_only(const std::string& word, const Test& test) {
 
 }  // namespace
 
-Config config_of(const Arguments& arguments) {
+Config config_with_folder(const Arguments& arguments) {
   Config config = load_config(arguments.target, arguments.overrides);
   Words fewer = arguments.overrides;
   std::string folder = config.run.dir;
@@ -41,6 +42,8 @@ Config config_of(const Arguments& arguments) {
 
 std::string command_for(const Arguments& arguments, const RunFolder& folder, const Words& more) {
   Words last = {"run.dir=" + folder.location().string()}, words = {arguments.target};
+  if (!std::filesystem::exists(words[0]))
+    words[0] = folder.location() / "config.yaml";  // It has moved with the run.
   last.insert(last.end(), more.begin(), more.end());
   const auto is_set_again = [&](const std::string& key) {
     return std::ranges::any_of(last, [&](const std::string& word) { return word.starts_with(key + '='); });
@@ -55,8 +58,11 @@ std::string command_for(const Arguments& arguments, const RunFolder& folder, con
 }
 
 std::string advice_on_divergence(const Arguments& arguments, const Config& config, const RunFolder& folder) {
+  // A comparison's run must stay as its name says.
+  if (exists(folder.location().parent_path() / kComparisonMark))
+    return "Try a lower optimizer.lr or a longer optimizer.warmup";
   constexpr double kHighestAdvised = 0.01;  // A third of an absurd rate is absurd too.
-  const auto [step, climb] = folder.steps_before_climb();
+  const auto [step, climb] = folder.find_climb();
   // The highest rate that the run had stood.
   const OptimizerConfig& optimizer = config.optimizer;
   const double stood = climb < optimizer.warmup

@@ -74,7 +74,7 @@ Opening open_run(const Config& config, const Task& task, const RunFolder& folder
     std::string text = message("Rewinding to step ", state.step);
     for (const auto& [key, before, after] : start.changes)
       text += message("; ", key, " was ", before, " and is now ", after);
-    note(text);
+    note(text + ". What came later stays in last.kept/rewound-N until the run has passed it");
   } else if (start.checkpoint) {
     if (auto summary = finished_summary(config, folder, state)) {
       note(fmt::format("{} has finished{}. --overwrite starts it anew", config.run.dir,
@@ -88,15 +88,16 @@ Opening open_run(const Config& config, const Task& task, const RunFolder& folder
   return {std::move(start)};
 }
 
-// A launcher that starts a command again means it to go on. The mark is `compare`'s, which knows better.
+// A launcher that starts a command again means it to go on, unless kOverwriteMark shows that `compare` has
+// yet to start this run anew.
 Arguments for_this_attempt(Arguments arguments, const ProcessGroup& group, const Config& config) {
   // torchrun counts a restart only on the node that failed.
   const bool restarts = group.highest(is_restart() ? 1 : 0) == 1;
   if (!restarts || (!arguments.overwrite && !arguments.rewind) ||
       std::filesystem::exists(std::filesystem::path(config.run.dir) / kOverwriteMark))
     return arguments;
-  note(message("This is a restart, so ", arguments.overwrite ? "--overwrite" : "--rewind",
-               " is not repeated"));
+  warn(message("this is a restart, so ", arguments.overwrite ? "--overwrite" : "--rewind",
+               " is not repeated. If the first attempt failed before it trained, submit the job anew"));
   arguments.overwrite = false;
   arguments.rewind.reset();
   return arguments;
@@ -112,7 +113,7 @@ void announce_stop(const Arguments& arguments, const RunFolder& folder, int64_t 
 }
 
 int train_in(const ProcessGroup& group, const Arguments& typed) {
-  Config config = config_of(typed);
+  Config config = config_with_folder(typed);
   const Arguments arguments = for_this_attempt(typed, group, config);
   const Hardware hardware = take_hardware(group, config, arguments);
   const auto folder = group.is_leader() ? std::make_unique<RunFolder>(config.run.dir) : nullptr;
@@ -127,6 +128,7 @@ int train_in(const ProcessGroup& group, const Arguments& typed) {
     return 0;
   }
 
+  if (folder && !arguments.overwrite && !config.train.keep) config.train.keep = folder->stored_keep();
   Loop loop(config, hardware, *task, folder.get());
   if (folder && !opening.start.checkpoint && !config.from.empty())
     load_pretrained(config, *task, loop.engine());
@@ -134,6 +136,8 @@ int train_in(const ProcessGroup& group, const Arguments& typed) {
   if (folder && arguments.overwrite) folder->clear();  // only now that nothing can be refused any more
   loop.begin(opening.start);
   opening.start.checkpoint.reset();  // its files would keep their disk space
+  if (folder && arguments.rewind)
+    note("After an interruption, this resumes the run:\n  " + command_for(arguments, *folder));
   const MemoryPlan& plan = loop.engine().plan();
   note(fmt::format("Training {} parameters on {}: {} steps of {} examples, {} in a pass{}\nRun folder: {}",
                    plan.parameters, hardware.description, config.train.steps, config.train.batch,
@@ -153,6 +157,10 @@ int train_in(const ProcessGroup& group, const Arguments& typed) {
     // The first rank to fail ends them all, so each must have the whole message.
     throw Error(message(fault.what(), ". ",
                         group.from_leader(folder ? advice_on_divergence(arguments, config, *folder) : "")));
+  } catch (const Error& fault) {
+    if (!arguments.overwrite && !arguments.rewind) throw;
+    throw Error(message(fault.what(), ".\nThe run has begun, so leave out ",
+                        arguments.overwrite ? "--overwrite" : "--rewind", " to resume it"));
   }
   group.leave();
   if (!group.is_leader()) return 0;

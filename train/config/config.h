@@ -64,8 +64,7 @@ struct TrainConfig {
   int64_t checkpoint_every = 250;
   int64_t log_every = 10;
   std::optional<int64_t> patience;
-  std::optional<int64_t>
-      keep;  // earlier checkpoints; empty: two, while there is room and the run is unfinished
+  std::optional<int64_t> keep;  // earlier checkpoints; empty: auto
 };
 
 struct Config {

@@ -1,5 +1,6 @@
 // Gathers what the user set, from a file, those that it extends, and the command line.
 #include <algorithm>
+#include <cstring>
 #include <numeric>
 #include <utility>
 
@@ -121,7 +122,20 @@ size_t typing_distance(const std::string& a, const std::string& b) {
 
 std::string near_miss(const std::string& typed, const std::vector<std::string>& words) {
   if (words.empty()) return "";
-  const std::string nearest = nearest_word(typed, words), lower = lowercase(shown(typed));
+  // As other programs name things. A slip would suggest cpu for gpu, and kv_heads for num_heads.
+  std::string lower = lowercase(shown(typed));
+  for (const auto& [theirs, ours] : {std::pair("gpu", "cuda"),
+                                     {"rope", "rotary"},
+                                     {"rmsnorm", "rms"},
+                                     {"layernorm", "layer"},
+                                     {"bfloat", "bf"},
+                                     {"float", "fp"},
+                                     {"learning_rate", "lr"},
+                                     {"num_", ""},
+                                     {"n_", ""}}) {
+    if (last_part(lower).starts_with(theirs)) lower.replace(lower.rfind('.') + 1, std::strlen(theirs), ours);
+  }
+  const std::string nearest = nearest_word(lower, words);
   return typing_distance(lower, nearest) <= std::max<size_t>(1, last_part(lower).size() / 3) ? nearest : "";
 }
 

@@ -201,7 +201,12 @@ std::string Checkpoint::assets_file() const { return folder_ / kAssets; }
 
 std::optional<std::string> Checkpoint::first_change_in(const Task& task) const try {
   const Json stored = json_in(files_.at(kFingerprint));
-  if (!stored.is_array()) damaged(folder_ / kFingerprint, "is not valid");
+  const auto is_stamp = [](const Json& file) {
+    return file.at("key").is_string() && file.at("name").is_string() &&
+           file.at("size").is_number_unsigned() && file.at("crc32").is_number_unsigned();
+  };
+  if (!stored.is_array() || !std::all_of(stored.begin(), stored.end(), is_stamp))
+    damaged(folder_ / kFingerprint, "is not valid");
   return first_data_change(stored, fingerprint_of(task));
 } catch (const Json::exception& error) {
   damaged(folder_ / kFingerprint, message("is not valid: ", error.what()));

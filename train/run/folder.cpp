@@ -70,6 +70,10 @@ void leave_behind(const fs::path& run, const fs::path& left, const TrainingState
     if (step > state.step) move_if_there(path, left / path.lexically_relative(run));
     if (step == state.best_step && !fs::exists(run / kBest)) fs::rename(path, run / kBest);
   }
+  std::error_code unlinkable;  // `left` then has only its last/
+  if (!fs::exists(left / kBest) && fs::exists(run / kBest))
+    fs::copy(run / kBest, left / kBest, fs::copy_options::recursive | fs::copy_options::create_hard_links,
+             unlinkable);
 }
 
 // Carries out a rewind that was prepared. After a kill it can be called again.
@@ -120,6 +124,8 @@ std::string advice_for_another_folder(const fs::path& folder) {
 
 RunFolder::RunFolder(fs::path path) : path_(std::move(path)) {
   if (!path_.has_filename()) path_ = path_.parent_path();
+  require(!is_reserved_by_a_run(path_), "run.dir: ", path_.string(),
+          " belongs to another run, which may remove it. Move it elsewhere first");
   std::error_code unreachable;  // begin() reports that
   if (!fs::exists(path_, unreachable)) return;
   if (holds_run(path_)) {
@@ -185,12 +191,13 @@ void RunFolder::check_same_run(StartingPoint& start, const Config& config, const
   }
   if (!refused.empty()) {
     const bool could_rewind = std::ranges::all_of(start.changes, is_rewindable, &ConfigDifference::key);
-    refuse_to_resume(fmt::format(
-        "{} holds another run: {}{}", path_.string(), fmt::join(refused, "; "),
-        could_rewind    ? message(".\nTo go on with that change, add --rewind ",
-                               checkpoint ? checkpoint->state().step : 0, ", or an earlier step")
-        : start.rewinds ? ".\nA rewind may change only run.seed and the optimizer's keys, other than its name"
-                        : ""));
+    const std::string advice =
+        start.rewinds ? "A rewind may change only run.seed and the optimizer's keys, other than its name"
+                      : message("To go on with it as it is, name ",
+                                shell_word((location() / kRunConfig).string()), " as the config",
+                                could_rewind ? ". To make the change at a step, add --rewind STEP" : "");
+    refuse_to_resume(
+        fmt::format("{} holds another run: {}.\n{}", path_.string(), fmt::join(refused, "; "), advice));
   }
   const auto change = checkpoint ? checkpoint->first_change_in(task) : std::nullopt;
   if (change) refuse_to_resume(message(path_.string(), " was trained on other data: ", *change));
@@ -225,10 +232,23 @@ StartingPoint RunFolder::rewind_point(const Config& config, const Task& task, in
         path_.string(), step, later.empty() ? "" : ", or to ", fmt::join(later, ", ")));
   }
   check_same_run(start, config, task);
+  const TrainingState state =
+      start.checkpoint ? start.checkpoint->state() : TrainingState{.steps = config.train.steps};
+  require(
+      start.changes.empty() || state.step < config.train.steps, "--rewind: step ", state.step,
+      " is the run's last, so no step would follow the change. Name an earlier one, or raise train.steps");
+  if (state.steps != config.train.steps)
+    start.changes.push_back({"train.steps", message(state.steps), message(config.train.steps)});
   return start;
 }
 
-std::pair<int64_t, int64_t> RunFolder::steps_before_climb() const {
+std::optional<int64_t> RunFolder::stored_keep() const try {
+  return read_config(location() / kRunConfig).config.train.keep;
+} catch (const InputError&) {
+  return std::nullopt;
+}
+
+RunFolder::Climb RunFolder::find_climb() const {
   const int64_t climb = step_before_climb(training_losses(location() / kMetrics));
   const Kept::Entries all = checkpoints();
   const auto later = all.upper_bound(climb);
@@ -347,7 +367,6 @@ void RunFolder::finish(const Snapshot& snapshot, const std::string& summary) {
       kept.take_older(name);
     }
     kept.thin(snapshot.config.train.keep.value_or(0));
-    kept.drop_rewound_up_to(snapshot.state.step);
     replace_file(run / kSummaryFile, summary);
   });
 }

@@ -34,8 +34,12 @@ class RunFolder {
   // checkpoint, and refuses a run whose checkpoints are all damaged.
   StartingPoint resume_point(const Config& config, const Task& task) const;
   StartingPoint rewind_point(const Config& config, const Task& task, int64_t step) const;
-  // Of the newest checkpoint from before the loss began to climb, or 0, and of that beginning.
-  std::pair<int64_t, int64_t> steps_before_climb() const;
+  struct Climb {
+    int64_t checkpoint;  // the step of the newest one before it, or 0
+    int64_t start;
+  };
+  Climb find_climb() const;                    // of the loss, in the log
+  std::optional<int64_t> stored_keep() const;  // the train.keep that the run last had
   // best/, if it is whole and is the one that `state` means.
   std::optional<Checkpoint> best(const TrainingState& state) const;
   std::optional<std::string> summary() const;

@@ -13,7 +13,11 @@ namespace fs = std::filesystem;
 
 // Of "step-120", and of "rewound-120-2".
 std::optional<int64_t> step_in(std::string_view name, const char* kind) {
-  return consume(name, kind) ? spelled_number<int64_t>(name.substr(0, name.find('-'))) : std::nullopt;
+  if (!consume(name, kind)) return std::nullopt;
+  const size_t dash = name.find('-');
+  const bool is_repeated = kind == std::string_view(KeptCheckpoints::kRewound) &&
+                           dash != std::string_view::npos && spelled_number<int>(name.substr(dash + 1));
+  return spelled_number<int64_t>(is_repeated ? name.substr(0, dash) : name);
 }
 
 std::vector<fs::path> paths_in(const fs::path& folder) {
@@ -37,7 +41,7 @@ KeptCheckpoints::Entries KeptCheckpoints::entries(const char* kind) const {
   Entries found;
   for (const fs::path& path : paths_in(folder_)) {
     const std::optional<int64_t> step = step_in(path.filename().native(), kind);
-    if (step && !path.has_extension()) found.emplace(*step, path);
+    if (step) found.emplace(*step, path);
   }
   return found;
 }

@@ -59,16 +59,26 @@ std::vector<LoggedLoss> training_losses(const std::filesystem::path& log) {
 }
 
 int64_t step_before_climb(std::span<const LoggedLoss> losses) {
-  // One batch's loss is noisy, so a few are averaged, and a little above the lowest still counts as level.
-  constexpr double kLevel = 0.02;
-  const size_t window = std::clamp<size_t>(losses.size() / 4, 1, 3);
-  double lowest = INFINITY;
+  // One batch's loss is noisy. So the level is the lowest median of a stretch, and a little above it still
+  // counts.
+  constexpr size_t kStretches = 20;
+  const size_t window = std::clamp<size_t>(losses.size() / 4, 1, 3),
+               length = std::max(window, losses.size() / kStretches);
+  double lowest = INFINITY, slack = 0;
+  for (size_t first = 0; first + length <= losses.size(); first += length) {
+    std::vector<double> values;
+    for (const LoggedLoss& point : losses.subspan(first, length)) values.push_back(point.loss);
+    std::ranges::sort(values);
+    const double median = values[length / 2];
+    if (median >= lowest) continue;
+    lowest = median;
+    slack = std::max(0.02 * std::abs(median), median - values[length / 4]);
+  }
   int64_t step = 0;
   for (size_t first = 0; first + window <= losses.size(); ++first) {
     double sum = 0;
     for (const LoggedLoss& point : losses.subspan(first, window)) sum += point.loss;
-    lowest = std::min(lowest, sum);
-    if (sum <= lowest + kLevel * std::abs(lowest)) step = losses[first].step;
+    if (sum <= static_cast<double>(window) * (lowest + slack)) step = losses[first].step;
   }
   return step;
 }

@@ -53,7 +53,8 @@ void require_not_a_source(const std::string& what, const fs::path& path, const s
   std::error_code absent;
   if (!fs::exists(path, absent)) return;
   // A table of results may lie among the images that it labels.
-  const bool is_read = fs::is_regular_file(path) && !mark_on(path).value_or("").starts_with("0 ");
+  const bool is_read = fs::is_regular_file(path) &&
+                       !mark_on(path).value_or("").starts_with(message(static_cast<int>(Output::text), ' '));
   const auto is_part_of = [&](const std::string& source) {
     return fs::equivalent(source, path, absent) || (is_read && !source.empty() && is_within(path, source));
   };
@@ -73,7 +74,8 @@ void require_not_a_source(const std::string& what, const fs::path& path, const s
 void require_replaceable(const std::string& what, const fs::path& file, Output purpose) {
   std::error_code absent;
   require(!fs::is_directory(file, absent), what, " '", file.string(), "' must name a file");
-  // /dev/stdout may lead to a file that the shell has opened.
+  require(!fs::is_symlink(file, absent) || fs::exists(file, absent), what, ' ', file.string(),
+          " is a broken link");
   if (!fs::is_regular_file(file, absent) || fs::is_empty(file) || fs::equivalent(file, "/dev/stdout", absent))
     return;
   const MappedFile old = MappedFile::open(file);
@@ -95,11 +97,15 @@ void require_output_file(const std::string& what, const fs::path& file, Output p
 }
 
 void write_output(const fs::path& file, Output purpose, const std::function<void(OutputFile&)>& write) {
+  std::error_code ignored;
+  if (fs::equivalent(file, "/dev/stdout", ignored)) {  // which the shell may have opened to append
+    OutputFile out(file, OutputFile::Mode::append);
+    return write(out);
+  }
   OutputFile out(file);
   try {
     write(out);
   } catch (...) {
-    std::error_code ignored;
     fs::resize_file(file, 0, ignored);
     throw;
   }

@@ -6,7 +6,7 @@
 
 namespace heed {
 
-enum class Output : uint8_t { text, weights, tokens, pixels };
+enum class Output : uint8_t { text = 0, weights = 1, tokens = 2, pixels = 3 };  // as files are marked
 
 // Refuses a path that is a run's own, INPUT or the run's data, or a file among those two that heed would
 // read. `what` starts the message.

@@ -178,7 +178,7 @@ class ReconstructTask : public ImageTask {
   void write_frames(const fs::path& file, const Pixels& pixels) const {
     const int64_t frames = std::ssize(pixels) / frame_bytes_;
     Image image = frame_;
-    if (frames > 1) fs::create_directory(file);
+    if (frames > 1) make_folder(file);
     for (int64_t i = 0; i < frames; ++i) {
       image.pixels.assign(pixels.begin() + i * frame_bytes_, pixels.begin() + (i + 1) * frame_bytes_);
       write_output(frames > 1 ? file / fmt::format("{:05}.png", i) : file, Output::pixels, encode_png(image));
@@ -243,7 +243,7 @@ class ReconstructTask : public ImageTask {
 
     const auto write = [&](const std::string& name, const Codes& codes, const Pixels& original) {
       auto [tokens_file, pixels_file] = files_of(name);
-      fs::create_directories(fs::absolute(is_folder ? output / name : output).parent_path());
+      make_folder(fs::absolute(is_folder ? output / name : output).parent_path());
       if (!tokens_file.empty()) {
         Shape shape = grid_;
         if (format().size.size() == 3) shape.insert(shape.begin(), std::ssize(codes) / count_of(grid_));

@@ -51,12 +51,13 @@ TEST(Keep, ByDefaultTwoUntilTheEndAndOtherwiseAsManyAsAreAskedFor) {
   EXPECT_EQ(kept_steps(box).size(), 2);
   ASSERT_TRUE(ends_with(box.run(kLong), 0));
   EXPECT_FALSE(box.has("run/last.kept"));
-  ASSERT_TRUE(ends_with(box.run(kLong + Words{"keep=5", "--overwrite"}), 0));
+  ASSERT_TRUE(ends_with(box.run(kLong + Words{"keep=5", "--overwrite"} + stop_after(90)), 0));
+  ASSERT_TRUE(ends_with(box.run(kLong), 0));
   EXPECT_EQ(kept_steps(box).size(), 5);
-  box.write("run/last.kept/notes.txt", "mine");
+  box.write("run/last.kept/step-8-mine/notes.txt", "mine");
   ASSERT_TRUE(ends_with(box.run(kLong + Words{"keep=0", "--overwrite"} + stop_after(50)), 0));
   EXPECT_TRUE(kept_steps(box).empty());
-  EXPECT_EQ(box.read("run/last.kept/notes.txt"), "mine");
+  EXPECT_EQ(box.read("run/last.kept/step-8-mine/notes.txt"), "mine");
 }
 
 TEST(Keep, GivesWayOnASmallDisk) {
@@ -119,7 +120,7 @@ TEST(Rewinding, ShowsWhatChangedAndKeepsWhatItLeftUntilTheRunPassesIt) {
                         {"train.batch", "may change only"}));
   EXPECT_TRUE(ends_with(box.run(command + rewind_to(99) + Words{"dir=other"}), 2, {"no run in"}));
   EXPECT_TRUE(ends_with(box.run(command + rewind_to(99) + Words{"--overwrite"}), 2));
-  EXPECT_TRUE(ends_with(box.run(command + Words{"dir=" + run, "lr=0.01"}), 2, {"--rewind 100"}));
+  EXPECT_TRUE(ends_with(box.run(command + Words{"dir=" + run, "lr=0.01"}), 2, {"--rewind STEP"}));
   EXPECT_TRUE(box.files() == before);
 
   const Outcome stopped = box.run(command + rewind_to(99) + Words{"lr=0.01", "seed=3"} + stop_after(100));
@@ -128,6 +129,7 @@ TEST(Rewinding, ShowsWhatChangedAndKeepsWhatItLeftUntilTheRunPassesIt) {
   for (const std::string file : {"/last/model.safetensors", "/metrics.jsonl"})
     EXPECT_EQ(box.read(left + file), before.at(run + file));
   EXPECT_TRUE(ends_with(box.run({"eval", left}), 0));
+  EXPECT_TRUE(ends_with(box.run({left + "/config.yaml"}), 2, {"Move it elsewhere"}));
 
   ASSERT_TRUE(ends_with(paste(box, stopped), 0, {"Resuming after step 100"}));
   EXPECT_FALSE(box.has(left));
@@ -137,6 +139,15 @@ TEST(Rewinding, ShowsWhatChangedAndKeepsWhatItLeftUntilTheRunPassesIt) {
   EXPECT_EQ(box.column(run, "train", "lr").at(96), 0.01);
   EXPECT_NE(box.read(run + "/report.html").find("from step 100 to step 96; run.seed was 0 and is then 3"),
             std::string::npos);
+}
+
+TEST(Rewinding, AFinishedRunKeepsItsFirstResult) {
+  const Sandbox box;
+  ASSERT_TRUE(ends_with(box.train(), 0));
+  const std::string best = box.read("run/best/model.safetensors");
+  EXPECT_TRUE(ends_with(box.train(rewind_to(20) + Words{"lr=1e-6"}), 2, {"the run's last"}));
+  ASSERT_TRUE(ends_with(box.train(rewind_to(0) + Words{"lr=1e-6"}), 0));
+  EXPECT_EQ(box.read("run/last.kept/rewound-20/best/model.safetensors"), best);
 }
 
 TEST(Rewinding, TheCommandThatADivergencePrintsFinishesTheRun) {

@@ -61,6 +61,8 @@ TEST_F(ConfigRead, OnlyNearMissesAmongTheTasksOwnKeysAreSuggested) {
   for (const char* key : {"model.softcap", "data.shuffle", "train.time", "data.horizn", "model.patchs"})
     EXPECT_TRUE(refuses("", {"unknown key", "lists the keys"}, {message(key, "=1")})) << key;
   EXPECT_TRUE(refuses("data: {horizn: 1}", {"mean data.horizon?"}, {"task=forecast"}));
+  EXPECT_TRUE(refuses("run: {device: gpu}", {"mean cuda?"}));
+  EXPECT_TRUE(refuses("model: {num_heads: 1}", {"mean model.heads?"}));
   EXPECT_TRUE(refuses("train: {batch_size: 1}", {"mean train.batch?"}));
   EXPECT_TRUE(refuses("model.attention.windw: 1", {"mean model.attention.window?"}, {"attention=full"}));
 }

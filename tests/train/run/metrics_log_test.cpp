@@ -3,6 +3,7 @@
 #include <gtest/gtest.h>
 
 #include <nlohmann/json.hpp>
+#include <random>
 
 #include "support/scratch.h"
 
@@ -41,6 +42,12 @@ TEST(MetricsLog, TheClimbStartsWhereTheLossLeavesItsLowestLevel) {
   EXPECT_EQ(before_climb({5, 4, 3, 2.5, 2.2, 2, 2, 2, 2.5, 4, 9, 80}), 60);
   // Neither a spike that the run got over nor one lucky batch counts.
   EXPECT_EQ(before_climb({5, 3, 2, 1.9, 2, 30, 4, 2, 2, 2, 2, 2, 3, 70}), 100);
+  std::mt19937 generator(1);
+  std::vector<double> plateau(600);
+  for (double& loss : plateau) loss = std::normal_distribution(0.45, 0.05)(generator);
+  plateau.insert(plateau.end(), {1, 5, 90});
+  EXPECT_GE(before_climb(plateau), 5900);
+  EXPECT_LE(before_climb(plateau), 6000);
 }
 
 }  // namespace
