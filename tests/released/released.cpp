@@ -57,7 +57,8 @@ void register_with_options() {
                       }});
 }
 
-static_assert(sizeof(Feed) > 0 && sizeof(Rounds) > 0 && sizeof(Picture) > 0 && sizeof(Figure) > 0);
+static_assert(std::is_class_v<Feed> && std::is_class_v<Rounds> && std::is_class_v<Picture> &&
+              std::is_class_v<Figure>);
 
 int main() {  // NOLINT(bugprone-exception-escape): that fails the test, as it should
   register_gated_values();
