@@ -4,13 +4,13 @@ import functools
 import sys
 import warnings
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 
-from bench import lightning, neighborhood, record, softmax, tables, timing
+from bench import everyday, lightning, neighborhood, record, softmax, tables, timing
 from bench.softmax import Forward, Inputs
 from bench.workers import Job, Result, problem
 
@@ -27,8 +27,9 @@ class Case(Protocol):
     def contenders(self) -> dict[str, Callable[[Inputs], Forward]]: ...
 
 
-CASES: dict[str, Case] = {**softmax.CASES, **lightning.CASES, **neighborhood.CASES}
-COMPILED_PEERS = {"flex", "fla-chunk", "fla-fused"}  # these get a process for each case
+CASES: dict[str, Case] = {**softmax.CASES, **everyday.CASES, **lightning.CASES, **neighborhood.CASES}
+COMPILED_PEERS = {"flex", "flash-attn-4", "fla-chunk", "fla-fused"}  # these get a process for each case
+CASES_AT_ONCE = 8  # whose processes compile side by side, and share the GPU's memory
 REFUSALS = (
     "No available kernel",
     "No viable backend",
@@ -40,14 +41,8 @@ REPLAY_BELOW_MS = 3
 
 def differentiate(out: Tensor, inputs: Inputs, d_out: Tensor) -> dict[str, Tensor]:
     leaves = {f"d_{name}": x for name, x in inputs.items() if x.requires_grad}
-    return {
-        "out": out.detach(),
-        **dict(zip(leaves, torch.autograd.grad(out, list(leaves.values()), d_out), strict=True)),
-    }
-
-
-def last_head(x: Tensor) -> Tensor:
-    return x.detach()[:, -1:].clone()
+    gradients = torch.autograd.grad(out, list(leaves.values()), d_out) if leaves else ()
+    return {"out": out.detach(), **dict(zip(leaves, gradients, strict=True))}
 
 
 @dataclass
@@ -55,13 +50,20 @@ class Call:
     inputs: Inputs
     forward: Forward
     d_out: Tensor
+    deterministic: bool = False
 
     def both(self) -> dict[str, Tensor]:
-        return differentiate(self.forward(), self.inputs, self.d_out)
+        with timing.deterministic(self.deterministic):
+            return differentiate(self.forward(), self.inputs, self.d_out)
 
 
 def errors(case: Case, call: Call) -> dict[str, float]:
-    """The largest error of the output and of each gradient, on one head, as a share of what is allowed."""
+    """The largest error of the output and of each gradient on one key head, as a share of what is allowed."""
+    group = case.heads // case.key_heads if isinstance(case, everyday.Everyday) else 1
+
+    def last_head(x: Tensor) -> Tensor:
+        is_by_query_head = x.shape[1] == call.inputs["q"].shape[1]
+        return x.detach()[:, -group if is_by_query_head else -1 :].clone()
 
     def by_definition(dtype: torch.dtype) -> dict[str, Tensor]:
         inputs = {
@@ -82,18 +84,19 @@ def errors(case: Case, call: Call) -> dict[str, float]:
     return shares
 
 
-@functools.lru_cache(maxsize=1)
-def prepare(case: Case, contender: str, device: str) -> Call | Result:
-    """A call that has run once, or why there is none."""
-    timing.enter(device)
+def inputs_of(case: Case, device: str) -> Inputs:
     torch.manual_seed(0)
     with torch.device(device):
-        inputs = case.inputs(torch.bfloat16 if device == "cuda" else torch.float32)
+        return case.inputs(torch.bfloat16 if device == "cuda" else torch.float32)
+
+
+def first_call(case: Case, contender: str, inputs: Inputs) -> Call | Result:
+    """A call that has run once, or why there is none."""
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # SDPA explains each backend that it passes over
             forward = case.contenders()[contender](inputs)
-            call = Call(inputs, forward, torch.randn_like(forward()))
+            call = Call(inputs, forward, torch.randn_like(forward()), getattr(case, "deterministic", False))
             call.both()
     except ModuleNotFoundError as error:
         return problem("missing", error)
@@ -104,6 +107,19 @@ def prepare(case: Case, contender: str, device: str) -> Call | Result:
             return problem("refused", error)
         raise
     return call
+
+
+@functools.lru_cache(maxsize=1)
+def prepare(case: Case, contender: str, device: str) -> Call | Result:
+    timing.enter(device)
+    return first_call(case, contender, inputs_of(case, device))
+
+
+def check(case: Case, contender: str, call: Call) -> dict[str, float]:
+    """Each contender draws its own dropout mask, so such a call is checked without dropout."""
+    if not isinstance(case, everyday.Everyday) or not case.dropout:
+        return errors(case, call)
+    return errors(case, replace(call, forward=replace(case, dropout=0).contenders()[contender](call.inputs)))
 
 
 def warm_up(case: Case, contender: str, device: str) -> None:
@@ -119,7 +135,7 @@ def measure(case: Case, contender: str, device: str) -> Result:
         if contender == "natten" and on_h100 and case in neighborhood.NATTEN_ON_H100:
             return {"status": "recorded", "ms": neighborhood.NATTEN_ON_H100[case]}
         return call
-    shares = errors(case, call)
+    shares = check(case, contender, call)
     wrong = [name for name, share in shares.items() if not share <= 1]
     result: Result = (
         problem("wrong", f"too far from the definition: {', '.join(wrong)}") if wrong else {"status": "ok"}
@@ -162,7 +178,7 @@ def main() -> int:
                 jobs.append(Job(name, contender, f"{name} {contender}", timed, warm))
             else:
                 jobs.append(Job(name, contender, "heed" if contender == "heed" else "peers", timed))
-    results = record.measure("attention", cases, jobs, options)
+    results = record.measure("attention", cases, jobs, options, CASES_AT_ONCE)
     print(tables.attention(results))
     return record.exit_status(results)
 

@@ -25,15 +25,20 @@ def argument_parser(about: str | None, cases: Iterable[str], peers: Iterable[str
         "--patience", type=float, default=300, help="seconds for compiling, and for each timing"
     )
     parser.add_argument("--output", type=Path, help="the JSON file; by default in bench/results/")
-    parser.add_argument("--tflops", type=_positive, default=721, help="for the floor; an H100's in bf16")
-    parser.add_argument("--terabytes", type=_positive, default=3.03, help="a second; a copy on an H100")
+    parser.add_argument("--tflops", type=positive, default=721, help="for the floor; an H100's in bf16")
+    parser.add_argument("--terabytes", type=positive, default=3.03, help="a second; a copy on an H100")
     return parser
 
 
-def _positive(text: str) -> float:
+def positive(text: str) -> float:
     if not float(text) > 0:
         raise argparse.ArgumentTypeError("must be above 0")
     return float(text)
+
+
+def positive_whole(text: str) -> int:
+    positive(text)
+    return int(text)
 
 
 def floor(work: dict[str, tuple[float, float]], options: argparse.Namespace) -> dict[str, float]:
@@ -44,7 +49,7 @@ def floor(work: dict[str, tuple[float, float]], options: argparse.Namespace) -> 
     }
 
 
-def _describe(device: str) -> dict[str, Any]:
+def describe(device: str) -> dict[str, Any]:
     if device == "cpu":
         lines = Path("/proc/cpuinfo").read_text().splitlines()
         models = [line.partition(":")[2].strip() for line in lines if line.startswith("model name")]
@@ -57,17 +62,24 @@ def _describe(device: str) -> dict[str, Any]:
 
 
 def measure(
-    benchmark: str, cases: dict[str, dict[str, Any]], jobs: list[workers.Job], options: argparse.Namespace
+    benchmark: str,
+    cases: dict[str, dict[str, Any]],
+    jobs: list[workers.Job],
+    options: argparse.Namespace,
+    at_once: int | None = None,
 ) -> dict[str, Any]:
-    """Runs the jobs and files each result under its case."""
+    """Runs the jobs, those of `at_once` cases at a time, and files each result under its case."""
     suffix = "-cpu" if options.device == "cpu" else ""
     output = options.output or ROOT / "bench" / "results" / f"{benchmark}{suffix}.json"
-    record = {"benchmark": benchmark, **_describe(options.device), "cases": cases}
+    record = {"benchmark": benchmark, **describe(options.device), "cases": cases}
     output.parent.mkdir(parents=True, exist_ok=True)
-    for job, result in workers.run(jobs, options.patience):
-        print(job.case, job.contender, json.dumps(result), file=sys.stderr)
-        cases[job.case].setdefault("results", {})[job.contender] = result
-        output.write_text(json.dumps(record, indent=1) + "\n")
+    names, size = list(cases), at_once or len(cases)
+    for first in range(0, len(names), size):
+        wave = [job for job in jobs if job.case in names[first : first + size]]
+        for job, result in workers.run(wave, options.patience):
+            print(job.case, job.contender, json.dumps(result), file=sys.stderr)
+            cases[job.case].setdefault("results", {})[job.contender] = result
+            output.write_text(json.dumps(record, indent=1) + "\n")
     return record
 
 

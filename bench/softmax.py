@@ -167,7 +167,8 @@ def _flex(case: Softmax, x: Inputs) -> Forward:
 
 
 def _flash_attn(case: Softmax, x: Inputs) -> Forward:
-    from flash_attn import flash_attn_func
+    # FlashAttention-4 installs a package of the same name, without this module.
+    from flash_attn.flash_attn_interface import flash_attn_func
 
     if case.bias not in (None, "alibi"):
         raise NotImplementedError("it takes no bias but ALiBi")
@@ -177,6 +178,16 @@ def _flash_attn(case: Softmax, x: Inputs) -> Forward:
     ).transpose(1, 2)
 
 
+def _flash_attn_4(case: Softmax, x: Inputs) -> Forward:
+    from flash_attn.cute import flash_attn_func
+
+    if case.bias:
+        raise NotImplementedError("it takes no bias")
+    return lambda: flash_attn_func(*(x[name].transpose(1, 2) for name in "qkv"), causal=case.causal)[
+        0
+    ].transpose(1, 2)
+
+
 CONTENDERS: dict[str, Callable[[Softmax, Inputs], Forward]] = {
     "heed": _heed,
     "sdpa-cudnn": functools.partial(_sdpa, SDPBackend.CUDNN_ATTENTION),
@@ -184,6 +195,7 @@ CONTENDERS: dict[str, Callable[[Softmax, Inputs], Forward]] = {
     "sdpa-efficient": functools.partial(_sdpa, SDPBackend.EFFICIENT_ATTENTION),
     "flex": _flex,
     "flash-attn": _flash_attn,
+    "flash-attn-4": _flash_attn_4,
 }
 
 CASES = {

@@ -1,11 +1,13 @@
 """The time and the memory of a piece of PyTorch work."""
 
+import contextlib
 import functools
 import gc
+import math
 import statistics
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import torch
 
@@ -13,6 +15,7 @@ Work = Callable[[], object]
 
 BURSTS = 5
 BURST_MS = 25
+QUICK_BURST_MS = 2
 
 
 @functools.cache
@@ -22,10 +25,11 @@ def enter(device: str) -> None:
         torch.cuda.set_stream(torch.cuda.Stream())
 
 
-def release(device: str) -> None:
+def release(device: str, collect: bool = True) -> None:
     """Leaves the memory of finished work to the other processes."""
     if device == "cuda":
-        gc.collect()
+        if collect:
+            gc.collect()
         torch.cuda.synchronize()
         torch.cuda.empty_cache()
 
@@ -73,6 +77,42 @@ def best_ms(work: Work, device: str, replay_below_ms: float, least_calls: int = 
         print(f"timed without a CUDA graph, as capture failed: {error}", file=sys.stderr)
         return launched
     return min(launched, _median_ms(graph.replay, device, least_calls))
+
+
+def quick_ms(work: Work, device: str) -> float:
+    """A rougher best_ms() in a twentieth of the time: always as a graph, and in three short bursts."""
+    if device == "cuda":
+        graph = torch.cuda.CUDAGraph()
+        graph.capture_begin()  # torch.cuda.graph() would first empty the allocator's cache
+        try:
+            work()
+        finally:
+            graph.capture_end()
+        work = graph.replay
+        work()
+    first = _burst_ms(work, 1, device)
+    if first > 4 * QUICK_BURST_MS:
+        return first
+    return statistics.median(_burst_ms(work, math.ceil(QUICK_BURST_MS / first), device) for _ in range(3))
+
+
+@contextlib.contextmanager
+def deterministic(is_wanted: bool) -> Iterator[None]:
+    """PyTorch's deterministic mode, without its filling of every new tensor."""
+    if not is_wanted:
+        yield
+        return
+    fills, is_on = (
+        torch._C._get_deterministic_fill_uninitialized_memory(),
+        torch.are_deterministic_algorithms_enabled(),
+    )
+    torch._C._set_deterministic_fill_uninitialized_memory(False)
+    torch._C._set_deterministic_algorithms(True)  # the public function imports the compiler, in seconds
+    try:
+        yield
+    finally:
+        torch._C._set_deterministic_algorithms(is_on)
+        torch._C._set_deterministic_fill_uninitialized_memory(fills)
 
 
 def peak_bytes(work: Work, device: str) -> int | None:

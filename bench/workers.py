@@ -41,9 +41,9 @@ def _serve(pipe: Connection) -> None:
             pipe.send(problem("failed", f"{type(error).__name__}: {error}"))
 
 
-class _Worker:
-    def __init__(self) -> None:
-        context = multiprocessing.get_context("spawn")
+class Worker:
+    def __init__(self, fork: bool = False) -> None:
+        context = multiprocessing.get_context("fork") if fork else multiprocessing.get_context("spawn")
         self.pipe, far_end = context.Pipe()
         self.process = context.Process(target=_serve, args=(far_end,))
         self.process.start()
@@ -60,7 +60,7 @@ class _Worker:
         self.process.join()
 
 
-def _has_failed(answer: object) -> bool:
+def has_failed(answer: object) -> bool:
     return isinstance(answer, dict) and answer["status"] == "failed"
 
 
@@ -68,7 +68,7 @@ def run(jobs: list[Job], patience: float) -> Iterator[tuple[Job, Result]]:
     """Yields each job's result. The warm-ups together, and each measurement, get `patience` seconds."""
     warm_ups = {job.process: job.warm_up for job in jobs}
     os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", str(max(1, usable_cores() // len(warm_ups))))
-    workers = {name: _Worker() for name in warm_ups}
+    workers = {name: Worker() for name in warm_ups}
     try:
         began = time.monotonic()
         for name, warm_up in warm_ups.items():
@@ -76,7 +76,7 @@ def run(jobs: list[Job], patience: float) -> Iterator[tuple[Job, Result]]:
         failures = {}
         for name, warm_up in warm_ups.items():
             answer = workers[name].answer(began + patience - time.monotonic())
-            if _has_failed(answer):
+            if has_failed(answer):
                 workers.pop(name).stop()
                 if warm_up:
                     failures[name] = answer
@@ -87,11 +87,11 @@ def run(jobs: list[Job], patience: float) -> Iterator[tuple[Job, Result]]:
                 yield job, failures[job.process]
                 continue
             if job.process not in workers:
-                workers[job.process] = _Worker()
+                workers[job.process] = Worker()
             workers[job.process].pipe.send(job.measure)
             result = workers[job.process].answer(patience)
             # A CUDA error stays with its process, so the next job gets a new one.
-            if _has_failed(result) or all(later.process != job.process for later in jobs[index + 1 :]):
+            if has_failed(result) or all(later.process != job.process for later in jobs[index + 1 :]):
                 workers.pop(job.process).stop()
             yield job, result
     finally:

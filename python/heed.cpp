@@ -94,6 +94,24 @@ struct Translator {
             tensor(in.d_out), tensor(in.d_lse), tensor(in.out), tensor(in.lse),    attention(in.call)};
   }
 
+  AttentionCall attention(const heed_attention_v2_call& call) const {
+    AttentionCall result = attention(call.base);
+    result.sinks = tensor(call.sinks);
+    result.softcap = static_cast<float>(call.softcap);
+    return result;
+  }
+
+  AttentionForward kernel(const heed_attention_v2_forward_arguments& in) const {
+    return {tensor(in.out), tensor(in.lse), attention(in.call)};
+  }
+
+  AttentionBackward kernel(const heed_attention_v2_backward_arguments& in) const {
+    return {
+        tensor(in.dq),     tensor(in.dk),    tensor(in.dv),  tensor(in.d_bias), tensor(in.d_relative_bias),
+        tensor(in.d_out),  tensor(in.d_lse), tensor(in.out), tensor(in.lse),    attention(in.call),
+        tensor(in.d_sinks)};
+  }
+
   LightningCall lightning(const heed_lightning_call& call) const {
     return {.q = tensor(call.q),
             .k = tensor(call.k),
@@ -145,6 +163,20 @@ struct Translator {
   NeighborhoodBackward kernel(const heed_neighborhood_backward_arguments& in) const {
     return {tensor(in.dq),    tensor(in.dk),  tensor(in.dv),  tensor(in.d_relative_bias), tensor(in.d_out),
             tensor(in.d_lse), tensor(in.out), tensor(in.lse), neighborhood(in.call)};
+  }
+
+  NeighborhoodForward kernel(const heed_neighborhood_v2_forward_arguments& in) const {
+    return with_softcap(kernel(in.base), in.softcap);
+  }
+
+  NeighborhoodBackward kernel(const heed_neighborhood_v2_backward_arguments& in) const {
+    return with_softcap(kernel(in.base), in.softcap);
+  }
+
+  template <class Kernel>
+  static Kernel with_softcap(Kernel result, double softcap) {
+    result.call.softcap = static_cast<float>(softcap);
+    return result;
   }
 
   NeighborhoodScores kernel(const heed_neighborhood_scores_arguments& in) const {
@@ -208,10 +240,14 @@ heed_status run(const heed_context* context, const Arguments* arguments) {
 
 HEED_ENTRY(heed_attention_forward)
 HEED_ENTRY(heed_attention_backward)
+HEED_ENTRY(heed_attention_v2_forward)
+HEED_ENTRY(heed_attention_v2_backward)
 HEED_ENTRY(heed_lightning_forward)
 HEED_ENTRY(heed_lightning_backward)
 HEED_ENTRY(heed_neighborhood_forward)
 HEED_ENTRY(heed_neighborhood_backward)
+HEED_ENTRY(heed_neighborhood_v2_forward)
+HEED_ENTRY(heed_neighborhood_v2_backward)
 HEED_ENTRY(heed_neighborhood_scores)
 HEED_ENTRY(heed_neighborhood_sum)
 

@@ -9,7 +9,7 @@
 extern "C" {
 #endif
 
-/* The version goes up whenever a struct or a signature changes. */
+/* The version goes up whenever a struct or a signature changes. New options come as new functions. */
 enum { HEED_API_VERSION = 3, HEED_MAX_RANK = 8, HEED_CPU = -1 };
 
 typedef enum { HEED_OK, HEED_WRONG_ARGUMENT, HEED_OUT_OF_MEMORY, HEED_FAILED } heed_status;
@@ -63,6 +63,29 @@ heed_status heed_attention_forward(const heed_context* context,
                                    const heed_attention_forward_arguments* arguments);
 heed_status heed_attention_backward(const heed_context* context,
                                     const heed_attention_backward_arguments* arguments);
+
+/* The same two calls with more options. */
+typedef struct {
+  heed_attention_call base;
+  heed_tensor sinks;
+  double softcap; /* 0: none */
+} heed_attention_v2_call;
+
+typedef struct {
+  heed_tensor out, lse;
+  heed_attention_v2_call call;
+} heed_attention_v2_forward_arguments;
+
+typedef struct {
+  heed_tensor dq, dk, dv, d_bias, d_relative_bias, d_sinks;
+  heed_tensor d_out, d_lse, out, lse;
+  heed_attention_v2_call call;
+} heed_attention_v2_backward_arguments;
+
+heed_status heed_attention_v2_forward(const heed_context* context,
+                                      const heed_attention_v2_forward_arguments* arguments);
+heed_status heed_attention_v2_backward(const heed_context* context,
+                                       const heed_attention_v2_backward_arguments* arguments);
 
 /* kernels/attention/linear/lightning.h gives the shapes and dtypes. */
 typedef struct {
@@ -137,6 +160,22 @@ heed_status heed_neighborhood_scores(const heed_context* context,
                                      const heed_neighborhood_scores_arguments* arguments);
 heed_status heed_neighborhood_sum(const heed_context* context,
                                   const heed_neighborhood_sum_arguments* arguments);
+
+/* The fused calls with one more option. */
+typedef struct {
+  heed_neighborhood_forward_arguments base;
+  double softcap; /* 0: none */
+} heed_neighborhood_v2_forward_arguments;
+
+typedef struct {
+  heed_neighborhood_backward_arguments base;
+  double softcap;
+} heed_neighborhood_v2_backward_arguments;
+
+heed_status heed_neighborhood_v2_forward(const heed_context* context,
+                                         const heed_neighborhood_v2_forward_arguments* arguments);
+heed_status heed_neighborhood_v2_backward(const heed_context* context,
+                                          const heed_neighborhood_v2_backward_arguments* arguments);
 
 /* Why this thread's last unsuccessful call failed. Valid until its next one. */
 const char* heed_last_error(void);

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <algorithm>
+#include <cmath>
 
 #include "kernels/map.h"
 #include "kernels/strided.h"
@@ -72,6 +73,11 @@ inline void check_heads(const Tensor& q, const Tensor& k, const Tensor& v) {
           q.size(1), " heads of q, got ", k.size(1));
   require(std::equal(k.shape().begin(), k.shape().end() - 1, v.shape().begin()),
           "attention: v must have the batch, heads and length of k, ", k.shape(), ", got ", v.shape());
+}
+
+inline void check_softcap(float softcap) {
+  require(softcap == 0 || (softcap > 0 && std::isnormal(softcap)),
+          "attention: softcap must be positive and finite, or 0 for none, got ", softcap);
 }
 
 inline void check_gradient(const char* name, const Tensor& x, const Tensor& input) {

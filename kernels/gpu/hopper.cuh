@@ -245,8 +245,9 @@ HEED_DEVICE void wait_for_matmuls(Results&... results) {
 #define HEED_SUMS16(i) HEED_SUMS4(i / 4), HEED_SUMS4(i / 4 + 1), HEED_SUMS4(i / 4 + 2), HEED_SUMS4(i / 4 + 3)
 #define HEED_NAMES16 "%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15"
 #define HEED_NAMES32 HEED_NAMES16 ",%16,%17,%18,%19,%20,%21,%22,%23,%24,%25,%26,%27,%28,%29,%30,%31"
-#define HEED_NAMES64 HEED_NAMES32 ",%32,%33,%34,%35,%36,%37,%38,%39,%40,%41,%42,%43,%44,%45,%46,%47" \
-                                  ",%48,%49,%50,%51,%52,%53,%54,%55,%56,%57,%58,%59,%60,%61,%62,%63"
+#define HEED_NAMES40 HEED_NAMES32 ",%32,%33,%34,%35,%36,%37,%38,%39"
+#define HEED_NAMES48 HEED_NAMES40 ",%40,%41,%42,%43,%44,%45,%46,%47"
+#define HEED_NAMES64 HEED_NAMES48 ",%48,%49,%50,%51,%52,%53,%54,%55,%56,%57,%58,%59,%60,%61,%62,%63"
 #define HEED_WGMMA_OF(type, n, names, rest, inputs, ...) \
   asm volatile("wgmma.mma_async.sync.aligned.m64n" #n "k16.f32." type "." type " {" names "}, " rest ";" : __VA_ARGS__ : inputs)
 #define HEED_WGMMA(n, names, rest, ...)                                                                       \
@@ -269,6 +270,8 @@ HEED_DEVICE void wgmma(WarpTile<T, 16, kColumns>& d, const Fragment& a, uint64_t
 #define HEED_INPUTS "r"(a.quarter[0]), "r"(a.quarter[1]), "r"(a.quarter[2]), "r"(a.quarter[3]), "l"(b), "n"(int{kAdds}), "n"(int{kDown})
   HEED_WGMMA(32, HEED_NAMES16, "{%16,%17,%18,%19}, %20, %21, 1, 1, %22", HEED_SUMS16(0));
   HEED_WGMMA(64, HEED_NAMES32, "{%32,%33,%34,%35}, %36, %37, 1, 1, %38", HEED_SUMS16(0), HEED_SUMS16(16));
+  HEED_WGMMA(80, HEED_NAMES40, "{%40,%41,%42,%43}, %44, %45, 1, 1, %46", HEED_SUMS16(0), HEED_SUMS16(16), HEED_SUMS4(8), HEED_SUMS4(9));
+  HEED_WGMMA(96, HEED_NAMES48, "{%48,%49,%50,%51}, %52, %53, 1, 1, %54", HEED_SUMS16(0), HEED_SUMS16(16), HEED_SUMS16(32));
   HEED_WGMMA(128, HEED_NAMES64, "{%64,%65,%66,%67}, %68, %69, 1, 1, %70", HEED_SUMS16(0), HEED_SUMS16(16), HEED_SUMS16(32), HEED_SUMS16(48));
 #undef HEED_INPUTS
 }
@@ -283,6 +286,16 @@ HEED_DEVICE void start_matmul(Out& out, const Tile<kRows, kTerms>& a, int row, c
   wgmma<kDown, kAdds>(out, a.descriptor(row, 0), right(0));
 #pragma unroll
   for (int i = 16; i < kTerms; i += 16) wgmma<kDown, true>(out, a.descriptor(row, i), right(i));
+  wgmma_commit();
+}
+
+// Starts out = a[row : row + 64] · bᵀ over only the first kTerms columns.
+template <int kTerms, class Out, class Left, class Right>
+HEED_DEVICE void start_dots(Out& out, const Left& a, int row, const Right& b) {
+  wgmma_fence();
+  wgmma<false, false>(out, a.descriptor(row, 0), b.descriptor(0, 0));
+#pragma unroll
+  for (int i = 16; i < kTerms; i += 16) wgmma<false, true>(out, a.descriptor(row, i), b.descriptor(0, i));
   wgmma_commit();
 }
 

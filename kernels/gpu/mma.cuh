@@ -1,6 +1,8 @@
 // Warp-wide matmuls on tensor cores (mma), from sm_75 on, and the tiles in shared memory that feed them.
 #pragma once
 
+#include <numeric>
+
 #include "kernels/gpu/cuda.cuh"
 #include "kernels/strided.h"
 
@@ -143,26 +145,38 @@ enum class Order { down, across };
 
 template <class T, int kRows, int kColumns>
 struct alignas(16) SharedTile {
-  T at[kRows][kColumns + kPack];  // padded, so that eight rows start in different banks
+  static constexpr int kVector = 16 / sizeof(T);
+
+  T at[kRows][kColumns + kVector];  // padded, so that eight rows start in different banks
 
   // Starts to copy `rows` × `columns` elements whose rows are aligned. The rest of the tile becomes 0.
   template <int kBlock>
   HEED_DEVICE void fill(const T* from, int64_t stride, int rows, int columns) {
-    constexpr int kAcross = kColumns / kPack, kDown = kBlock / kAcross;
+    // A width such as 96 goes in several strips, each a power of two wide.
+    constexpr int kAcross = std::gcd(kColumns / kVector, kBlock), kStrip = kAcross * kVector,
+                  kDown = kBlock / kAcross;
     static_assert(kRows % kDown == 0);
-    const int row = threadIdx.x / kAcross, column = threadIdx.x % kAcross * kPack;
+    const int row = threadIdx.x / kAcross, column = threadIdx.x % kAcross * kVector;
     from += row * stride + column;
     if (rows >= kRows && columns >= kColumns) {
-      unrolled<kRows / kDown>(
-          [&](int i) { copy_async<16>(&at[row + i * kDown][column], from + i * kDown * stride, kPack); });
+      unrolled<kRows / kDown>([&](int i) {
+        unrolled<kColumns / kStrip>([&](int s) {
+          copy_async<16>(&at[row + i * kDown][column + s * kStrip], from + i * kDown * stride + s * kStrip,
+                         kVector);
+        });
+      });
       return;
     }
-    const int count = max(0, min(columns - column, kPack));
 #pragma unroll 1
-    for (int r = row; r < kRows; r += kDown, from += kDown * stride)
-      copy_async<16>(&at[r][column], from, r < rows ? count : 0);
+    for (int r = row; r < kRows; r += kDown, from += kDown * stride) {
+      unrolled<kColumns / kStrip>([&](int s) {
+        const int count = max(0, min(columns - column - s * kStrip, kVector));
+        copy_async<16>(&at[r][column + s * kStrip], from + s * kStrip, r < rows ? count : 0);
+      });
+    }
   }
 
+  // In fp32 a fragment is 16 × 8, and cannot be transposed.
   template <Order kOrder, bool kTransposed = false>
   HEED_DEVICE Fragment load(int row, int column) const {
     return ldmatrix<kTransposed>(lane_address<kOrder>(row, column));
@@ -191,8 +205,8 @@ struct alignas(16) SharedTile {
   HEED_DEVICE uint32_t lane_address(int row, int column) const {
     const int second = lane() & 8, third = lane() / 16 * 8;
     const int down = lane() % 8 + (kOrder == Order::down ? second : third);
-    return shared_address(&at[down][kOrder == Order::down ? third : second]) + row * sizeof(at[0]) +
-           column * sizeof(T);
+    return shared_address(&at[down][(kOrder == Order::down ? third : second) / (kPack / kVector)]) +
+           row * sizeof(at[0]) + column * sizeof(T);
   }
 
   HEED_DEVICE uint32_t& lane_pair(int row, int column) {
@@ -297,19 +311,21 @@ struct WarpTile {
 
   // Writes `rows` × `columns` elements from `offset` on, by way of rows of `stage` that only this warp uses.
   template <class Tile>
-  HEED_DEVICE void write(const Strided& to, int64_t offset, int rows, int columns, Tile& stage,
-                         int stage_row) const {
+  HEED_DEVICE void write(const Strided& to, int64_t offset, int rows, int columns, Tile& stage, int stage_row,
+                         int stage_column = 0) const {
     __syncwarp();
     unrolled<kRows / 16>([&](int r) {
-      unrolled<kColumns / 16>([&](int c) { stage.store(stage_row + 16 * r, 16 * c, fragment(r, c)); });
+      unrolled<kColumns / 16>(
+          [&](int c) { stage.store(stage_row + 16 * r, stage_column + 16 * c, fragment(r, c)); });
     });
     __syncwarp();
-    constexpr int kAcross = kColumns / kPack;
+    constexpr int kAcross = std::bit_ceil(unsigned{kColumns / kPack});
     const int first = lane() % kAcross * kPack;
+    if (first >= kColumns) return;
     const bool is_whole = to.has_aligned_rows() && first + kPack <= columns;
 #pragma unroll 2
     for (int r = lane() / kAcross; r < min(rows, kRows); r += 32 / kAcross) {
-      const T* from = &stage.at[stage_row + r][first];
+      const T* from = &stage.at[stage_row + r][stage_column + first];
       T* out = to.at<T>(offset + to.offset(0, 0, r, first));
       if (is_whole) {
         *reinterpret_cast<uint4*>(out) = *reinterpret_cast<const uint4*>(from);

@@ -70,6 +70,11 @@ class NeighborhoodAttention : public Attention {
   }
 
   Var attend(const Heads& heads, const Pass& pass) const override {
+    if (merges_memory(heads, pass)) {
+      AttentionExtras extras = {.relative_bias = table()};
+      memory_.add_to(extras, memory_site_);
+      return neighborhood_attention(heads, grid_for(heads), call_for(heads, pass), extras).out;
+    }
     if (!has_class_token_) return attend_near(heads, with_memory(heads.q, {}, {}), pass);
     const int64_t last = count_of(grid_);
     const auto own = [&](const Var& x) { return slice(x, 2, last, last + 1); };
@@ -90,6 +95,12 @@ class NeighborhoodAttention : public Attention {
 
  private:
   int64_t reach() const { return (neighborhood_.window[0] - 1) * neighborhood_.dilation[0]; }
+
+  // Whether the op can take the memory, which otherwise gets a call of its own.
+  bool merges_memory(const Heads& heads, const Pass& pass) const {
+    return memory_.are_few() && !has_class_token_ && pass.carried == nullptr &&
+           !neighborhood::needs_exact_output(call_for(heads, pass));
+  }
 
   Heads on_the_grid(const Heads& heads) const {
     const auto front = [&](const Var& x) { return slice(x, 2, 0, count_of(grid_)); };
@@ -118,13 +129,15 @@ class NeighborhoodAttention : public Attention {
     return static_cast<float>(options_.scale.value_or(1 / std::sqrt(heads.q.size(3))));
   }
 
+  float softcap() const { return static_cast<float>(options_.own.get<SoftmaxOptions>().softcap.value_or(0)); }
+
   Attended go_on(const Heads& own, KeyValueCache& cache, const AttentionExtras& extras) const {
     Heads heads = with_earlier_keys(own, cache, reach());
     const int64_t queries = own.q.size(2), keys = heads.k.size(2);
     if (queries == 1) {  // It sees all of the keys that are a whole number of dilations back.
       const int64_t step = neighborhood_.dilation[0];
       return flash_attention({own.q, every(step, heads.k.value), every(step, heads.v.value)},
-                             {.scale = scale(own), .training = false}, extras);
+                             {.scale = scale(own), .training = false, .softcap = softcap()}, extras);
     }
     if (keys > queries) {  // The op wants a query for each key.
       const Tensor& q = own.q.value;
@@ -148,7 +161,8 @@ class NeighborhoodAttention : public Attention {
             .neighborhood = neighborhood_,
             .scale = scale(heads),
             .dropout = pass.dropout(options_.dropout, site_),
-            .deterministic = numerics().deterministic};
+            .deterministic = numerics().deterministic,
+            .softcap = softcap()};
   }
 
   Var table() const {
@@ -180,6 +194,7 @@ std::unique_ptr<Attention> make(const AttentionSetup& setup) {
   // A plain causal window on a sequence is flash's too, whose larger tiles suit it.
   AttentionOptions flash = options;
   flash.window = n.window;
+  flash.own.get<SoftmaxOptions>().sinks = false;  // An override of the kind may have left it set.
   return make_attention({setup.parameters, setup.name, setup.model, flash, setup.grid}, "flash");
 }
 
@@ -193,7 +208,7 @@ config::Keys keys(AttentionOptions& options) {
 
 AttentionKind neighborhood_kind() {
   return {.name = "neighborhood",
-          .keys = {"causal", "dropout", "scale", "window", "dilation", "stride", "bias", "memory"},
+          .keys = {"causal", "dropout", "scale", "window", "dilation", "stride", "bias", "memory", "softcap"},
           .make = make,
           .default_window = [](const auto& options,
                                const Shape& grid) { return neighborhood_of(options, grid).window; },

@@ -26,6 +26,9 @@ class SoftmaxAttention : public Attention {
         bias_({setup.parameters, setup.name, setup.model, options_, setup.grid}),
         grid_bias_(GridBias::is_needed(setup) ? std::make_optional<GridBias>(setup) : std::nullopt),
         memory_(setup),
+        sinks_(options_.own.get<SoftmaxOptions>().sinks
+                   ? &setup.parameters.add(setup.name + ".sinks", {setup.model.heads}, {})
+                   : nullptr),
         site_(random_site(setup.name)),
         memory_site_(random_site(setup.name + ".memory")) {
     require(options_.window.size() <= 1 && (options_.window.empty() || options_.window[0] >= 1),
@@ -37,15 +40,14 @@ class SoftmaxAttention : public Attention {
     const Heads heads = carried != nullptr ? with_earlier_keys(own, carried->caches[name_], reach()) : own;
     // On a GPU, the matmuls of `full` would need a new plan for each count of keys.
     const AttentionOp op = carried != nullptr ? flash_attention : op_;
-    AttentionExtras extras = biases(heads, carried != nullptr ? carried->position : heads.k.size(2));
-    extras.return_lse = options_.memory > 0;
-    const Attended tokens = op(heads, token_call(heads, pass), extras);
+    const auto [call, extras] =
+        token_call(heads, pass, carried != nullptr ? carried->position : heads.k.size(2));
+    const Attended tokens = op(heads, call, extras);
     Tensor* kept =
         pass.attention_weights != nullptr && tokens.weights ? &(*pass.attention_weights)[name_] : nullptr;
     if (kept != nullptr) *kept = tokens.weights.value;
-    if (options_.memory == 0) return tokens.out;
+    if (!has_second_call()) return tokens.out;
 
-    // No mask or bias applies to the memory, so it gets a call of its own.
     const Heads memory = memory_.seen_by(heads.q);
     const Attended remembered =
         op(memory, plain_call(options_, memory, pass, memory_site_), {.return_lse = true});
@@ -57,11 +59,13 @@ class SoftmaxAttention : public Attention {
 
   AttentionKernel kernel(const Heads& heads, const Pass& pass) const override {
     if (op_ == full_attention) return Attention::kernel(heads, pass);
-    const AttentionExtras extras = biases(heads, heads.k.size(2));
-    AttentionCall call = token_call(heads, pass);
+    auto [call, extras] = token_call(heads, pass, heads.k.size(2));
     call.bias = extras.bias.value;
     call.relative_bias = extras.relative_bias.value;
-    return attention_kernel(call, /*has_d_lse=*/options_.memory > 0);
+    call.sinks = extras.sinks.value;
+    call.memory_keys = extras.memory_keys.value;
+    call.memory_values = extras.memory_values.value;
+    return attention_kernel(call, /*has_d_lse=*/has_second_call());
   }
 
   std::optional<int64_t> carried_tokens() const override {
@@ -71,12 +75,11 @@ class SoftmaxAttention : public Attention {
  private:
   int64_t reach() const { return options_.window.empty() ? Carried::kAllTokens : options_.window[0] - 1; }
 
-  AttentionExtras biases(const Heads& heads, int64_t length) const {
-    if (grid_bias_) return {.bias = (*grid_bias_)(heads.q.value.dtype())};
-    return bias_.tables(length, heads.q.size(2), heads.k.size(2));
-  }
+  bool has_second_call() const { return options_.memory > 0 && !memory_.are_few(); }
 
-  AttentionCall token_call(const Heads& heads, const Pass& pass) const {
+  // `length` counts the tokens so far, of which `heads` has the last.
+  std::pair<AttentionCall, AttentionExtras> token_call(const Heads& heads, const Pass& pass,
+                                                       int64_t length) const {
     AttentionCall call = plain_call(options_, heads, pass, site_);
     call.causal = options_.causal;
     call.alibi_slopes = bias_.slopes();
@@ -86,7 +89,16 @@ class SoftmaxAttention : public Attention {
       call.window_left = call.causal ? window - 1 : window / 2;
       call.window_right = window - 1 - call.window_left;
     }
-    return call;
+    AttentionExtras extras = bias_.tables(length, heads.q.size(2), heads.k.size(2));
+    if (grid_bias_) {
+      const GridBias::Pairs pairs = (*grid_bias_)(heads.q.value.dtype());
+      extras.bias = pairs.bias;
+      call.mask = pairs.mask;
+    }
+    if (sinks_ != nullptr) extras.sinks = cast(*sinks_, DType::f32);  // as the memory is
+    if (memory_.are_few()) memory_.add_to(extras, memory_site_);
+    extras.return_lse = has_second_call();
+    return {call, extras};
   }
 
   AttentionOp op_;
@@ -95,6 +107,7 @@ class SoftmaxAttention : public Attention {
   PositionBias bias_;
   std::optional<GridBias> grid_bias_;
   LearnedMemory memory_;
+  const Var* sinks_;
   uint32_t site_, memory_site_;
 };
 
@@ -124,6 +137,7 @@ config::Key causal_key(AttentionOptions& options) {
 
 config::Keys keys(AttentionOptions& options) {
   using namespace config;
+  SoftmaxOptions& own = options.own.get<SoftmaxOptions>();
   return {
       causal_key(options),
       key("model.attention.dropout", options.dropout, kShare, kNoTraits),
@@ -132,6 +146,8 @@ config::Keys keys(AttentionOptions& options) {
       key("model.attention.bias", options.bias,
           Choice<BiasKind>{{{"none", "alibi", "relative", "t5", "learned"}}}),
       key("model.attention.memory", options.memory, Count{0, 65536}),
+      key("model.attention.softcap", own.softcap, Optional<Number>{{1e-3, 1e6}}),
+      key("model.attention.sinks", own.sinks, Flag{}),
   };
 }
 

@@ -1,6 +1,7 @@
 #include "layers/attention/sublayer.h"
 
 #include "kernels/map.h"
+#include "layers/attention/tables.h"
 #include "layers/ops/general.h"
 
 namespace heed {
@@ -12,7 +13,11 @@ AttentionOptions across(const AttentionOptions& given) {
                               .scale = given.scale,
                               .decay = DecayKind::none,
                               .own = given.own};
-  if (kind_of_attention(given.kind).crosses) options.kind = given.kind;
+  if (kind_of_attention(given.kind).crosses) {
+    options.kind = given.kind;
+  } else {
+    options.own.get<SoftmaxOptions>() = {};  // The stored config has only the keys of the given kind.
+  }
   return options;
 }
 

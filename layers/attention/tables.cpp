@@ -16,6 +16,7 @@ constexpr int64_t kRadius = PositionBias::kRadius;
 constexpr int64_t kDistances = 2 * kRadius + 1;
 constexpr int64_t kBuckets = 32;
 constexpr int64_t kMostTokens = 1 << 15;  // on a grid
+constexpr int64_t kFewTokens = 256;       // on which no whole tile is hidden
 constexpr float kOffTheTable = 1 << 23;   // An index outside a table reads as 0.
 
 bool is_seen(const AttentionOptions& options, size_t axis, int64_t offset) {
@@ -54,7 +55,8 @@ AttentionCall plain_call(const AttentionOptions& options, const Heads& heads, co
           .scale = static_cast<float>(options.scale.value_or(1 / std::sqrt(heads.q.size(3)))),
           .dropout = pass.dropout(options.dropout, site),
           .deterministic = numerics().deterministic,
-          .training = pass.is_training() || Tape::is_recording()};
+          .training = pass.is_training() || Tape::is_recording(),
+          .softcap = static_cast<float>(options.own.get<SoftmaxOptions>().softcap.value_or(0))};
 }
 
 // A geometric series for the largest power of two, and for the other heads the values between its terms.
@@ -136,7 +138,7 @@ GridBias::GridBias(const AttentionSetup& setup) {
 
   const Shape offsets = offsets_of(grid);
   const std::vector<float> slopes = options.bias == BiasKind::alibi ? alibi_slopes(heads) : std::vector{0.0F};
-  std::vector<float> fixed, distances;
+  std::vector<float> hidden, fixed, distances;
   std::vector<int32_t> slots;
   for (int64_t index = 0; index < count_of(offsets); ++index) {
     const Shape place = place_of(index, offsets);
@@ -150,6 +152,7 @@ GridBias::GridBias(const AttentionSetup& setup) {
       slot = slot * kBuckets + t5_bucket(offset, options.causal);
     }
     for (const float slope : slopes) fixed.push_back(seen ? -slope * distance : -kInfinity);
+    hidden.push_back(seen ? 0 : 1);
     distances.push_back(distance);
     slots.push_back(slot);
   }
@@ -161,7 +164,11 @@ GridBias::GridBias(const AttentionSetup& setup) {
         static_cast<float>(std::inner_product(place.begin(), place.end(), steps.begin(), int64_t{0}));
   }
   Parameters& parameters = setup.parameters;
-  fixed_ = &parameters.add_constant(Tensor::from(fixed, {count_of(offsets), std::ssize(slopes)}));
+  const bool has_bias = options.bias != BiasKind::none;
+  if (std::ranges::count(hidden, 1) > 0 && (!has_bias || tokens > kFewTokens))
+    hidden_ = &parameters.add_constant(Tensor::from(hidden, {count_of(offsets), 1}));
+  if (has_bias)
+    fixed_ = &parameters.add_constant(Tensor::from(fixed, {count_of(offsets), std::ssize(slopes)}));
   query_codes_ = &parameters.add_constant(Tensor::from(codes, {tokens, 1}));
   const int64_t centre = count_of(offsets) / 2;
   for (float& code : codes) code = code == kOffTheTable ? -code : code + static_cast<float>(centre);
@@ -184,20 +191,27 @@ GridBias::GridBias(const AttentionSetup& setup) {
                           [distances](int64_t i) { return distances[i]; });
 }
 
-Var GridBias::operator()(DType dtype) const {
+GridBias::Pairs GridBias::operator()(DType dtype) const {
+  const int64_t tokens = key_codes_->size(0);
+  const Tensor offsets = Tensor::empty({tokens, tokens}, DType::i32, key_codes_->device());
+  launch(Map{.op = MapOp::subtract, .out = offsets, .a = *key_codes_, .b = *query_codes_});
+  Tensor mask;
+  if (hidden_ != nullptr) {
+    mask = Tensor::empty(offsets.shape(), DType::u8, offsets.device());
+    const Tensor hidden = embedding(*hidden_, offsets).value.view(offsets.shape());
+    launch(Map{.op = MapOp::affine, .out = mask, .a = hidden, .scale = -1, .shift = 1});
+  }
+  if (fixed_ == nullptr) return {{}, mask};
+
   Var by_offset = *fixed_;
   if (table_ != nullptr) {
     const Var table = transpose(reshape(cast(*table_, DType::f32), {table_->size(0), -1}), 0, 1);
     by_offset = (slots_ != nullptr ? embedding(table, *slots_) : table) + by_offset;
   }
-  const int64_t tokens = key_codes_->size(0);
-  const Tensor offsets = Tensor::empty({tokens, tokens}, DType::i32, key_codes_->device());
-  launch(Map{.op = MapOp::subtract, .out = offsets, .a = *key_codes_, .b = *query_codes_});
   Var bias = permute(embedding(by_offset, offsets), {2, 0, 1});
   if (pairs_ != nullptr) bias = bias + *pairs_;
   // Its gradient is a sum over the whole batch, which could overflow fp16. Either way the rows become dense.
-  if (dtype == DType::bf16) return cast(bias, dtype);
-  return reshape(reshape(bias, {-1}), bias.shape());
+  return {dtype == DType::bf16 ? cast(bias, dtype) : reshape(reshape(bias, {-1}), bias.shape()), mask};
 }
 
 }  // namespace heed

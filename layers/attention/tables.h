@@ -9,6 +9,12 @@
 
 namespace heed {
 
+// In AttentionOptions::own.
+struct SoftmaxOptions {
+  std::optional<double> softcap;
+  bool sinks = false;
+};
+
 // A call in which every query sees every key.
 AttentionCall plain_call(const AttentionOptions& options, const Heads& heads, const Pass& pass,
                          uint32_t site);
@@ -43,8 +49,8 @@ class PositionBias {
   const Tensor* constant_ = nullptr;  // ALiBi's slopes, or T5's bucket for each distance
 };
 
-// The window, the causal mask and the bias of `full` and `flash` on a grid, as one bias for each query and
-// key, with -inf where the key is hidden. A class token is neither hidden nor biased by distance.
+// The window, the causal mask and the bias of `full` and `flash` on a grid, as a mask and a bias for each
+// query and key. A class token is neither hidden nor biased by distance.
 class GridBias {
  public:
   // On a plain sequence the kernels do all of this themselves, in linear memory.
@@ -52,12 +58,17 @@ class GridBias {
 
   explicit GridBias(const AttentionSetup& setup);
 
-  // [heads or 1, tokens, tokens], for queries of `dtype`.
-  Var operator()(DType dtype) const;
+  struct Pairs {
+    Var bias;     // [heads, tokens, tokens], with -inf where the key is hidden; undefined without a bias
+    Tensor mask;  // [tokens, tokens]; undefined where it would hide nothing more and save nothing
+  };
+
+  Pairs operator()(DType dtype) const;  // for queries of `dtype`
 
  private:
   // All but `pairs_` go by the offset from the query to the key, on each axis, row-major.
-  const Tensor* fixed_;                     // [offsets, heads or 1]: the mask, and ALiBi
+  const Tensor* hidden_ = nullptr;          // [offsets, 1]: 1 where the mask hides the key
+  const Tensor* fixed_ = nullptr;           // [offsets, heads or 1]: the mask as a bias, and ALiBi
   const Var* table_ = nullptr;              // `relative` or `t5`
   const Tensor* slots_ = nullptr;           // int32 [offsets]: each one's entry in the table of `t5`
   const Var* pairs_ = nullptr;              // `learned`
@@ -74,6 +85,16 @@ class LearnedMemory {
   Heads seen_by(const Var& q) const {
     const Shape shape = {q.size(0), keys_->size(0), keys_->size(1), keys_->size(2)};
     return {q, expand(*keys_, shape), expand(*values_, shape)};
+  }
+
+  // Whether a call can take them as its memory_keys. More get a call of their own.
+  bool are_few() const { return keys_ != nullptr && keys_->size(1) <= kMostMemoryKeys; }
+
+  // In fp32, as their gradients are sums over the whole batch, which could overflow fp16.
+  void add_to(AttentionExtras& extras, uint32_t site) const {
+    extras.memory_site = site;
+    extras.memory_keys = cast(*keys_, DType::f32);
+    extras.memory_values = cast(*values_, DType::f32);
   }
 
  private:

@@ -21,6 +21,12 @@ AttentionForward checked_forward(const Heads& heads, const AttentionCall& option
   const Tensor& v = kernel.call.v = heads.v.value;
   if (extras.bias) kernel.call.bias = extras.bias.value;
   if (extras.relative_bias) kernel.call.relative_bias = extras.relative_bias.value;
+  if (extras.sinks) kernel.call.sinks = extras.sinks.value;
+  if (extras.memory_keys || extras.memory_values) {
+    kernel.call.memory_keys = extras.memory_keys.value;
+    kernel.call.memory_values = extras.memory_values.value;
+    kernel.call.memory_site = extras.memory_site;
+  }
   if (q.rank() == 4 && v.rank() == 4) {
     kernel.out = empty_heads(q, v.size(3));
     kernel.lse = Tensor::empty({q.size(0), q.size(1), q.size(2)}, DType::f32, q.device());
@@ -116,10 +122,16 @@ Attended flash_attention(const Heads& heads, const AttentionCall& options, const
   launch(forward);
   const auto backward = [forward](const auto& d, const auto& arrived) {
     launch(AttentionBackward{d[0], d[1], d[2], d[3], d[4], arrived[0], arrived[1], forward.out, forward.lse,
-                             forward.call});
+                             forward.call, d[5], d[6], d[7]});
   };
-  const std::vector grads = {heads.q.grad, heads.k.grad, heads.v.grad, extras.bias.grad,
-                             extras.relative_bias.grad};
+  const std::vector grads = {heads.q.grad,
+                             heads.k.grad,
+                             heads.v.grad,
+                             extras.bias.grad,
+                             extras.relative_bias.grad,
+                             extras.sinks.grad,
+                             extras.memory_keys.grad,
+                             extras.memory_values.grad};
   const std::vector<Var> results = record_kernel({forward.out, forward.lse}, grads, backward);
   return {results[0], extras.return_lse ? results[1] : Var()};
 }
@@ -139,15 +151,37 @@ Attended full_attention(const Heads& heads, const AttentionCall& options, const 
     return reshape(x, {x.size(0), count, queries, x.size(3)});
   };
 
-  Var scores = ungrouped(matmul(grouped(q * call.scale), transpose(k, 2, 3)));
-  scores = with_masks(with_biases(std::move(scores), call, extras), call);
-  Var weights = cast(softmax(scores), q.value.dtype());
-  if (call.dropout) {
+  const DType dtype = q.value.dtype();
+  const auto scores_of = [&, scaled = grouped(q * call.scale)](const Var& keys) {
+    const Var dots = ungrouped(matmul(scaled, transpose(keys, -2, -1)));
+    return call.softcap == 0 ? dots : tanh(cast(dots, DType::f32) * (1 / call.softcap)) * call.softcap;
+  };
+  const auto dropped = [](const Var& weights, const Dropout& dropout) {
+    if (!dropout) return weights;
     const Tensor factors = empty_like(weights.value);
-    launch(AttentionDropoutFactors{factors, call.dropout});
-    weights = weights * factors;
+    launch(AttentionDropoutFactors{factors, dropout});
+    return weights * factors;
+  };
+  const auto either = [](const Var& extra, const Tensor& own) { return extra ? extra : Var(own); };
+
+  // The memory's scores and the sink are further columns.
+  std::vector<Var> columns = {with_masks(with_biases(scores_of(k), call, extras), call)};
+  if (call.memory_keys)
+    columns.push_back(scores_of(cast(either(extras.memory_keys, call.memory_keys), dtype)));
+  if (call.sinks)
+    columns.push_back(
+        expand(reshape(either(extras.sinks, call.sinks), {-1, 1, 1}), with_width(q.shape(), 1)));
+  const Var scores = call.has_extra_keys() ? cat(columns, 3) : columns[0];
+  columns.clear();
+  const Var all = cast(softmax(scores), dtype);
+  const Var weights = dropped(call.has_extra_keys() ? slice(all, 3, 0, k.size(2)) : all, call.dropout);
+  Var out = matmul(grouped(weights), v);
+  if (call.memory_keys) {
+    const Var of_memory = slice(all, 3, k.size(2), k.size(2) + call.memory_keys.size(1));
+    out = out + matmul(grouped(dropped(of_memory, call.memory_dropout())),
+                       cast(either(extras.memory_values, call.memory_values), dtype));
   }
-  return {ungrouped(matmul(grouped(weights), v)),
+  return {ungrouped(out),
           extras.return_lse ? reshape(log_sum_exp(scores), {q.size(0), q.size(1), queries}) : Var(), weights};
 }
 

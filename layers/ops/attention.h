@@ -18,10 +18,12 @@ Heads split_heads(const Var& packed, int64_t kv_heads);
 // takes no copy. The fused ops' outputs are laid out so.
 Tensor empty_heads(const Tensor& queries, int64_t size);
 
-// What an op takes besides an AttentionCall. A bias here replaces the call's, and gets a gradient.
+// What an op takes besides an AttentionCall. A tensor here replaces the call's, and gets a gradient.
 struct AttentionExtras {
   Var bias, relative_bias;
   bool return_lse = false;
+  Var sinks, memory_keys, memory_values;
+  uint32_t memory_site = 0;  // goes with memory_keys
 };
 
 struct Attended {

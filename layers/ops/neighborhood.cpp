@@ -1,5 +1,6 @@
 #include "layers/ops/neighborhood.h"
 
+#include "kernels/attention/softmax/extra_keys.h"
 #include "kernels/math.h"
 #include "layers/ops/gradient.h"
 
@@ -25,13 +26,46 @@ Attended neighborhood_attention(const Heads& heads, const Shape& grid, const Nei
   forward.call.v = on_grid(heads.v.value, grid);
   if (extras.relative_bias) forward.call.relative_bias = extras.relative_bias.value;
   launch(forward);
+  const AttentionCall extra = {.q = heads.q.value,
+                               .k = heads.k.value,
+                               .v = heads.v.value,
+                               .scale = options.scale,
+                               .dropout = options.dropout,
+                               .softcap = options.softcap,
+                               .sinks = extras.sinks.value,
+                               .memory_keys = extras.memory_keys.value,
+                               .memory_values = extras.memory_values.value,
+                               .memory_site = extras.memory_site};
+  if (extra.has_extra_keys()) {
+    require(!neighborhood::needs_exact_output(forward.call),
+            "neighborhood attention: in 16 bits, so small a window takes no sinks or memory keys; use "
+            "merge_attention");
+    launch(flash::MergeExtraKeys{{out, lse, extra}});
+  }
 
-  const auto backward = [forward, grid](const auto& d, const auto& arrived) {
+  const auto backward = [=](const auto& d, const auto& arrived) {
     launch(NeighborhoodBackward{on_grid(d[0], grid), on_grid(d[1], grid), on_grid(d[2], grid), d[3],
                                 on_grid(arrived[0], grid), on_grid(arrived[1], grid), forward.out,
                                 forward.lse, forward.call});
+    if (!extra.has_extra_keys()) return;
+    const AttentionBackward rest = {.dq = d[0],
+                                    .d_out = arrived[0],
+                                    .d_lse = arrived[1],
+                                    .out = out,
+                                    .lse = lse,
+                                    .call = extra,
+                                    .d_sinks = d[4],
+                                    .d_memory_keys = d[5],
+                                    .d_memory_values = d[6]};
+    launch(flash::DifferentiateExtraKeys{rest});
   };
-  const std::vector grads = {heads.q.grad, heads.k.grad, heads.v.grad, extras.relative_bias.grad};
+  const std::vector grads = {heads.q.grad,
+                             heads.k.grad,
+                             heads.v.grad,
+                             extras.relative_bias.grad,
+                             extras.sinks.grad,
+                             extras.memory_keys.grad,
+                             extras.memory_values.grad};
   const std::vector<Var> results = record_kernel({out, lse}, grads, backward);
   return {results[0], extras.return_lse ? results[1] : Var()};
 }

@@ -9,7 +9,8 @@ namespace heed {
 // [batch, heads, length, ...] as [batch, heads, *grid, ...], which the kernels take. It never copies.
 Tensor on_grid(const Tensor& x, const Shape& grid);
 
-// The q, k and v of `options` are ignored, and `extras` takes no dense bias.
+// The q, k and v of `options` are ignored, and `extras` takes no dense bias. It takes sinks and memory keys
+// unless neighborhood::needs_exact_output().
 Attended neighborhood_attention(const Heads& heads, const Shape& grid, const NeighborhoodCall& options,
                                 const AttentionExtras& extras = {});
 

@@ -35,6 +35,8 @@ def attention(
     causal: bool = False,
     window: tuple[int | None, int | None] | None = None,
     scale: float | None = None,
+    softcap: float | None = None,
+    sinks: Tensor | None = None,
     dropout: float = 0.0,
     seed: int | None = None,
     deterministic: bool = False,
@@ -57,6 +59,8 @@ def attention(
         causal: key j is seen when j ≤ t.
         window: (left, right); key j is seen when t - left ≤ j ≤ t + right. None is no limit.
         scale: 1/√D by default.
+        softcap: a score is softcap · tanh(scale · q·k / softcap), before biases and masks.
+        sinks: [H]; one more score in each row's softmax, with no value. It has a gradient.
         dropout: the share of the weights to drop. Pass 0 in evaluation.
         seed: of the dropout; by default it is drawn from PyTorch's generator.
         deterministic: the same bits from every call, gradients included.
@@ -66,7 +70,7 @@ def attention(
     Returns:
         The output, [B, H, M, Dv], or with a return_* flag a tuple: the output, then lse, then the weights.
     """
-    dtype = check_floats(q, k, v, bias, relative_bias)
+    dtype = check_floats(q, k, v, bias, relative_bias, sinks)
     check_optional("alibi_slopes", alibi_slopes, FLOATS, q)
     if alibi_slopes is not None and alibi_slopes.requires_grad and torch.is_grad_enabled():
         raise refusal("alibi_slopes", "be constant (relative_bias can be learned)", "requires_grad=True")
@@ -79,24 +83,28 @@ def attention(
     grid = q.shape[2:-1]
     q, k, v = (as_rows(x, working) for x in (q, k, v))
     biases = as_bias(bias, working), as_bias(relative_bias, working)
+    sinks = as_bias(sinks, working)
     # With dropout a call without gradients may be repeated with them, as checkpointing does.
     training = dropout > 0 or (
-        torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in (q, k, v, *biases))
+        torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in (q, k, v, *biases, sinks))
     )
     state = dropout_state(seed, q.device) if dropout > 0 else None
-    tensors = (*biases, alibi_slopes, mask, key_lengths, documents, state)
+    tensors = (alibi_slopes, mask, key_lengths, documents, state)
     options = (bool(causal), *_window_sides(window), scale, dropout, bool(deterministic), bool(training))
 
-    out, lse = _ops.attention(q, k, v, *tensors, *options)
+    def attend(values: Tensor) -> Any:
+        if softcap is None and sinks is None:
+            return _ops.attention(q, k, values, *biases, *tensors, *options)
+        return _ops.attention_v2(q, k, values, *biases, sinks, *tensors, *options, as_softcap(softcap))
+
+    out, lse = attend(v)
     if len(grid) > 1:
         out, lse = out.unflatten(2, grid), lse.unflatten(2, grid)
     results = [out if working == dtype else out.to(dtype)]
     if return_lse:
         results.append(lse)
     if return_weights:
-        results.append(
-            _weights(lambda values: _ops.attention(q, k, values, *tensors, *options)[0], k).to(dtype)
-        )
+        results.append(_weights(lambda values: attend(values)[0], k).to(dtype))
     return tuple(results) if len(results) > 1 else results[0]
 
 
@@ -118,6 +126,16 @@ def as_bias(x: Tensor | None, dtype: torch.dtype) -> Tensor | None:
     return x if x is None or x.dtype == dtype else x.float()
 
 
+def as_softcap(softcap: Any) -> Any:
+    """As the kernels take it, with 0 for none."""
+    if softcap is None:
+        return 0.0
+    is_number = isinstance(softcap, (float, Real)) and not isinstance(softcap, bool)
+    if not is_number or not 1e-37 < softcap < 1e38:
+        raise refusal("softcap", "be a positive, finite number, or None", repr(softcap))
+    return softcap
+
+
 def _weights(attend: Callable[[Tensor], Tensor], k: Tensor) -> Tensor:
     """The output for an identity v, a head's width of columns at a time. Each block is a view of `band`."""
     batch, heads, keys, _ = k.shape
@@ -133,7 +151,12 @@ def _weights(attend: Callable[[Tensor], Tensor], k: Tensor) -> Tensor:
 
 
 def check_floats(
-    q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, relative_bias: Tensor | None
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    bias: Tensor | None,
+    relative_bias: Tensor | None,
+    sinks: Tensor | None = None,
 ) -> torch.dtype:
     """Returns the dtype of the result."""
     check_tensor("q", q, FLOATS, q)
@@ -148,7 +171,7 @@ def check_floats(
             raise refusal(name, "be [batch, heads, *grid, dim]", list(x.shape))
     if (k.dim() > 4 or v.dim() > 4) and k.shape[2:-1] != v.shape[2:-1]:
         raise refusal("v", f"have the grid of k, {list(k.shape[2:-1])}", list(v.shape))
-    for name, term in (("bias", bias), ("relative_bias", relative_bias)):
+    for name, term in (("bias", bias), ("relative_bias", relative_bias), ("sinks", sinks)):
         check_optional(name, term, FLOATS if autocast else (q.dtype, torch.float32), q)
     return autocast or q.dtype
 

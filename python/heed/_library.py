@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 API_VERSION = 3
+NEWEST_FUNCTION = "heed_attention_v2_forward"
 MAX_RANK = 8
 CPU = -1
 WRONG_ARGUMENT, OUT_OF_MEMORY = 1, 2
@@ -43,6 +44,8 @@ def _load() -> ctypes.CDLL:
         raise ImportError(f"heed cannot load its library: {error}. {advice}") from None
     if version != API_VERSION:
         raise ImportError(f"{path} has version {version} of heed's C API, not {API_VERSION}. {advice}")
+    if not hasattr(library, NEWEST_FUNCTION):
+        raise ImportError(f"{path} is older than this package: it has no {NEWEST_FUNCTION}. {advice}")
     library.heed_last_error.restype = ctypes.c_char_p
     return library
 

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from heed import _library
 from heed._arguments import FLOATS, check_tensor, dropout_state, is_whole, refusal, whole
-from heed._attention import as_bias, attention, check_floats, check_numbers
+from heed._attention import as_bias, as_softcap, attention, check_floats, check_numbers
 from heed._ops import define, define_softmax, register_autograd, settled, spread
 
 PerAxis = int | Sequence[int]
@@ -39,6 +39,7 @@ def neighborhood_attention(
     extra_keys: Tensor | None = None,
     extra_values: Tensor | None = None,
     scale: float | None = None,
+    softcap: float | None = None,
     dropout: float = 0.0,
     seed: int | None = None,
     deterministic: bool = False,
@@ -59,6 +60,7 @@ def neighborhood_attention(
         extra_keys: [B, Hkv, E, D], which every query sees in the same softmax, with no bias.
         extra_values: [B, Hkv, E, Dv], their values.
         scale: 1/√D by default.
+        softcap: a score is softcap · tanh(scale · q·k / softcap), before the bias; an extra key's too.
         dropout: the share of the weights to drop. Pass 0 in evaluation.
         seed: of the dropout; by default it is drawn from PyTorch's generator.
         deterministic: the same bits from every call, gradients included.
@@ -73,13 +75,18 @@ def neighborhood_attention(
     _check_extras(k, v, extra_keys, extra_values)
     q, k, v = (x.to(dtype) for x in (q, k, v))
     state = dropout_state(seed, q.device) if dropout > 0 else None
-    out, lse = _fused(
-        q, k, v, as_bias(relative_bias, dtype), state, *shape, scale, dropout, bool(deterministic)
-    )
+    call = (q, k, v, as_bias(relative_bias, dtype), state, *shape, scale, dropout, bool(deterministic))
+    out, lse = _fused(*call) if softcap is None else _fused_v2(*call, as_softcap(softcap))
     if extra_keys is not None and extra_values is not None and extra_keys.shape[2] > 0:
         extras = q, extra_keys.to(dtype), extra_values.to(dtype)
         other, other_lse = attention(
-            *extras, scale=scale, dropout=dropout, seed=seed, deterministic=deterministic, return_lse=True
+            *extras,
+            scale=scale,
+            softcap=softcap,
+            dropout=dropout,
+            seed=seed,
+            deterministic=deterministic,
+            return_lse=True,
         )
         shares = torch.stack([lse, other_lse], -1).softmax(-1)
         out = (out * shares[..., :1] + other * shares[..., 1:]).to(dtype)
@@ -173,6 +180,13 @@ def _pack_call(call: Sequence[Any]) -> bytes:
 
 
 _fused = define_softmax("neighborhood", "neighborhood_attention", _CALL, 4, _pack_call)
+_fused_v2 = define_softmax(
+    "neighborhood_v2",
+    "neighborhood_attention",
+    f"{_CALL}, float softcap",
+    4,
+    lambda call: _pack_call(call[:-1]) + struct.pack("d", call[-1]),
+)
 
 
 def _scores(

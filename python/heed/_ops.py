@@ -19,6 +19,8 @@ _CALL = (
     "Tensor? key_lengths, Tensor? documents, Tensor? dropout_state, bool causal, SymInt window_left, "
     "SymInt window_right, float? scale, float dropout, bool deterministic, bool training"
 )
+# Those of heed_attention_v2_call, with sinks among the tensors that have gradients.
+_V2_CALL = _CALL.replace("relative_bias,", "relative_bias, Tensor? sinks,") + ", float softcap"
 _TENSORS = 10
 _OPTIONS = struct.Struct("qqqddqq")
 
@@ -163,4 +165,10 @@ def _pack_call(call: Sequence[Any]) -> bytes:
     return _library.pack(call[:_TENSORS]) + options
 
 
+def _pack_v2_call(call: Sequence[Any]) -> bytes:
+    base = _pack_call((*call[:5], *call[6:-1]))
+    return base + _library.pack(call[5:6]) + struct.pack("d", call[-1])
+
+
 attention = define_softmax("attention", "attention", _CALL, 5, _pack_call)
+attention_v2 = define_softmax("attention_v2", "attention", _V2_CALL, 6, _pack_v2_call)

@@ -143,6 +143,29 @@ TEST_P(AttentionLayer, MemoryJoinsTheSoftmaxWithNoMaskOrBias) {
       values_of(expected.out.value)));
 }
 
+// The larger memory gets a call of its own.
+TEST_P(AttentionLayer, SoftcapAndSinksGoWithAnyMemory) {
+  for (const char* kind : {"flash", "full"}) {
+    for (const int64_t memory : {1, kMostMemoryKeys + 1}) {
+      AttentionOptions options = {.kind = kind, .causal = false, .scale = 1, .memory = memory};
+      options.own.get<SoftmaxOptions>() = {.softcap = 0.75, .sinks = true};
+      Parameters parameters;
+      const auto layer = make_attention({parameters, "layer", one_layer(options), options, {3}});
+      parameters.allocate(device(), DType::f32, 0);
+      copy(parameters.master(), random_tensor(parameters.master().shape(), DType::f32, device(), 2));
+      const NamedTensors weights = parameters.views(parameters.master());
+      const auto after = [&](const char* name, const Var& x) {
+        return cat({weights.at(name).expand({2, 3, memory, 2}), x}, 2);
+      };
+      const Heads heads = random_heads(3);
+      const Attended expected = full_attention(
+          {heads.q, after("layer.memory_keys", heads.k), after("layer.memory_values", heads.v)},
+          {.softcap = 0.75F, .sinks = weights.at("layer.sinks")});
+      EXPECT_TRUE(is_close(layer->attend(heads, {}).value, values_of(expected.out.value))) << kind << memory;
+    }
+  }
+}
+
 TEST_P(AttentionLayer, TablesStartAsAlibi) {
   for (const bool causal : {true, false}) {
     for (const auto& [bias, length] : {std::pair{BiasKind::relative, 129},

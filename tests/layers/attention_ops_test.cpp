@@ -20,11 +20,15 @@ enum Option : uint8_t {
   kAlibi,
   kDropout,
   kLse,
+  kSoftcap,
+  kSinks,
+  kMemory,
   kOptions
 };
 using Options = std::bitset<kOptions>;
 
-// A random call with the given options. Its inputs are q, k, v, the bias and the table.
+// A random call with the given options. Its inputs are q, k, v, and any of the bias, the table, the sinks and
+// the memory.
 struct Case {
   std::vector<Shape> shapes;
   AttentionCall call;
@@ -46,6 +50,13 @@ struct Case {
     if (options[kBias]) shapes.push_back(any_broadcast());
     if (options[kTable]) shapes.push_back({heads, 2 * up_to(longest) - 1});
 
+    if (options[kSinks]) shapes.push_back({heads});
+    if (options[kMemory]) {
+      const int64_t count = up_to(6);
+      shapes.insert(shapes.end(), {{kv_heads, count, size}, {kv_heads, count, shapes[2][3]}});
+    }
+
+    call.softcap = options[kSoftcap] ? 1.5F : 0;
     call.scale = 1 / std::sqrt(static_cast<float>(size + 1));
     call.causal = options[kCausal];
     if (options[kWindow]) call.window_left = up_to(keys + 1) - 2, call.window_right = up_to(keys + 1) - 2;
@@ -72,9 +83,11 @@ struct Case {
 
   // The output, and beside it the lse wherever that is finite.
   Var run(decltype(&flash_attention) op, const Inputs& x) const {
+    size_t used = 3;
+    const auto next = [&](Option option) { return options[option] ? x[used++] : Var(); };
     const Attended result =
         op({x[0], x[1], x[2]}, call,
-           {options[kBias] ? x[3] : Var(), options[kTable] ? x.back() : Var(), options[kLse]});
+           {next(kBias), next(kTable), options[kLse], next(kSinks), next(kMemory), next(kMemory), 6});
     if (!options[kLse]) return result.out;
     const Var lse = reshape(result.lse, with_width(result.out.shape(), 1));
     return cat({result.out, where(map(MapOp::exp, lse.value), lse, -1)}, -1);
@@ -107,7 +120,7 @@ class AttentionOps : public OnEachDevice {
 HEED_ON_EACH_DEVICE(AttentionOps);
 
 TEST_P(AttentionOps, GradientsMatchFiniteDifferences) {
-  for (unsigned seed = 0; seed < 20; ++seed) {
+  for (unsigned seed = 0; seed < 24; ++seed) {
     const Case trial(options_for(seed), seed, 5, device());
     for (const auto op : kOps) {
       EXPECT_TRUE(
@@ -181,6 +194,23 @@ TEST_P(AttentionOps, MergedCallsAreOneSoftmax) {
   }
 }
 
+// Stored runs depend on the memory's dropout mask.
+TEST_P(AttentionOps, MemoryKeysEqualACallOfTheirOwn) {
+  const Heads heads = {random({2, 4, 19, 5}, 1), random({2, 2, 7, 5}, 2), random({2, 2, 7, 3}, 3)};
+  const Var keys = random({2, 11, 5}, 4), values = random({2, 11, 3}, 5);
+  const Heads memory = {heads.q, expand(keys, {2, 2, 11, 5}), expand(values, {2, 2, 11, 3})};
+  const auto at_site = [&](uint32_t site) -> AttentionCall {
+    return {.dropout = {0.3F, Tensor::from<int64_t>({1, 2, 6}, {3}, device()), site, 2}};
+  };
+  for (const auto op : kOps) {
+    const Var merged = merge_attention(op(heads, at_site(5), {.return_lse = true}),
+                                       op(memory, at_site(9), {.return_lse = true}));
+    const Var fused =
+        op(heads, at_site(5), {.memory_keys = keys, .memory_values = values, .memory_site = 9}).out;
+    EXPECT_TRUE(is_close(fused.value, values_of(merged.value)));
+  }
+}
+
 TEST_P(AttentionOps, BothRefuseTheSameCalls) {
   const Var x = random({1, 2, 3, 4}, 1);
   const Tensor ids = Tensor::from<int32_t>({0, 1, 0}, {1, 3}, device());
@@ -197,6 +227,11 @@ TEST_P(AttentionOps, BothRefuseTheSameCalls) {
     EXPECT_TRUE(refuses("as many queries", {slice(x, 2, 0, 2), x, x}, {.documents = ids}));
     EXPECT_TRUE(refuses("window", {x, x, x}, {.window_left = -2}));
     EXPECT_TRUE(refuses("scale", {x, x, x}, {.scale = kInfinity}));
+    EXPECT_TRUE(refuses("softcap", {x, x, x}, {.softcap = -1}));
+    EXPECT_TRUE(refuses("sinks must be [2]", {x, x, x}, {}, {.sinks = random({3}, 1)}));
+    EXPECT_TRUE(refuses("together", {x, x, x}, {}, {.memory_keys = random({2, 3, 4}, 1)}));
+    const Var many = random({2, kMostMemoryKeys + 1, 4}, 1);
+    EXPECT_TRUE(refuses("memory_keys must be", {x, x, x}, {}, {.memory_keys = many, .memory_values = many}));
     if (device() == Device::cpu) {
       EXPECT_TRUE(refuses("decrease", {x, x, x}, {.documents = ids}));
     }

@@ -1,6 +1,7 @@
 // The ops and the layer of neighborhood attention.
 #include "layers/ops/neighborhood.h"
 
+#include "layers/attention/tables.h"
 #include "layers/transformer.h"
 #include "support/gradients.h"
 
@@ -74,11 +75,27 @@ TEST_P(NeighborhoodLayer, CutsOnlyTheDefaultWindow) {
 
 TEST_P(NeighborhoodLayer, StartsAsFlashWithAlibiAndSharesItsSoftmaxWithMemory) {
   for (const bool causal : {true, false}) {
-    const Built flash({.causal = causal, .bias = BiasKind::alibi, .memory = 2}, {12}, "flash");
-    const Built own({.causal = causal, .bias = BiasKind::relative, .memory = 2}, {12});
-    EXPECT_TRUE(is_close(own.layer->attend(random_heads(12), {}).value,
-                         values_of(flash.layer->attend(random_heads(12), {}).value)));
+    for (const int64_t memory : {2, kMostMemoryKeys + 1}) {
+      OwnOptions capped;
+      if (causal) capped.get<SoftmaxOptions>().softcap = 0.05;
+      const Built flash({.causal = causal, .bias = BiasKind::alibi, .memory = memory, .own = capped}, {12},
+                        "flash");
+      const Built own({.causal = causal, .bias = BiasKind::relative, .memory = memory, .own = capped}, {12});
+      EXPECT_TRUE(is_close(own.layer->attend(random_heads(12), {}).value,
+                           values_of(flash.layer->attend(random_heads(12), {}).value)));
+    }
   }
+}
+
+TEST_P(NeighborhoodLayer, ASoftcapSinksAndMemoryKeysHaveGradients) {
+  const auto function = [&](const Inputs& x) {
+    return neighborhood_attention(
+               {x[0], x[1], x[1]}, {3, 4}, {.neighborhood = {{2, 3}}, .softcap = 1.5F},
+               {.relative_bias = x[2], .sinks = x[3], .memory_keys = x[4], .memory_values = x[5]})
+        .out;
+  };
+  EXPECT_TRUE(has_right_gradients(
+      function, {{1, 2, 12, 2}, {1, 1, 12, 2}, {2, 3, 5}, {2}, {1, 3, 2}, {1, 3, 2}}, device()));
 }
 
 TEST_P(NeighborhoodLayer, ThePairEqualsTheFusedOpAndBothHaveGradients) {

@@ -100,12 +100,26 @@ TEST_P(Vision, TheBiasOnAGridGoesByTheOffsetAndSparesTheClassToken) {
         expected.back() = -INFINITY;
     }
     Tape tape;
-    const Var result = bias(DType::f32);
+    const GridBias::Pairs pairs = bias(DType::f32);
+    EXPECT_EQ(static_cast<bool>(pairs.mask), kind == BiasKind::none);
+    const Var result = pairs.bias ? pairs.bias : Var(map(MapOp::log, cast(pairs.mask, DType::f32)));
     EXPECT_TRUE(is_close(result.value, expected));
     if (!result.grad) continue;
     tape.backward(result, full(result.shape(), 1, DType::f32, device()));
     EXPECT_TRUE(is_close(parameters.views(parameters.gradients()).begin()->second, uses));
   }
+}
+
+TEST_P(Vision, AWindowOnALargeGridIsAlsoAMask) {
+  const TransformerOptions model = small({.causal = false, .window = {3, 5}, .bias = BiasKind::alibi});
+  Parameters parameters;
+  const GridBias bias({parameters, "a", model, model.attention[0], {20, 20}});
+  parameters.allocate(device(), DType::f32, 0);
+  const GridBias::Pairs pairs = bias(DType::f32);
+  Values finite = values_of(pairs.bias.value.select(0, 1));
+  for (double& value : finite) value = std::isfinite(value) ? 1 : 0;
+  EXPECT_EQ(values_of(pairs.mask), finite);
+  EXPECT_EQ(std::ranges::count(values_of(pairs.mask.select(0, 210)), 1), 3 * 5);
 }
 
 // With a window over the whole grid, the three kinds of softmax attention are one function.

@@ -21,6 +21,8 @@ def naive(q, k, v, *, causal=False, window=None, scale=None, factors=1, magnitud
     distance = j - (torch.arange(queries, device=q.device)[:, None] + keys - queries)
 
     scores = q @ k.transpose(2, 3) * (dim**-0.5 if scale is None else scale)
+    if terms.get("softcap") is not None:
+        scores = (scores / terms["softcap"]).tanh() * terms["softcap"]
     if "bias" in terms:
         scores = scores + terms["bias"].to(q.dtype)
     if "relative_bias" in terms:
@@ -40,9 +42,16 @@ def naive(q, k, v, *, causal=False, window=None, scale=None, factors=1, magnitud
     if "documents" in terms:
         seen = seen & (terms["documents"][:, None, :, None] == terms["documents"][:, None, None, :])
 
+    if "sinks" in terms:
+        sinks = terms["sinks"].to(q.dtype)[:, None, None].expand(*scores.shape[:-1], 1)
+        if magnitudes and sinks.requires_grad:
+            sinks.register_hook(torch.abs)
+        seen = torch.cat([seen.expand(scores.shape), sinks > -math.inf], -1)
+        scores = torch.cat([scores, sinks], -1)
+
     blind = ~seen.any(-1, keepdim=True)
     scores = scores.masked_fill(~seen, -math.inf).masked_fill(blind, 0)
-    weights = scores.softmax(-1).masked_fill(blind, 0) * factors
+    weights = scores.softmax(-1).masked_fill(blind, 0)[..., :keys] * factors
     return weights @ v, scores.logsumexp(-1).masked_fill(blind[..., 0], -math.inf), weights
 
 
@@ -102,6 +111,7 @@ def naive_neighborhood(
     extra_keys=None,
     extra_values=None,
     scale=None,
+    softcap=None,
     return_lse=False,
     **options,
 ):
@@ -112,7 +122,8 @@ def naive_neighborhood(
     if extra_keys is not None:
         k, v, more = torch.cat([k, extra_keys], 2), torch.cat([v, extra_values], 2), (0, extra_keys.shape[2])
         mask, bias = torch.nn.functional.pad(mask, more, value=True), torch.nn.functional.pad(bias, more)
-    out, lse = (x.unflatten(2, grid) for x in naive(q, k, v, mask=mask, bias=bias, scale=scale)[:2])
+    results = naive(q, k, v, mask=mask, bias=bias, scale=scale, softcap=softcap)
+    out, lse = (x.unflatten(2, grid) for x in results[:2])
     return (out, lse) if return_lse else out
 
 
@@ -158,7 +169,9 @@ def assert_close(arguments, attention=heed.attention, results=("out",), factors=
         if dtype == torch.float32:
             allowed = 1e-4 * size(right)
         else:  # the slack covers chance on a few values, such as a long sum into a bias
-            chance = slack * EPSILON[dtype] * size(summed[name] if name.endswith("bias") else right)
+            chance = (
+                slack * EPSILON[dtype] * size(summed[name] if name.endswith(("bias", "sinks")) else right)
+            )
             allowed = 2 * largest_error(rounded[name], right) + 1e-5 + chance
         assert found[name].shape == right.shape, name
         assert largest_error(found[name], right) <= allowed, name

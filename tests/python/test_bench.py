@@ -13,9 +13,24 @@ import torch
 if torch.__version__ < "2.6":
     pytest.skip("the benchmarks need PyTorch 2.6", allow_module_level=True)
 
-from bench import attention, lightning, neighborhood, report, softmax, step, tables, timing, twin, workers
+from bench import (
+    attention,
+    everyday,
+    lightning,
+    neighborhood,
+    report,
+    softmax,
+    step,
+    sweep,
+    tables,
+    timing,
+    twin,
+    workers,
+)
 
 TINY = {name: case.shrunk(64) for name, case in softmax.CASES.items()}
+TINY |= {name: case.shrunk(256) for name, case in everyday.CASES.items()}
+TINY["e22"] = everyday.Everyday(1, 1, 1, 300, 300, 16, mask="blocks")
 TINY |= {name: lightning.CASES[name].shrunk(16) for name in ("l1-fp32", "l2")}
 TINY |= {name: neighborhood.CASES[name].shrunk(16) for name in ("n2", "n4-pair")}
 TINY["n4-bias"] = dataclasses.replace(neighborhood.CASES["n4-bias"], grid=(5, 6, 8), heads=2)
@@ -24,17 +39,48 @@ TINY["n4-bias"] = dataclasses.replace(neighborhood.CASES["n4-bias"], grid=(5, 6,
 @pytest.mark.parametrize("name", TINY)
 def test_heed_passes_the_check_and_a_fault_does_not(name):
     call = attention.prepare(TINY[name], "heed", "cpu")
-    assert all(share <= 1 for share in attention.errors(TINY[name], call).values())
+    assert all(share <= 1 for share in attention.check(TINY[name], "heed", call).values())
+    if getattr(TINY[name], "dropout", 0):
+        return  # which is a fault to errors() in any case
     faulty = attention.Call(call.inputs, lambda: 1.01 * call.forward(), call.d_out)
     assert all(share > 1 for share in attention.errors(TINY[name], faulty).values())
 
 
 def test_peers_that_cannot_run_are_named(monkeypatch):
     monkeypatch.setitem(sys.modules, "flash_attn", None)
+    assert attention.measure(TINY["f1"], "flash-attn-4", "cpu")["status"] == "missing"
     assert attention.measure(TINY["f1"], "flash-attn", "cpu")["status"] == "missing"
     assert attention.measure(TINY["f1"], "sdpa-cudnn", "cpu")["status"] == "refused"
     assert attention.measure(TINY["f1"], "sdpa-flash", "cpu")["status"] == "ok"
     assert attention.measure(TINY["l2"], "fla-chunk", "cpu")["status"] == "refused"
+
+
+@pytest.mark.parametrize("name", [name for name in everyday.CASES if name != "e21"])
+def test_sdpa_is_given_the_same_call_and_the_floor_counts_its_pairs(name):
+    case = dataclasses.replace(TINY[name], dropout=0)
+    inputs = case.inputs(torch.float32)
+    out = everyday._sdpa(torch.nn.attention.SDPBackend.MATH, case, inputs)()
+    torch.testing.assert_close(out, case.definition(inputs))
+    assert case.seen_pairs() == case.dense_mask(inputs).expand(case.batch, 1, case.queries, case.keys).sum()
+
+
+def test_the_sweep_draws_every_option_and_repeats_its_seed():
+    cases = [sweep.draw(1, index) for index in range(300)]
+    for field in dataclasses.fields(everyday.Everyday):
+        assert field.name == "softcap" or len({getattr(case, field.name) for case in cases}) > 1, field.name
+    assert cases[7] == sweep.draw(1, 7) != sweep.draw(2, 7)
+
+
+def test_the_sweep_records_each_call_and_prints_the_worst_first(tmp_path, monkeypatch, capsys):
+    output = tmp_path / "sweep.json"
+    monkeypatch.setattr(sys, "argv", ["sweep", "--cpu", "--calls=12", "--shrink=64", f"--output={output}"])
+    assert sweep.main() == 0
+    calls = json.loads(output.read_text())["calls"]
+    assert [call["index"] for call in calls] == list(range(12))
+    *rows, total = capsys.readouterr().out.splitlines()
+    ratios = sorted(call["ratio"] for call in calls if call["ratio"])
+    assert [row.partition("×")[0].strip() for row in rows] == [f"{ratio:.2f}" for ratio in ratios]
+    assert total.startswith(f"12 calls, {len(ratios)} of them timed beside SDPA: median")
 
 
 def test_the_flex_peer_has_the_right_neighborhoods():
@@ -55,6 +101,9 @@ def test_the_flex_peer_has_the_right_neighborhoods():
         "f3": 5.34,
         "b1": 0.76,
         "b4": 0.2,
+        "e1": 5.34,
+        "e12": 0.169,
+        "e19": 0.177,
         "l2": 0.49,
         "l3": 1.95,
         "n1": 0.67,

@@ -58,6 +58,7 @@ def everything(device, grid, window, dtype=torch.float32):
     [
         ((23,), (4,), {"dilation": 3, "stride": 3}),
         ((7, 10), (3, 4), {"dilation": (2, 1), "scale": 0.2}),
+        ((7, 10), (3, 4), {"softcap": 1.5}),
         ((3, 5, 6), (4, 3, 3), {"causal": (True, False, False), "stride": [1, 2, 3]}),
     ],
 )

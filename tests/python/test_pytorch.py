@@ -1,6 +1,7 @@
 """heed among PyTorch's own features."""
 
 import gc
+from functools import partial
 
 import pytest
 import torch
@@ -129,6 +130,23 @@ def test_every_argument_compiles(device):
     for seed in (3, 4):
         torch.testing.assert_close(compiled(*inputs, seed), layer(*inputs, seed))
     assert not torch.equal(compiled(*inputs, None)[0], compiled(*inputs, None)[0])
+
+
+@needs_recent_torch
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_softcap_and_sinks_compile_under_autocast(device, dynamic):
+    def layer(x, sinks, softcap):
+        with torch.autocast(device, torch.bfloat16):
+            near = heed.neighborhood_attention(x, x, x, 11, softcap=softcap)
+            return heed.attention(x, near, x, softcap=softcap, sinks=sinks.half(), deterministic=True)
+
+    torch.compiler.reset()
+    compiled = torch.compile(layer, backend="aot_eager", fullgraph=True, dynamic=dynamic)
+    inputs = leaves(device, (2, 4, 24, 16), (4,))
+    for softcap in (2.0, 30.0):
+        found, right = (with_gradients(partial(f, softcap=softcap), *inputs) for f in (compiled, layer))
+        assert found[0].dtype == torch.bfloat16
+        torch.testing.assert_close(found, right)
 
 
 def test_autocast(device):

@@ -20,6 +20,8 @@ OPTIONS = [
     "causal",
     "window",
     "scale",
+    "softcap",
+    "sinks",
 ]
 
 
@@ -45,6 +47,8 @@ def arguments(device, dtype=torch.float32, options=(), sizes=(2, 4, 2, 65, 65, 3
         "causal": True,
         "window": (pick.choice([0, 5, 70]), pick.choice([0, 9, None])),
         "scale": 0.07,
+        "softcap": pick.choice([1, 2.5, 50.0]),
+        "sinks": leaves(device, (heads,), dtype=pick.choice([dtype, torch.float32]))[0],
     }
     return dict(zip("qkv", leaves(device, *shapes, dtype=dtype), strict=True)) | {
         name: every[name] for name in options
@@ -125,6 +129,16 @@ def test_a_row_that_sees_no_key(device):
     assert_close(call, results=("out", "lse"))
 
 
+@each_dtype
+def test_a_row_that_sees_only_its_sink(device, dtype):
+    call = arguments(device, dtype, ["causal", "softcap"], (1, 2, 2, 5, 2, 8, 8))
+    call["sinks"] = torch.tensor([1.5, -math.inf], device=device, requires_grad=True)
+    out, lse = heed.attention(**call, return_lse=True)
+    assert not out[:, :, :3].any()
+    assert lse[0, :, 0].tolist() == [1.5, -math.inf]
+    assert_close(call, results=("out", "lse", "weights"))
+
+
 def test_the_gradient_of_lse_alone(device):
     call = arguments(device)
     lses = heed.attention(**call, return_lse=True)[1], naive(**call)[1]
@@ -136,6 +150,12 @@ def test_the_gradient_of_lse_alone(device):
 @pytest.mark.parametrize("name", ["q", "k", "v", "bias", "relative_bias"])
 def test_one_gradient_alone(device, name):
     call = arguments(device, options=["bias", "relative_bias"])
+    assert_close({key: x if key == name else x.detach() for key, x in call.items()})
+
+
+@pytest.mark.parametrize("name", ["q", "sinks"])
+def test_one_gradient_alone_with_sinks(device, name):
+    call = arguments(device, options=["sinks"])
     assert_close({key: x if key == name else x.detach() for key, x in call.items()})
 
 
@@ -157,8 +177,9 @@ def test_a_grid_counts_as_one_axis(device):
 @pytest.mark.parametrize(
     "sizes", [(0, 2, 2, 3, 3, 8, 8), (1, 2, 2, 0, 3, 8, 8), (1, 2, 2, 3, 0, 8, 8)], ids=str
 )
-def test_empty_tensors(device, sizes):
-    call = arguments(device, sizes=sizes)
+@pytest.mark.parametrize("options", [[], ["sinks"]], ids=str)
+def test_empty_tensors(device, sizes, options):
+    call = arguments(device, options=options, sizes=sizes)
     out, weights = heed.attention(**call, dropout=0.1, return_weights=True)
     assert (out.shape, weights.shape) == (call["q"].shape, (*out.shape[:3], sizes[4]))
     assert not any(x.any() for x in (out, *torch.autograd.grad(out.sum(), list(call.values()))))
@@ -193,7 +214,7 @@ def test_dropout_follows_the_seed_or_the_generator(device, dtype):
 
 @each_dtype
 def test_deterministic_calls_agree_bit_for_bit(device, dtype):
-    call = arguments(device, dtype, ["relative_bias"], (4, 4, 2, 200, 200, 32, 32))
+    call = arguments(device, dtype, ["relative_bias", "sinks"], (4, 4, 2, 200, 200, 32, 32))
     (call["bias"],) = leaves(device, (200, 200))
 
     def gradients():

@@ -133,6 +133,13 @@ struct Tile : Patch {
     }
   }
 
+  // Applies the softcap, if there is one, and notes its slopes.
+  void cap_scores(Scores& scores, Scores& slopes, int columns) const {
+    const Softcap softcap = p.softcap;  // a copy, which no store can change
+    for (int j = 0; softcap && j < columns; ++j)
+      for_lanes<kLanes>([&](int i) { slopes[j][i] = softcap.apply(scores[j][i]); });
+  }
+
   // Adds the bias, and hides the pairs that do not meet.
   void finish_scores(Scores& scores, const Columns& columns, int column_head) const {
     const float* table = p.table == nullptr ? nullptr : p.table + (by_keys ? column_head : h) * p.entries();
@@ -219,8 +226,9 @@ void forward_tile(const Tile& tile, const GridTokens& out, float* lse) {
   for (int i = 0; i < tile.rows; ++i) seed[i] = p.dropout.seed(p.query_index(tile.b, tile.h, tile.token[i]));
   LaneSoftmax<kLanes> softmax;
   tile.for_columns([&](const Columns& keys, int head) {
-    Scores scores;
+    Scores scores, slopes;
     Packed(p.k, tile.b, head, keys).dot(scores, q);
+    tile.cap_scores(scores, slopes, keys.count);
     tile.finish_scores(scores, keys, head);
     softmax.step(scores, keys.count, sum, out.width);
     for (int j = 0; p.dropout.is_active() && j < keys.count; ++j)
@@ -269,9 +277,10 @@ void backward_tile(const Tile& tile, const GridGradients& g, TableShare& share) 
   tile.for_columns([&](const Columns& columns, int head) {
     const Packed other_first(by_keys ? p.q : p.k, tile.b, head, columns, by_keys ? p.scale : 1);
     const Packed other_second(by_keys ? g.d_out : p.v, tile.b, head, columns);
-    Scores weights, d_scores;
+    Scores weights, d_scores, slopes;
     other_first.dot(weights, first);
     other_second.dot(d_scores, second);
+    tile.cap_scores(weights, slopes, columns.count);
     tile.finish_scores(weights, columns, head);
     for (int j = 0; j < columns.count; ++j) {
       if (by_keys) {
@@ -286,8 +295,10 @@ void backward_tile(const Tile& tile, const GridGradients& g, TableShare& share) 
         softmax_backward(weights[j][i], d_scores[j][i], factor[i], delta[i]);
       });
     }
-    other_first.add_weighted(d_first, d_scores);
     by_keys ? other_second.add_weighted(d_second, weights) : share.add(tile, columns, d_scores);
+    for (int j = 0; p.softcap && j < columns.count; ++j)
+      for_lanes<kLanes>([&](int i) { d_scores[j][i] *= slopes[j][i]; });
+    other_first.add_weighted(d_first, d_scores);
   });
   tile.store(by_keys ? g.dk : g.dq, d_first, by_keys ? 1 : p.scale);
   if (by_keys) tile.store(g.dv, d_second);

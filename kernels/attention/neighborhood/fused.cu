@@ -105,7 +105,9 @@ __global__ void __launch_bounds__(32 * resident_warps<Matmuls>(kWalk), 1)
         });
       };
       options.drops(p) ? differentiate(true) : differentiate(false);
-      walk.matmuls.add_weighted(d_first, d_scores, 0);
+      auto d_dots = d_scores;
+      if (options.caps(p)) walk.chain_softcap(d_dots);
+      walk.matmuls.add_weighted(d_first, d_dots, 0);
       if constexpr (kByKeys) {
         walk.matmuls.add_weighted(d_second, weights, 1);
       } else if (options.has_table(p)) {

@@ -73,7 +73,7 @@ BlockLayout block_layout(const GridProblem& p, Arithmetic arithmetic, const Kern
   const int stage = !Matmuls::kHoldsRows && (needs.stages || needs.sums_table) ? sizeof(RowStage) : 0;
   const Footprint footprint = {slot.bytes, int{sizeof(ColumnBoard)} + stage + kTileRows * slot.bytes,
                                sizeof(BlockHeader), needs.resident_warps,
-                               p.table != nullptr && !p.dropout.is_active()};
+                               p.table != nullptr && !p.dropout.is_active() && !p.softcap};
   const BlockPlan plan = plan_block(p.geometry, needs.by_keys, footprint, gpu_info().shared_memory);
 
   const Point shape = point_of([&](int a) { return plan.tile[a] * plan.warps[a]; });

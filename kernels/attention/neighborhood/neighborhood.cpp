@@ -73,6 +73,7 @@ Device check_call(const NeighborhoodCall& call) {
           kOp, "documents must be int32 or int64 [batch, length] for a grid of one axis, got ", ids, " for ",
           q);
   require(std::isfinite(call.scale), kOp, "scale must be finite, got ", call.scale);
+  check_softcap(call.softcap);
   return q.device();
 }
 
@@ -126,6 +127,7 @@ GridProblem::GridProblem(const NeighborhoodCall& call)
       key_heads(static_cast<int>(call.k.size(1))),
       group(heads / key_heads),
       scale(call.scale),
+      softcap(call.softcap),
       q(call.q),
       k(call.k),
       v(call.v),

@@ -29,6 +29,7 @@ struct NeighborhoodCall {
   float scale = 1;
   Dropout dropout;
   bool deterministic = false;
+  float softcap = 0;  // 0: none
 };
 
 struct NeighborhoodForward {
@@ -84,6 +85,11 @@ struct NeighborhoodSum {
   void cpu() const;
   void cuda() const;
 };
+
+namespace neighborhood {
+// Whether a GPU's backward computes out and lse again in fp32, and ignores the given ones; see kFewKeys.
+bool needs_exact_output(const NeighborhoodCall& call);
+}  // namespace neighborhood
 
 // The kernels that the call would get: cpu, hopper, portable, split or plain. It reads no element.
 AttentionKernel neighborhood_kernel(const NeighborhoodCall& call);

@@ -59,6 +59,7 @@ struct GridProblem {
   int64_t batch;
   int heads, key_heads, group;  // `group` query heads read one key head
   float scale;
+  Softcap softcap;
   GridTokens q, k, v;
   Geometry geometry;
   const float* table;  // the relative bias, or null

@@ -24,7 +24,8 @@ AttentionCall as_flash(const NeighborhoodCall& call) {
           .window_left = left,
           .window_right = window - 1 - left,
           .scale = call.scale,
-          .deterministic = call.deterministic};
+          .deterministic = call.deterministic,
+          .softcap = call.softcap};
 }
 AttentionForward as_flash(const Forward& f) { return {f.out, f.lse, as_flash(f.call)}; }
 AttentionBackward as_flash(const Backward& b) {
@@ -43,15 +44,6 @@ std::string hopper_refusal(const Kernel& kernel, const TierTarget& target) {
 }
 
 // portable, split and plain: the walk in each Arithmetic.
-
-// See kFewKeys.
-bool needs_exact_output(const NeighborhoodCall& call) {
-  const Geometry geometry =
-      GridProblem({.q = call.q, .k = call.k, .neighborhood = call.neighborhood}).geometry;
-  const Point keys =
-      point_of([&](int a) { return std::min(geometry.axes[a].window, geometry.axes[a].group_size(0)); });
-  return call.q.dtype() != DType::f32 && volume_of(keys) <= kFewKeys;
-}
 
 template <class Kernel>
 std::string portable_refusal(const Kernel& kernel, const TierTarget& target) {
@@ -124,6 +116,14 @@ constexpr std::array<Tier<Forward, Backward>, 4> kRows = {{
 }  // namespace
 
 constexpr TierTable<Forward, Backward> kTiers = {kRows};
+
+bool needs_exact_output(const NeighborhoodCall& call) {
+  const Geometry geometry =
+      GridProblem({.q = call.q, .k = call.k, .neighborhood = call.neighborhood}).geometry;
+  const Point keys =
+      point_of([&](int a) { return std::min(geometry.axes[a].window, geometry.axes[a].group_size(0)); });
+  return call.q.dtype() != DType::f32 && volume_of(keys) <= kFewKeys;
+}
 
 // The pair has only the last two tiers.
 Arithmetic pair_arithmetic() {

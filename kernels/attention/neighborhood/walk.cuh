@@ -42,6 +42,7 @@ struct StepOptions {
   HEED_DEVICE static bool drops(const GridProblem& p) {
     return kExtras == Extras::any && p.dropout.is_active();
   }
+  HEED_DEVICE static bool caps(const GridProblem& p) { return kExtras == Extras::any && p.softcap; }
   HEED_DEVICE static bool has_table(const GridProblem& p) {
     return kExtras == Extras::any ? p.table != nullptr : kExtras == Extras::table;
   }
@@ -124,7 +125,7 @@ class GridWalk : public Halo {
         if (!kByKeys && layout_.run > 1) clear_margins();
       }
 
-      if (kRowParts == 0 || (p_.table == nullptr && !p_.dropout.is_active() && p_.scale > 0)) {
+      if (kRowParts == 0 || (p_.table == nullptr && !p_.dropout.is_active() && !p_.softcap && p_.scale > 0)) {
         step_through<Extras::none, kParts>(chunk, 0, step);
       } else if constexpr (kRowParts > 0) {
         has_table ? step_through<Extras::table, kParts>(chunk, first_kept, step)
@@ -167,10 +168,21 @@ class GridWalk : public Halo {
     } else {
       Tile biases = kExtras == Extras::table ? kept_biases() : any_biases();
       matmuls.find_dots(s, 0);
-      s.for_each([&](float& value, int i, int j) { value = fmaf(value, p_.scale, biases(i, j)); });
+      const bool caps = StepOptions<kExtras>::caps(p_);
+      if (caps) s.for_each([&](float& value, int, int) { value = softcap_tanh(value); });
+      const float factor = caps ? p_.softcap.cap : p_.scale;
+      s.for_each([&](float& value, int i, int j) { value = fmaf(value, factor, biases(i, j)); });
       s.unit = kLog2E;
     }
     return s;
+  }
+
+  // Multiplies by the softcap's slopes. It finds the dots again, as no registers are left to keep them.
+  HEED_DEVICE void chain_softcap(Tile& gradients) const {
+    Tile dots;
+    matmuls.find_dots(dots, 0);
+    gradients.for_each(
+        [&](float& value, int i, int j) { value *= Softcap::slope_at(softcap_tanh(dots(i, j))); });
   }
 
   // Then the lane's own column of row r is at [r][lane()].
@@ -220,6 +232,10 @@ class GridWalk : public Halo {
   }
 
  private:
+  HEED_DEVICE float softcap_tanh(float dot) const {
+    const float x = dot * (p_.scale * p_.softcap.inverse);
+    return std::is_same_v<typename Matmuls::Element, float> ? tanhf(x) : rough_tanh(x);
+  }
   HEED_DEVICE ColumnBoard& board() const {
     return reinterpret_cast<ColumnBoard*>(memory_ + layout_.boards)[warp_];
   }

@@ -1,6 +1,7 @@
 // The checks of the arguments, and their translation into a Problem.
 #include "kernels/attention/softmax/attention.h"
 
+#include "kernels/attention/softmax/extra_keys.h"
 #include "kernels/attention/softmax/problem.h"
 #include "kernels/attention/softmax/tiers.h"
 
@@ -56,6 +57,21 @@ Device check_call(const AttentionCall& call) {
           "attention: each side of window must be at least 0, or -1 for no limit, got (", call.window_left,
           ", ", call.window_right, ")");
   require(std::isfinite(call.scale), "attention: scale must be finite, got ", call.scale);
+  check_softcap(call.softcap);
+  option("sinks", call.sinks, call.sinks.shape() == Shape{weights[1]}, "be [", weights[1],
+         "]: a score for each head");
+  option("sinks", call.sinks, adds_to_scores(call.sinks), "be fp32 or have the dtype of q, ", call.q.dtype());
+  require(!call.memory_keys == !call.memory_values,
+          "attention: memory_keys and memory_values must come together");
+  const int64_t count = call.memory_keys.rank() == 3 ? call.memory_keys.size(1) : 0;
+  const auto memory = [&](const char* name, const Tensor& x, const Tensor& own) {
+    option(name, x,
+           count >= 1 && count <= kMostMemoryKeys && x.shape() == Shape{own.size(1), count, own.size(3)},
+           "be [", own.size(1), ", E, ", own.size(3), "], with one E from 1 to ", kMostMemoryKeys);
+    option(name, x, adds_to_scores(x), "be fp32 or have the dtype of q, ", call.q.dtype());
+  };
+  memory("memory_keys", call.memory_keys, call.k);
+  memory("memory_values", call.memory_values, call.v);
   return device;
 }
 
@@ -105,6 +121,12 @@ Pattern pattern_of(const AttentionCall& call, bool shifts) {
           shifts};
 }
 
+ExtraKeys extra_keys_of(const AttentionCall& call) {
+  const int count = call.memory_keys ? size_as_int(call.memory_keys, 1) : 0;
+  return {Strided(call.sinks), Strided(call.memory_keys), Strided(call.memory_values), count,
+          WeightDropout(count > 0 ? call.memory_dropout() : Dropout(), with_width(call.q.shape(), count))};
+}
+
 // The mean number of keys that a query sees. Masks and documents are on the device, and are not counted.
 double keys_seen(const AttentionCall& call) {
   const int64_t queries = call.q.size(2), keys = call.k.size(2);
@@ -127,13 +149,15 @@ Problem::Problem(const AttentionCall& call, bool window_shifts)
       dim(size_as_int(call.q, 3)),
       value_dim(size_as_int(call.v, 3)),
       scale(call.scale),
+      softcap(call.softcap),
       q(call.q),
       k(call.k),
       v(call.v),
       pattern(pattern_of(call, window_shifts)),
       bias{Strided(call.bias), Strided(call.mask), Strided(call.relative_bias), Strided(call.alibi_slopes),
            call.relative_bias ? size_as_int(call.relative_bias, 1) / 2 : 0},
-      dropout(call.dropout, weights_shape(call)) {}
+      dropout(call.dropout, weights_shape(call)),
+      extra(extra_keys_of(call)) {}
 
 Device AttentionForward::check() const { return check_results(call, out, lse); }
 
@@ -142,14 +166,24 @@ Device AttentionBackward::check() const {
   check_softmax_gradients(*this);
   check_gradient("the gradient of bias", d_bias, call.bias);
   check_gradient("the gradient of relative_bias", d_relative_bias, call.relative_bias);
+  check_gradient("the gradient of sinks", d_sinks, call.sinks);
+  check_gradient("the gradient of memory_keys", d_memory_keys, call.memory_keys);
+  check_gradient("the gradient of memory_values", d_memory_values, call.memory_values);
   return device;
 }
 
 Cost AttentionForward::cost() const { return forward_cost(*this, keys_seen(call), call.bias); }
 Cost AttentionBackward::cost() const { return backward_cost(*this, keys_seen(call), call.bias, d_bias); }
 
-void AttentionForward::cuda() const { kTiers.forward(*this); }
-void AttentionBackward::cuda() const { kTiers.backward(*this); }
+void AttentionForward::cuda() const {
+  kTiers.forward(*this);
+  merge_extra_keys(*this);
+}
+
+void AttentionBackward::cuda() const {
+  kTiers.backward(*this);
+  differentiate_extra_keys(*this);
+}
 
 int64_t AttentionBackward::scratch() const {
   return out.device() == Device::cuda ? kTiers.scratch(*this, TierTarget::current()) : 0;

@@ -8,6 +8,9 @@
 
 namespace heed {
 
+// More memory keys are better served by a call of their own.
+inline constexpr int kMostMemoryKeys = 16;
+
 // The inputs and options that forward and backward share. Tensors have any strides; all but q, k and v
 // are optional.
 struct AttentionCall {
@@ -28,6 +31,17 @@ struct AttentionCall {
   bool deterministic = false;
   // Whether a backward call will follow.
   bool training = true;
+  float softcap = 0;  // 0: none
+  // Every query sees these, with no bias or mask. Each is in q's dtype or fp32.
+  Tensor sinks;              // [H]: a score with no value
+  Tensor memory_keys;        // [Hkv, E, D], with E from 1 to kMostMemoryKeys
+  Tensor memory_values;      // [Hkv, E, Dv]
+  uint32_t memory_site = 0;  // the memory's weights are dropped as in a call of their own with this site
+
+  bool has_extra_keys() const { return sinks || memory_keys; }
+  Dropout memory_dropout() const {
+    return {dropout.probability, dropout.state, memory_site, dropout.examples};
+  }
 };
 
 struct AttentionForward {
@@ -48,6 +62,7 @@ struct AttentionBackward {
   Tensor d_lse;  // optional
   Tensor out, lse;
   AttentionCall call;
+  Tensor d_sinks, d_memory_keys, d_memory_values;
 
   Device check() const;
   void cpu() const;

@@ -23,9 +23,11 @@ Shape four_axes(const Tensor& x) {
 
 bool is_line(const Shape& shape) { return shape[2] == 1 || shape[3] == 1; }
 
+// Atomic additions take fp32, and are fastest on aligned rows.
 bool needs_fp32_matrix(const Tensor& d_bias, const Tensor& q) {
   const Shape shape = four_axes(d_bias);
-  return (shape[0] != q.size(0) || shape[1] != q.size(1)) && d_bias.dtype() != DType::f32;
+  return (shape[0] != q.size(0) || shape[1] != q.size(1)) &&
+         (d_bias.dtype() != DType::f32 || !has_aligned_rows(d_bias) || shape[3] % 4 != 0);
 }
 
 }  // namespace
@@ -57,7 +59,8 @@ BiasGradientSums::BiasGradientSums(const AttentionBackward& backward)
   target_.sums_batch = shape[0] != backward.call.q.size(0);
   target_.sums_heads = shape[1] != backward.call.q.size(1);
   const bool needs_fp32 = needs_fp32_matrix(d_bias_, backward.call.q);
-  matrix_ = needs_fp32 ? Tensor::empty(d_bias_.shape(), DType::f32, d_bias_.device()) : d_bias_;
+  const Shape padded = with_width(d_bias_.shape(), round_up(shape[3], 4));
+  matrix_ = needs_fp32 ? Tensor::empty(padded, DType::f32, d_bias_.device()).slice(-1, 0, shape[3]) : d_bias_;
   target_.matrix = Strided(matrix_);
 }
 

@@ -3,6 +3,7 @@
 #include "kernels/cpu.h"
 
 #include "kernels/attention/cpu_tile.h"
+#include "kernels/attention/softmax/extra_keys.h"
 #include "kernels/attention/softmax/problem.h"
 #include "kernels/map.h"
 
@@ -82,11 +83,12 @@ struct QueryTile {
               kLanes, keys.size(), true});
   }
 
-  // `slopes` is left as it is under the identity.
+  // `slopes` is left as it is without a softcap.
   void score(Scores& scores, Scores& slopes, Span keys) const {
     dot(scores, p.k, keys, q, p.dim);
-    for (int j = 0; !ScoreModifier::kIsIdentity && j < keys.size(); ++j)
-      for_lanes<kLanes>([&](int i) { modify(scores[j][i], slopes[j][i]); });
+    const Softcap softcap = p.softcap;  // a copy, which no store can change
+    for (int j = 0; softcap && j < keys.size(); ++j)
+      for_lanes<kLanes>([&](int i) { slopes[j][i] = softcap.apply(scores[j][i]); });
     if (p.bias.has_distances()) {
       float falling[kKeys + kLanes];
       const int farthest = keys.end - 1 - p.pattern.position(queries.begin);
@@ -235,7 +237,7 @@ void backward_tile(const QueryTile& tile, const Gradients& g, KeySums& dk, KeySu
     const auto d_score = [&](int query, int key) { return d_scores[key][query]; };
     if (owns_queries)
       g.d_bias.add(p.bias, p.pattern, {tile.b, tile.h, tile.queries, keys}, d_score, ends, 0, 1);
-    for (int j = 0; !ScoreModifier::kIsIdentity && j < keys.size(); ++j)
+    for (int j = 0; p.softcap && j < keys.size(); ++j)
       for_lanes<kLanes>([&](int i) { d_scores[j][i] *= slopes[j][i]; });
     if (dv) dv.add(keys, weights, d_out_rows, count);
     if (dk) dk.add(keys, d_scores, q_rows, count);
@@ -312,6 +314,7 @@ void AttentionForward::cpu() const {
   const Strided to(result);
   auto* row_lse = lse.data<float>();
   for_query_tiles(p, HeadGroups(p, p.heads), [&](const QueryTile& tile) { forward_tile(tile, to, row_lse); });
+  merge_extra_keys({result, lse, inputs});
   copy_back(out, result);
 }
 
@@ -341,6 +344,7 @@ void AttentionBackward::cpu() const {
     }
   }
   bias_sums.finish();
+  differentiate_extra_keys(wide);
   copy_back(dq, wide.dq);
   copy_back(dk, wide.dk);
   copy_back(dv, wide.dv);

@@ -4,7 +4,7 @@
 // shared memory by TMA, and each consumer warpgroup computes 64 rows by wgmma.
 #pragma once
 
-#include "kernels/attention/softmax/tiles.cuh"
+#include "kernels/attention/softmax/exact_dot.cuh"
 #include "kernels/gpu/hopper.cuh"
 
 namespace heed::flash {
@@ -15,12 +15,25 @@ inline constexpr int kKeys = 128;  // in a tile
 
 enum class BiasKind { none, distances, dense };
 
+// What a kernel can do besides. `general` tests at run time for a mask, dropout, a bias that TMA cannot load,
+// a fixed order of dq's sums and, in forward, a softcap. Backward's softcap takes another schedule.
+enum class Extras { none, dropout, general, softcap };
+
+// Tiles in shared memory have whole panels, but the matmuls stop at the head's width.
+constexpr int padded(int width) { return width > 64 ? 128 : width; }
+
 struct Task {
   static constexpr int kEnd = -1;  // as first_row: the queue is empty
 
   int b, h;
   int first_row;
-  Span tiles;  // of the other kind
+  Span tiles;  // of the other kind; with a mask, places in its list
+  int list;
+};
+
+struct Visit {
+  int tile;
+  bool is_mixed;  // the mask hides a part of it
 };
 
 // The tasks, with the pattern and the bias by distance worked out ahead for each row and distance.
@@ -36,8 +49,10 @@ struct Plan {
   int other_rows;
   int shift;      // from a row to the column at distance 0
   int* horizons;  // [B, heads], or null: the distance past which ALiBi leaves no weight above 0
+  TileLists lists;
   bool by_keys, batch_first;
-  bool pairs;     // two blocks take each task, for neighbouring items; `batch` then counts the pairs
+  bool stages_bias;  // TMA loads the dense bias
+  bool pairs;        // two blocks take each task, for neighbouring items; `batch` then counts the pairs
   bool in_order;  // a task may wait for earlier ones, so none is set aside for a block that has not started
 
   HEED_HOST_DEVICE int count() const { return batch * heads * tiles; }
@@ -50,11 +65,23 @@ struct Plan {
     const int item = batch_first ? head % batch : head / heads, b = pairs ? 2 * item + pair_rank() : item;
     Task task = {b, batch_first ? head / batch : head % heads, tile * tile_rows,
                  reaches[b * item_step * tiles + tile]};
+    if (lists) {
+      task.list = lists.index(b, task.h, tile);
+      task.tiles = {0, lists.counts[task.list]};
+    }
     if (horizons == nullptr) return task;
     const int horizon = horizons[b * heads + task.h], middle = task.first_row + shift;
     task.tiles =
         task.tiles & Span{(middle - horizon) / other_rows, (middle + tile_rows + horizon) / other_rows + 1};
     return task;
+  }
+
+  // `place` is one of task.tiles.
+  template <bool kMayBeMasked>
+  HEED_DEVICE Visit visit(const Task& task, int place) const {
+    if (!kMayBeMasked || !lists) return {place, false};
+    const int entry = __ldg(lists.entries_of(task.list) + place);
+    return {entry & ~TileLists::kMixed, entry >= TileLists::kMixed};
   }
 
   HEED_DEVICE const Span* spans_of(const Task& task) const {
@@ -64,10 +91,11 @@ struct Plan {
 
 // Fills a Plan on the GPU, and owns its memory.
 struct PlanStorage {
-  PlanStorage(const Problem& p, bool by_keys, int tile_queries, bool pairs = false);
+  PlanStorage(const Problem& p, bool by_keys, int tile_queries, bool pairs = false, int tile_keys = kKeys);
   Grid grid(int threads, int64_t shared_bytes) const;
 
   Tensor spans, line, horizons;
+  MaskTiles mask;
   Plan plan;
 };
 
@@ -104,7 +132,8 @@ struct TaskQueue {
       const Task task = {uniform(posted.b),
                          uniform(posted.h),
                          uniform(posted.first_row),
-                         {uniform(posted.tiles.begin), uniform(posted.tiles.end)}};
+                         {uniform(posted.tiles.begin), uniform(posted.tiles.end)},
+                         uniform(posted.list)};
       ring.release(turn);
       if (task.first_row <= Task::kEnd) return;
       body(task);
@@ -112,15 +141,48 @@ struct TaskQueue {
   }
 };
 
+static __device__ uint4 zero_rows[kKeys * 128 / sizeof(uint4)];
+
+// Loads tiles of keys or values for the producer. What lies past a key length may never have been written,
+// and 0 · NaN is NaN, so zeros are copied over those rows once they have arrived.
+struct KeyLoader {
+  Barrier arrived;
+  uint32_t turn;
+
+  HEED_DEVICE void init() { arrived.init(1), turn = 0; }
+
+  // Arrives at `done` once, for all the tiles, and for `other_bytes` that the caller loads.
+  template <class KeyTile>
+  HEED_DEVICE void load(const Pattern& pattern, int b, int h, int first, Barrier& done, int other_bytes,
+                        KeyTile& tile, const TileMap& map, KeyTile* second = nullptr,
+                        const TileMap* second_map = nullptr) {
+    const int count = pattern.key_count(b), live = max(count - first, 0), tiles = second != nullptr ? 2 : 1;
+    const bool is_whole = live >= kKeys || count == pattern.keys;
+    Barrier& loaded = is_whole ? done : arrived;
+    loaded.expect(tiles * sizeof(KeyTile) + (is_whole ? other_bytes : 0));
+    tile.fill(map, b, h, first, 0, loaded);
+    if (second != nullptr) second->fill(*second_map, b, h, first, 0, loaded);
+    if (is_whole) return;
+    arrived.wait(turn++);
+    constexpr int kPanels = sizeof(KeyTile) / KeyTile::kPanelBytes;
+    const int bytes = (kKeys - live) * KeyTile::kRowBytes;
+    done.expect(tiles * kPanels * bytes + other_bytes);
+#pragma unroll 1
+    for (int i = 0; i < tiles * kPanels; ++i)
+      load_bytes((i < kPanels ? &tile : second)->bytes + (i % kPanels + 1) * KeyTile::kPanelBytes - bytes,
+                 zero_rows, bytes, done);
+  }
+};
+
 // Writes a warp's rows, times `factor`. Four lanes trade words, so that each has 16 bytes in a run.
 template <class T, int kWidth>
 HEED_DEVICE void write_rows(const Strided& to, int b, int h, Span rows, int dim, WarpTile<T, 16, kWidth>& x,
                             float factor = 1) {
-  constexpr int kRuns = kWidth / 32;
+  constexpr int kRuns = (kWidth + 31) / 32;
   uint32_t words[2 * kRuns][4];
   unrolled<8 * kRuns>([&](int e) {
     const int i = e / 4 / kRuns, j = e % (4 * kRuns) * 2;
-    words[e / 4][e % 4] = pack_pair<T>(x(i, j) * factor, x(i, j + 1) * factor);
+    words[e / 4][e % 4] = j >= x.kOwnColumns ? 0 : pack_pair<T>(x(i, j) * factor, x(i, j + 1) * factor);
   });
   // All runs trade before any is stored, as a shuffle takes long beside the matmuls.
   unrolled<4>([&](int trade) {
@@ -230,7 +292,7 @@ struct SharedDropout {
 };
 
 // Brings a task's pattern and bias to one warp's Scores, whose rows are keys if kByKeys.
-template <BiasKind kBias, bool kByKeys>
+template <BiasKind kBias, bool kByKeys, bool kIsGeneral = false>
 struct Scorer {
   static constexpr int kSign = kByKeys ? -1 : 1;  // of a step along a row, in distance
 
@@ -261,8 +323,13 @@ struct Scorer {
 
   template <class Tile, class Dense>
   HEED_DEVICE void finish(Tile& scores, const Dense& dense) const {
-    scores.apply_modifier();
-    if constexpr (kBias == BiasKind::dense) scores.add_staged(dense);
+    if constexpr (kBias == BiasKind::dense) {
+      if (!kIsGeneral || plan.stages_bias) {
+        scores.add_staged(dense);
+      } else {
+        add_from_memory(scores);
+      }
+    }
     if constexpr (kBias == BiasKind::distances) add_distances(scores);
     scores.unit *= kLog2E;
     if (__all_sync(~0U, own[0].holds(scores.columns()) && own[1].holds(scores.columns()))) return;
@@ -270,6 +337,28 @@ struct Scorer {
   }
 
  private:
+  // A bias of any dtype and strides. Past its end, the last element repeats.
+  template <class T, int kColumns>
+  HEED_DEVICE void add_from_memory(Scores<T, 16, kColumns, kByKeys>& scores) const {
+    const Problem& p = scores.p;
+    const Strided& x = p.bias.dense;
+    const int rows = kByKeys ? p.pattern.keys : p.pattern.queries,
+              columns = kByKeys ? p.pattern.queries : p.pattern.keys;
+    const int first = min(scores.columns().begin + scores.column(0), columns - 1), last = columns - 1 - first;
+    const auto step = static_cast<int>(x.stride[kByKeys ? 2 : 3]);
+    const auto add = [&]<class Element>(Element) {
+      const Element* start[2];
+      unrolled<2>([&](int i) {
+        const int own_row = min(row + scores.row(i), rows - 1);
+        start[i] = x.at<Element>(
+            x.offset(scores.at.b, scores.at.h, kByKeys ? first : own_row, kByKeys ? own_row : first));
+      });
+      scores.add(
+          [&](int i, int j) { return static_cast<float>(start[i][min(j / 2 * 8 + j % 2, last) * step]); });
+    };
+    x.dtype == DType::f32 ? add(0.0F) : add(T());
+  }
+
   template <class Tile>
   HEED_DEVICE void add_distances(Tile& scores) const {
     const Problem& p = scores.p;
@@ -296,21 +385,57 @@ HEED_DEVICE Block& shared_block() {
   return *static_cast<Block*>(__cvta_shared_to_generic(uniform(shared_address(memory))));
 }
 
+// Takes the place of write_terms' delta where key_lengths leaves too few keys for a 16-bit output.
+template <int kQueries>
+__global__ void __launch_bounds__(kQueries)
+    exact_terms_kernel(const __grid_constant__ Problem p, const __grid_constant__ Gradients g,
+                       TileTerms<kQueries>* to, int tiles, float d_weight_scale) {
+  const int b = blockIdx.x / p.heads, h = blockIdx.x % p.heads;
+  if (p.pattern.key_count(b) > kFewKeys) return;
+  for (int query = threadIdx.x; query < p.pattern.queries; query += kQueries) {
+    float dot = 0;
+    for (int feature = 0; feature < p.value_dim; feature += kPack) {
+      Pack d_out;
+      load(d_out, g.d_out, g.d_out.offset(b, h, query, feature), kPack);
+      dot += exact_dot(p, d_out, b, h, query, feature, kPack);
+    }
+    RowTerms terms = row_terms(p, g, b, h, query, dot);
+    terms.delta /= d_weight_scale;
+    to[int64_t{blockIdx.x} * tiles + query / kQueries].set(threadIdx.x, terms);
+  }
+}
+
+template <int kQueries>
+void mend_terms(const Problem& p, const Gradients& g, TileTerms<kQueries>* terms, int tiles,
+                float d_weight_scale) {
+  if (!p.pattern.key_lengths) return;
+  start("attention's row terms", exact_terms_kernel<kQueries>, {block_count(p.batch * p.heads), kQueries}, p,
+        g, terms, tiles, d_weight_scale);
+}
+
 void ordered_backward(const AttentionBackward& backward, const Problem& p, const Gradients& g);
 
-// Calls body.operator()<T, kWidth, kBias>() with the call's dtype, padded head size and kind of bias.
+// Calls body.operator()<T, kWidth, kBias, kExtras>() with the call's dtype, padded head size and kind of
+// bias. Only plain calls have kernels for the widths 80 and 96.
 template <class Body>
-void with_variant(const Problem& p, const Body& body) {
-  const auto with_bias = [&]<class T, int kWidth>() {
-    if (p.bias.dense) return body.template operator()<T, kWidth, BiasKind::dense>();
-    if (p.bias.has_distances()) return body.template operator()<T, kWidth, BiasKind::distances>();
-    body.template operator()<T, kWidth, BiasKind::none>();
+void with_variant(const Problem& p, bool is_general, const Body& body) {
+  const auto with_bias = [&]<class T, int kWidth, Extras kExtras>() {
+    if (p.bias.dense) return body.template operator()<T, kWidth, BiasKind::dense, kExtras>();
+    if (p.bias.has_distances()) return body.template operator()<T, kWidth, BiasKind::distances, kExtras>();
+    body.template operator()<T, kWidth, BiasKind::none, kExtras>();
+  };
+  const auto with_extras = [&]<class T, int kWidth>() {
+    if (is_general) return with_bias.template operator()<T, kWidth, Extras::general>();
+    with_bias.template operator()<T, kWidth, Extras::none>();
   };
   const auto with_width = [&]<class T>(T) {
-    const int width = hopper_width(std::max(p.dim, p.value_dim));
-    if (width == 32) return with_bias.template operator()<T, 32>();
-    if (width == 64) return with_bias.template operator()<T, 64>();
-    with_bias.template operator()<T, 128>();
+    const int dim = std::max(p.dim, p.value_dim);
+    const bool is_plain = !is_general && !p.bias.dense && !p.bias.has_distances();
+    if (dim <= 32) return with_extras.template operator()<T, 32>();
+    if (dim <= 64) return with_extras.template operator()<T, 64>();
+    if (dim <= 80 && is_plain) return body.template operator()<T, 80, BiasKind::none, Extras::none>();
+    if (dim <= 96 && is_plain) return body.template operator()<T, 96, BiasKind::none, Extras::none>();
+    with_extras.template operator()<T, 128>();
   };
   p.q.dtype == DType::f16 ? with_width(Float16{}) : with_width(BFloat16{});
 }

@@ -3,11 +3,14 @@
 // replaces the dense bias. From there the tensor cores take it for dq, and spare warps for d_bias.
 //
 // Warps      0      producer: one thread posts the tasks, and loads all tiles by TMA
-//            1-3    the bias's gradient, if one is asked for (hopper_bias.cuh)
+//            1-3    the bias's gradient, if one is asked for (hopper_bias.cuh). In a deterministic call, 1
+//            and 2
+//                   take turns at adding the consumers' parts to dq, in the order that a semaphore keeps.
 //            4-11   two consumer warpgroups of 64 keys each, which add their parts to an fp32 dq by TMA
 // Barriers   queue, key_ring (k and v) and ring (all that a tile of queries brings) have a full and an empty
 //            mbarrier for each stage. `written` says that both warpgroups have stored a stage's d_scores, and
 //            `other_written` the same of the other block, where two items that share a bias form a cluster.
+//            `parts_stored` and `parts_sent` pass the parts of dq to those two warps and back.
 //            Named barrier 1 keeps the second warpgroup behind the first.
 // Shared     one or two stages of k and v; two or three of q, d_out, row terms and d_scores; a part of dq for
 //            each consumer warp.
@@ -21,9 +24,10 @@ inline constexpr int kBlockThreads = 3 * kGroupThreads;
 
 // For each head, with its queries padded to whole tiles.
 struct Scratch {
-  float* terms;  // a TileTerms for each tile
-  float4* dq;    // for each 16 rows, as a warp holds them: [kWidth / 8, 32]
-  int rows;      // of a head
+  float* terms;     // a TileTerms for each tile
+  float4* dq;       // for each 16 rows, as a warp holds them: [kWidth / 8, 32]
+  int* semaphores;  // for each tile: the tasks that have added to it
+  int rows;         // of a head
 
   HEED_DEVICE int64_t row(const Problem& p, int b, int h, int query) const {
     return int64_t{b * p.heads + h} * rows + query;
@@ -35,22 +39,23 @@ struct BackwardTensors {
   Scratch scratch;
 };
 
-constexpr int tile_queries(int width) { return width == 128 ? 64 : 128; }
+constexpr int tile_queries(int width) { return width > 64 ? 64 : 128; }
 
-template <class T, int kWidth, BiasKind kBias>
+template <class T, int kWidth, BiasKind kBias, Extras kExtras>
 struct Backward {
+  static constexpr bool kIsGeneral = kExtras == Extras::general, kMayBeMasked = kExtras != Extras::none;
   static constexpr bool kIsDense = kBias == BiasKind::dense;
   static constexpr int kQueries = tile_queries(kWidth);
   static constexpr int kStages = kWidth == 32 ? 3 : 2;
   static constexpr int kSpareRegisters = kWidth == 32 ? 72 : 40;  // for each thread of the first warpgroup
-  static constexpr int kKeyStages = kWidth == 128 ? 1 : 2;
+  static constexpr int kKeyStages = kWidth > 64 ? 1 : 2;
   // The two warpgroups split dq's rows, or its columns.
   static constexpr int kDqColumns = std::min(kWidth, 64);
   // The second warpgroup follows the first, and each fences only while its matmuls run. With a dense bias L2
   // sets the pace, and that would only bunch the additions.
   static constexpr bool kStaggers = !kIsDense;
-  using QueryTile = Tile<kQueries, kWidth>;
-  using KeyTile = Tile<kKeys, kWidth>;
+  using QueryTile = Tile<kQueries, padded(kWidth)>;
+  using KeyTile = Tile<kKeys, padded(kWidth)>;
   using ScoreTile = Tile<kQueries, kKeys>;
 
   KeyTile k[kKeyStages], v[kKeyStages];
@@ -61,7 +66,29 @@ struct Backward {
   Ring<kKeyStages> key_ring;
   Ring<kStages, true> ring;
   Barrier written[kStages], other_written[kStages];
+  Barrier parts_stored[2], parts_sent;
+  SharedDropout dropout;
+  KeyLoader key_loader;
   TaskQueue queue;
+
+  HEED_DEVICE static bool is_ordered(const Plan& plan) { return kMayBeMasked && plan.in_order; }
+
+  // An ordered walk goes from the last queries back, so that a causal head's tasks keep in step.
+  HEED_DEVICE static Visit visit(const Plan& plan, const Task& task, int place) {
+    return plan.visit<kMayBeMasked>(task,
+                                    is_ordered(plan) ? task.tiles.begin + task.tiles.end - 1 - place : place);
+  }
+
+  // Where a consumer warp's part of a tile goes, and its size.
+  HEED_DEVICE static int first_dq_column(int warp) { return kQueries == 128 ? 0 : warp / 4 * kGroupRows; }
+  HEED_DEVICE static int part_bytes(int warp) {
+    return 16 * sizeof(float) * min(kDqColumns, kWidth - first_dq_column(warp));
+  }
+  HEED_DEVICE static float4* sum_of(const Problem& p, const Scratch& scratch, int b, int h, int tile,
+                                    int warp) {
+    const int64_t row = scratch.row(p, b, h, tile * kQueries + warp % (kQueries / 16) * 16);
+    return scratch.dq + row * (kWidth / 4) + first_dq_column(warp) * 4;
+  }
 
   HEED_DEVICE void run(const Problem& p, const Gradients& g, const Plan& plan, const BackwardTensors& x) {
     const bool has_bias_work = kBias != BiasKind::none && g.d_bias;
@@ -73,10 +100,13 @@ struct Backward {
                                                               : kBiasWarps;
       key_ring.init(kWarps);
       ring.init(kWarps + readers);
-      queue.init(kWarps + (has_bias_work ? kBiasWarps : 0));
+      queue.init(kWarps + (has_bias_work ? kBiasWarps : is_ordered(plan) ? 2 : 0));
+      parts_stored[0].init(kWarps), parts_stored[1].init(kWarps), parts_sent.init(1);
+      key_loader.init();
       for (int i = 0; i < kStages; ++i) written[i].init(kWarps), other_written[i].init(kBiasWarps);
       publish_shared();
     }
+    if (kIsGeneral && p.dropout) dropout.init(p);
     pairs ? sync_pair() : __syncthreads();
     const int warp = heed::warp();
     if (warp < 4) {
@@ -84,13 +114,14 @@ struct Backward {
       if (threadIdx.x == 0) produce(p, plan, x);
       if (warp > 0 && has_bias_work) {
         if constexpr (!kIsDense) {
-          sum_table(p, g.d_bias, threadIdx.x - 32);
+          sum_table(p, plan, g.d_bias, threadIdx.x - 32);
         } else if (g.d_bias.is_shared()) {
-          sum_matrix(p, g.d_bias.matrix, pairs, warp - 1);
+          sum_matrix(p, plan, g.d_bias.matrix, pairs, warp - 1);
         } else {
-          write_matrix(p, g.d_bias.matrix, x.d_bias, warp - 1);
+          write_matrix(p, plan, g.d_bias.matrix, x.d_bias, warp - 1);
         }
       }
+      if (is_ordered(plan) && (warp == 1 || warp == 2)) add_in_order(p, plan, x.scratch, warp - 1);
       __syncwarp();
       if (pairs) sync_pair();  // A block's shared memory must outlast the other's reads.
     } else {
@@ -104,20 +135,20 @@ struct Backward {
     uint32_t key_turn = 0, turn = 0;
     queue.post_each(plan, [&](const Task& task) {
       for (int h = task.h * p.group; h < (task.h + 1) * p.group; ++h) {
-        for (int tile = task.tiles.begin; tile < task.tiles.end; ++tile, ++turn) {
-          const int stage = turn % kStages, query = tile * kQueries;
+        for (int place = task.tiles.begin; place < task.tiles.end; ++place, ++turn) {
+          const int stage = turn % kStages, query = visit(plan, task, place).tile * kQueries;
+          const bool stages_bias = kIsDense && plan.stages_bias;
           Barrier& queries = ring.acquire(turn);
-          queries.expect(2 * sizeof(QueryTile) + sizeof(terms[0]) + (kIsDense ? sizeof(ScoreTile) : 0));
+          queries.expect(2 * sizeof(QueryTile) + sizeof(terms[0]) + (stages_bias ? sizeof(ScoreTile) : 0));
           q[stage].fill(x.q, task.b, h, query, 0, queries);
           d_out[stage].fill(x.d_out, task.b, h, query, 0, queries);
           load_bytes(&terms[stage], x.scratch.terms + 2 * x.scratch.row(p, task.b, h, query),
                      sizeof(terms[0]), queries);
-          if (kIsDense) d_scores[stage].fill(x.bias, task.b, h, query, task.first_row, queries);
-          if (h > task.h * p.group || tile > task.tiles.begin) continue;
-          Barrier& keys = key_ring.acquire(key_turn);
-          keys.expect(2 * sizeof(KeyTile));
-          k[key_turn % kKeyStages].fill(x.k, task.b, task.h, task.first_row, 0, keys);
-          v[key_turn++ % kKeyStages].fill(x.v, task.b, task.h, task.first_row, 0, keys);
+          if (stages_bias) d_scores[stage].fill(x.bias, task.b, h, query, task.first_row, queries);
+          if (h > task.h * p.group || place > task.tiles.begin) continue;
+          key_loader.load(p.pattern, task.b, task.h, task.first_row, key_ring.acquire(key_turn), 0,
+                          k[key_turn % kKeyStages], x.k, &v[key_turn % kKeyStages], &x.v);
+          ++key_turn;
         }
       }
     });
@@ -133,19 +164,20 @@ struct Backward {
 
   // Calls body(d_scores, first query) for each of a head's tiles.
   template <class Body>
-  HEED_DEVICE void take_tiles(const Task& task, uint32_t& turn, const Body& body) {
-    for (int tile = task.tiles.begin; tile < task.tiles.end; ++tile, ++turn) {
+  HEED_DEVICE void take_tiles(const Plan& plan, const Task& task, uint32_t& turn, const Body& body) {
+    for (int place = task.tiles.begin; place < task.tiles.end; ++place, ++turn) {
+      const int tile = visit(plan, task, place).tile;
       written[turn % kStages].wait(turn / kStages);
       body(d_scores[turn % kStages], tile * kQueries);
       ring.release(turn);
     }
   }
 
-  HEED_DEVICE void sum_table(const Problem& p, const BiasGradient& d_bias, int worker) {
+  HEED_DEVICE void sum_table(const Problem& p, const Plan& plan, const BiasGradient& d_bias, int worker) {
     uint32_t turn = 0;
     take_heads(p, [&](const Task& task, int h) {
       TableSums table = {p, d_bias, h};
-      take_tiles(task, turn, [&](const ScoreTile& tile, int query) {
+      take_tiles(plan, task, turn, [&](const ScoreTile& tile, int query) {
         table.add<T>(tile, task.first_row - p.pattern.position(query), worker);
       });
       table.finish();
@@ -153,12 +185,14 @@ struct Backward {
   }
 
   // One warp sends the tiles off, and two write zeros where tiles are hidden.
-  HEED_DEVICE void write_matrix(const Problem& p, const Strided& matrix, const TileMap& map, int warp) {
+  HEED_DEVICE void write_matrix(const Problem& p, const Plan& plan, const Strided& matrix, const TileMap& map,
+                                int warp) {
     uint32_t turn = 0;
     take_heads(p, [&](const Task& task, int h) {
       const Span seen = {task.tiles.begin * kQueries, task.tiles.end * kQueries};
+      if (warp > 0 && plan.lists) return;  // With a mask, all was cleared beforehand.
       if (warp > 0) return clear_outside<T>(matrix, p.pattern, task.b, h, seen, task.first_row, warp - 1);
-      take_tiles(task, turn, [&](const ScoreTile& tile, int query) {
+      take_tiles(plan, task, turn, [&](const ScoreTile& tile, int query) {
         if (lane() != 0) return;
         tile.write(map, task.b, h, query, task.first_row);
         wait_for_stores();
@@ -166,10 +200,11 @@ struct Backward {
     });
   }
 
-  HEED_DEVICE void sum_matrix(const Problem& p, const Strided& matrix, bool pairs, int warp) {
+  HEED_DEVICE void sum_matrix(const Problem& p, const Plan& plan, const Strided& matrix, bool pairs,
+                              int warp) {
     uint32_t turn = 0;
     take_heads(p, [&](const Task& task, int h) {
-      take_tiles(task, turn, [&](const ScoreTile& tile, int query) {
+      take_tiles(plan, task, turn, [&](const ScoreTile& tile, int query) {
         float* const to = matrix.at<float>(matrix.offset(task.b, h, query) + task.first_row);
         const int rows = p.pattern.queries - query, columns = p.pattern.keys - task.first_row;
         if (!pairs) return add_tile<T, false>(to, matrix.stride[2], tile, rows, columns, warp);
@@ -181,50 +216,136 @@ struct Backward {
     });
   }
 
+  // A task's place in a tile's order is the number of tasks with earlier keys that come to it. Those were
+  // taken before it, so they are running.
+  HEED_DEVICE void add_in_order(const Problem& p, const Plan& plan, const Scratch& scratch, int self) {
+    uint32_t turn = 0;
+    take_heads(p, [&](const Task& task, int h) {
+      const Span* reaches = plan.reaches + task.b * plan.item_step * plan.tiles;
+      for (int place = task.tiles.begin; place < task.tiles.end; ++place, ++turn) {
+        if (turn % 2 != self) continue;
+        const int tile = visit(plan, task, place).tile;
+        int before = 0;
+        for (int i = lane(); i < task.first_row / kKeys; i += 32) before += reaches[i].holds(tile);
+        for (int lanes = 16; lanes > 0; lanes /= 2) before += __shfl_xor_sync(~0U, before, lanes);
+        if (lane() == 0) {
+          int* const semaphore = scratch.semaphores + scratch.row(p, task.b, h, tile * kQueries) / kQueries;
+          for (int added = 0; added < before;)
+            asm volatile("ld.acquire.gpu.global.s32 %0, [%1];" : "=r"(added) : "l"(semaphore) : "memory");
+          parts_stored[self].wait(turn / 2);
+#pragma unroll 1
+          for (int warp = 0; warp < kWarps; ++warp)
+            add_floats(sum_of(p, scratch, task.b, h, tile, warp), dq[warp], part_bytes(warp));
+          wait_for_stores();
+          parts_sent.arrive();
+          asm volatile("cp.async.bulk.wait_group 0;\nred.release.gpu.global.add.s32 [%0], 1;" ::"l"(semaphore)
+                       : "memory");
+        }
+        __syncwarp();
+      }
+    });
+  }
+
+  using Weights = Scores<T, 16, kQueries, true>;
+
+  // A warp works this out for the next tile while it waits for dq, when it has time and registers to spare.
+  struct Ahead {
+    Visit visit;
+    typename Weights::MaskBits mask;
+    uint32_t kept[kQueries / 64];  // dropout's bit for row i and column j is 16 i + j % 16
+  };
+
+  static constexpr bool kDrawsAhead =
+      kWidth <= 64;  // Wider heads have room for it only beside the first matmuls.
+
+  HEED_DEVICE void draw(Ahead& ahead, const Weights& weights) const {
+    if (!kIsGeneral || !weights.p.dropout) return;
+    weights.for_each_draw(dropout.of(weights.p), [&](int, int c, uint32_t bits) {
+      ahead.kept[c / 4] |= (bits & 0xf000fU) << c % 4 * 4;
+    });
+  }
+
+  HEED_DEVICE Ahead look_ahead(const Problem& p, const Plan& plan, const Task& task, int h, int place,
+                               int warp) const {
+    Ahead ahead = {};
+    if (!kMayBeMasked || place >= task.tiles.end) return {{place, false}};
+    ahead.visit = visit(plan, task, place);
+    const TilePlace at = {task.b, h, {ahead.visit.tile * kQueries}, {task.first_row}};
+    const Weights weights(p, at, 16 * warp, 0);
+    if (ahead.visit.is_mixed) ahead.mask = weights.read_mask();
+    if (kDrawsAhead) draw(ahead, weights);
+    return ahead;
+  }
+
+  // From the dot products in `weights` and d_out · v in `gradients`, whose matmuls have been started, to what
+  // dv and dk are sums of.
+  HEED_DEVICE void differentiate(Weights& weights, WarpTile<T, 16, kQueries>& gradients,
+                                 const Scorer<kBias, true, kIsGeneral>& scorer, int stage, Ahead& ahead) {
+    constexpr bool kCaps = kExtras == Extras::softcap;
+    const Problem& p = weights.p;
+    float offsets[kQueries / 4], deltas[kQueries / 4];
+    if (!kDrawsAhead) draw(ahead, weights);
+    wait_for_matmuls<1>(weights);
+    if (kCaps) weights.apply_softcap();
+    scorer.finish(weights, d_scores[stage]);
+    if (ahead.visit.is_mixed) weights.hide_masked(ahead.mask);
+    if (!kCaps) terms[stage].read(offsets, terms[stage].offsets);
+    const auto weight = [&](float value, int j) {
+      return weight_of(value, weights.unit,
+                       kBias == BiasKind::distances ? __fadd_rd(offsets[j], weights.shift) : offsets[j]);
+    };
+    // The softcap's slope needs tanh's values, so its weights wait until both can be used up together.
+    if (!kCaps) weights.for_each([&](float& value, int, int j) { value = weight(value, j); });
+    wait_for_matmuls<0>(weights, gradients);
+    terms[stage].read(deltas, terms[stage].deltas);
+    if (kCaps) terms[stage].read(offsets, terms[stage].offsets);
+    // softmax_backward() in steps that work in place, with dropout's scale on the weights left to dv.
+    const auto keeps = [&](int i, int j) { return (ahead.kept[j / 16] >> (16 * i + j % 16) & 1) != 0; };
+    if (kIsGeneral && p.dropout)
+      gradients.for_each(
+          [&](float& value, int i, int j) { value *= keeps(i, j) ? p.dropout.mask.scale : 0; });
+    gradients.for_each([&](float& value, int i, int j) {
+      const float slope = kCaps ? Softcap::slope_at(weights(i, j)) : 1;
+      if (kCaps) weights(i, j) = weight(weights(i, j), j);
+      value = d_score_of(weights(i, j) * slope, value, deltas[j]);
+    });
+    if (kIsGeneral && p.dropout)
+      weights.for_each([&](float& value, int i, int j) { value = keeps(i, j) ? value : 0; });
+  }
+
   HEED_DEVICE void consume(const Problem& p, const Gradients& g, const Plan& plan, const Scratch& scratch,
                            int warp) {
     const int own_row = warp / 4 * kGroupRows;
-    const int dq_row = kQueries == 128 ? own_row : 0, dq_column = own_row - dq_row;
+    const int dq_row = kQueries == 128 ? own_row : 0, dq_column = first_dq_column(warp);
+    const bool ordered = is_ordered(plan);
     uint32_t key_turn = 0, turn = 0;
     float4* sum = nullptr;  // that the part in dq[warp] belongs to
     const auto send_part = [&] {
       publish_shared();
       __syncwarp();
-      if (lane() == 0 && (!kStaggers || sum != nullptr)) add_floats(sum, dq[warp], sizeof(dq[0]));
+      if (lane() == 0 && (!kStaggers || sum != nullptr)) add_floats(sum, dq[warp], part_bytes(warp));
     };
     queue.take_each([&](const Task& task) {
-      Scorer<kBias, true> scorer(plan, task, 16 * warp);
+      Scorer<kBias, true, kIsGeneral> scorer(plan, task, 16 * warp);
       WarpTile<T, 16, kWidth> dk, dv;
       const KeyTile &keys = k[key_turn % kKeyStages], &values = v[key_turn % kKeyStages];
       if (!task.tiles.is_empty()) key_ring.wait(key_turn);
       for (int h = task.h * p.group; h < (task.h + 1) * p.group; ++h) {
-        for (int tile = task.tiles.begin; tile < task.tiles.end; ++tile, ++turn) {
-          const int stage = turn % kStages;
-          const TilePlace at = {.queries = {tile * kQueries, (tile + 1) * kQueries}};
-          Scores<T, 16, kQueries, true> weights(p, at, 16 * warp, 0);
+        Ahead ahead = look_ahead(p, plan, task, h, task.tiles.begin, warp);
+        for (int place = task.tiles.begin; place < task.tiles.end; ++place, ++turn) {
+          const int stage = turn % kStages, tile = kMayBeMasked ? ahead.visit.tile : place;
+          const TilePlace at = {task.b, h, {tile * kQueries, (tile + 1) * kQueries}, {task.first_row}};
+          Weights weights(p, at, 16 * warp, 0);
           WarpTile<T, 16, kQueries> gradients;
-          float offsets[kQueries / 4], deltas[kQueries / 4];
           scorer.move_to(h, at.queries.begin);
           ring.wait(turn);
           if (kStaggers && warp >= 4) named_sync<32 * kWarps>(1);
-          start_matmul(weights, keys, own_row, q[stage]);
-          start_matmul(gradients, values, own_row, d_out[stage]);
+          start_dots<kWidth>(weights, keys, own_row, q[stage]);
+          start_dots<kWidth>(gradients, values, own_row, d_out[stage]);
           if (kStaggers && warp < 4) named_arrive<32 * kWarps>(1);
-          if (kStaggers) send_part();
+          if (kStaggers && !ordered) send_part();
 
-          wait_for_matmuls<1>(weights);
-          scorer.finish(weights, d_scores[stage]);
-          terms[stage].read(offsets, terms[stage].offsets);
-          weights.for_each([&](float& value, int, int j) {
-            const float offset =
-                kBias == BiasKind::distances ? __fadd_rd(offsets[j], weights.shift) : offsets[j];
-            value = weight_of(value, weights.unit, offset);
-          });
-          wait_for_matmuls<0>(weights, gradients);
-          terms[stage].read(deltas, terms[stage].deltas);
-          gradients.for_each(
-              [&](float& value, int i, int j) { value = d_score_of(weights(i, j), value, deltas[j]); });
-          weights.modifier_backward(gradients);
+          differentiate(weights, gradients, scorer, stage, ahead);
           Fragment packed_weights[kQueries / 16], packed[kQueries / 16];
           unrolled<kQueries / 16>([&](int c) { packed_weights[c] = weights.fragment(0, c); });
           unrolled<kQueries / 16>([&](int c) { packed[c] = gradients.fragment(0, c); });
@@ -239,20 +360,25 @@ struct Backward {
           written[stage].wait(turn / kStages);
           if (kStaggers) publish_shared();
           start_matmul<true>(part, d_scores[stage], dq_row, keys, dq_column);
-          wait_for_stores();  // The last tile's part has left dq[warp].
+          ahead = look_ahead(p, plan, task, h, place + 1, warp);
+          ordered ? parts_sent.wait(turn + 1) : wait_for_stores();  // The last tile's part has left dq[warp].
           __syncwarp();
           wait_for_matmuls<0>(part, dk, dv);
           ring.release(turn);
           unrolled<kDqColumns / 8>([&](int j) { dq[warp][j][lane()] = four_of(part, j); });
-          const int64_t row = scratch.row(p, task.b, h, tile * kQueries + dq_row + warp % 4 * 16);
-          sum = scratch.dq + row * (kWidth / 4) + dq_column * 4;
+          if (ordered) {
+            publish_shared();
+            parts_stored[turn % 2].arrive_as_warp();
+            continue;
+          }
+          sum = sum_of(p, scratch, task.b, h, tile, warp);
           if (!kStaggers) send_part();
         }
       }
       if (!task.tiles.is_empty()) key_ring.release(key_turn++);
       const Span rows = {scorer.row, p.pattern.keys};
       write_rows(g.dk, task.b, task.h, rows, p.dim, dk, p.scale);
-      write_rows(g.dv, task.b, task.h, rows, p.value_dim, dv);
+      write_rows(g.dv, task.b, task.h, rows, p.value_dim, dv, kIsGeneral ? p.dropout.mask.scale : 1);
     });
     if (kStaggers) send_part();
     wait_for_stores();
@@ -273,8 +399,9 @@ __global__ void __launch_bounds__(kThreads)
     prepare_kernel(const __grid_constant__ Problem p, const __grid_constant__ Gradients g, Scratch scratch) {
   constexpr int kQueries = tile_queries(kWidth), kFours = kQueries * kWidth / 4;
   const unsigned index = gridDim.x - 1 - blockIdx.x;
-  write_terms<T, kWidth>(reinterpret_cast<TileTerms<kQueries>*>(scratch.terms), index,
-                         scratch.rows / kQueries, p, g, 1);
+  write_terms<T, padded(kWidth)>(reinterpret_cast<TileTerms<kQueries>*>(scratch.terms), index,
+                                 scratch.rows / kQueries, p, g, 1);
+  if (threadIdx.x == 0) scratch.semaphores[index] = 0;
   unrolled<kFours / kThreads>(
       [&](int i) { scratch.dq[int64_t{index} * kFours + i * kThreads + threadIdx.x] = {}; });
 }
@@ -291,29 +418,39 @@ __global__ void dq_kernel(const __grid_constant__ Problem p, Strided dq, Scratch
   write_rows(dq, b, h, {query, p.pattern.queries}, p.dim, sums, p.scale);
 }
 
-template <class T, int kWidth, BiasKind kBias>
+template <class T, int kWidth, BiasKind kBias, Extras kExtras>
 void start_backward(const AttentionBackward& backward, const Problem& p, const Gradients& g) {
-  using Block = Backward<T, kWidth, kBias>;
+  using Block = Backward<T, kWidth, kBias, kExtras>;
   constexpr int kQueries = Block::kQueries;
   const AttentionCall& call = backward.call;
   const auto head_rows = static_cast<int>(round_up(p.pattern.queries, kQueries));
   const int64_t rows = p.batch * p.heads * head_rows;
   const Tensor terms = Tensor::empty({rows, 2}, DType::f32, Device::cuda);
   const Tensor dq = Tensor::empty({rows, kWidth}, DType::f32, Device::cuda);
-  const Scratch scratch = {terms.data<float>(), static_cast<float4*>(dq.raw()), head_rows};
+  const Tensor semaphores = Tensor::empty({rows / kQueries}, DType::i32, Device::cuda);
+  const Scratch scratch = {terms.data<float>(), static_cast<float4*>(dq.raw()), semaphores.data<int>(),
+                           head_rows};
   const bool pairs = g.d_bias.sums_batch && p.batch % 2 == 0 && !p.pattern.documents;
-  const PlanStorage tasks(p, true, kQueries, pairs);
+  PlanStorage tasks(p, true, kQueries, pairs);
+  Plan& plan = tasks.plan;
+  plan.stages_bias = has_tma_bias(call);
+  if (is_deterministic(call)) {
+    plan.in_order = true;
+    plan.horizons = nullptr;  // The order counts on every task's whole reach.
+    plan.section = 2 * section_size(int64_t{8} * p.pattern.queries * kWidth, plan.tiles);
+  }
   const BackwardTensors x = {{call.q, kQueries, kWidth},
                              {call.k, kKeys, kWidth},
                              {call.v, kKeys, kWidth},
                              {backward.d_out, kQueries, kWidth},
-                             {call.bias, kQueries, kKeys},
-                             {backward.d_bias, kQueries, kKeys},
+                             {plan.stages_bias ? call.bias : Tensor(), kQueries, kKeys},
+                             {g.d_bias.is_shared() ? Tensor() : backward.d_bias, kQueries, kKeys},
                              scratch};
   start("attention's row terms", prepare_kernel<T, kWidth>, {block_count(rows / kQueries), kThreads}, p, g,
         scratch);
+  mend_terms(p, g, static_cast<TileTerms<kQueries>*>(terms.raw()), head_rows / kQueries, 1);
   start_clusters("attention's gradients", hopper_backward_kernel<Block>,
-                 tasks.grid(kBlockThreads, sizeof(Block)), pairs ? 2 : 1, p, g, tasks.plan, x);
+                 tasks.grid(kBlockThreads, sizeof(Block)), pairs ? 2 : 1, p, g, plan, x);
   start("attention's dq", dq_kernel<T, kWidth>, {static_cast<unsigned>(rows / kGroupRows), kGroupThreads}, p,
         g.dq, scratch);
 }
@@ -326,11 +463,16 @@ void hopper_backward(const AttentionBackward& given, bool window_shifts) {
   const BiasGradientSums bias_sums(backward);
   const Gradients g(backward, bias_sums.target());
   if (orders_dq(backward.call)) return ordered_backward(backward, p, g);
-  if (g.d_bias.is_shared()) bias_sums.clear_matrix();
-  with_variant(p, [&]<class T, int kWidth, BiasKind kBias>() {
-    // That one variant is always ordered.
-    if constexpr (kWidth != 64 || kBias != BiasKind::none)
-      atomic_dq::start_backward<T, kWidth, kBias>(backward, p, g);
+  if (g.d_bias.is_shared() || p.bias.mask) bias_sums.clear_matrix();
+  const bool is_general = p.dropout || p.bias.mask || p.softcap || is_deterministic(backward.call) ||
+                          (p.bias.dense && !has_tma_bias(backward.call));
+  with_variant(p, is_general, [&]<class T, int kWidth, BiasKind kBias, Extras kExtras>() {
+    if constexpr (kBias == BiasKind::none && kExtras == Extras::general) {
+      if (p.softcap) return atomic_dq::start_backward<T, kWidth, kBias, Extras::softcap>(backward, p, g);
+    }
+    // That one variant is always hopper_ordered.cu's.
+    if constexpr (kWidth != 64 || kBias != BiasKind::none || kExtras != Extras::none)
+      atomic_dq::start_backward<T, kWidth, kBias, kExtras>(backward, p, g);
   });
   bias_sums.finish();
 }

@@ -18,8 +18,9 @@ struct ForwardTensors {
   float* lse;
 };
 
-template <class T, int kWidth, BiasKind kBias, bool kDrops = false>
+template <class T, int kWidth, BiasKind kBias, Extras kExtras>
 struct HopperForward {
+  static constexpr bool kIsGeneral = kExtras == Extras::general;
   static constexpr bool kIsDense = kBias == BiasKind::dense;
   static constexpr int kGroups = kWidth == 32 ? 3 : 2;
   static constexpr int kQueries = kGroups * kGroupRows;
@@ -28,9 +29,9 @@ struct HopperForward {
   static constexpr bool kKeepsOffsets = kGroups == 2 && kBias == BiasKind::none;
   // Taking turns keeps two warpgroups' softmaxes apart. Three do better left free, and so do two with little
   // to do in either matmuls or softmax.
-  static constexpr bool kTakesTurns = kGroups == 2 && (kWidth == 128 || !kKeepsOffsets);
-  using QueryTile = Tile<kQueries, kWidth>;
-  using KeyTile = Tile<kKeys, kWidth>;
+  static constexpr bool kTakesTurns = kGroups == 2 && (kWidth > 64 || !kKeepsOffsets);
+  using QueryTile = Tile<kQueries, padded(kWidth)>;
+  using KeyTile = Tile<kKeys, padded(kWidth)>;
   using BiasTile = Tile<kIsDense ? kQueries : 8, kKeys>;
   static constexpr int kQueryStages = kIsDense && kWidth == 128 ? 1 : 2;
   static constexpr int kRoom = kHopperSharedBytes - 3 * 1024 - kQueryStages * sizeof(QueryTile);
@@ -47,17 +48,23 @@ struct HopperForward {
   Ring<kQueryStages> q_ring;
   Ring<kStages> k_ring;
   Ring<kValueStages> v_ring;
+  KeyLoader value_loader;
   TaskQueue queue;
+
+  HEED_DEVICE static bool drops(const Problem& p) {
+    return kIsGeneral ? static_cast<bool>(p.dropout) : kExtras == Extras::dropout;
+  }
 
   HEED_DEVICE void run(const Problem& p, const Plan& plan, const ForwardTensors& x) {
     if (threadIdx.x == 0) {
       k_ring.init(4 * kGroups);
       v_ring.init(4 * kGroups);
       q_ring.init(4 * kGroups);
+      value_loader.init();
       queue.init(4 * kGroups);
       publish_shared();
     }
-    if (kDrops) dropout.init(p);
+    if (drops(p)) dropout.init(p);
     __syncthreads();
     const int warp = heed::warp();
     if (warp < 4) {
@@ -73,20 +80,21 @@ struct HopperForward {
     uint32_t q_turn = 0, turn = 0;
     queue.post_each(plan, [&](const Task& task) {
       const int key_head = task.h / p.group;
-      for (int tile = task.tiles.begin; tile < task.tiles.end; ++tile, ++turn) {
+      const bool stages_bias = kIsDense && plan.stages_bias;
+      for (int place = task.tiles.begin; place < task.tiles.end; ++place, ++turn) {
+        const int tile = plan.visit<kIsGeneral>(task, place).tile;
         Barrier& keys = k_ring.acquire(turn);
-        keys.expect(sizeof(KeyTile) + (kIsDense ? sizeof(BiasTile) : 0));
+        keys.expect(sizeof(KeyTile) + (stages_bias ? sizeof(BiasTile) : 0));
         k[turn % kStages].fill(x.k, task.b, key_head, tile * kKeys, 0, keys);
-        if (kIsDense)
+        if (stages_bias)
           bias[turn % kBiasStages].fill(x.bias, task.b, task.h, task.first_row, tile * kKeys, keys);
-        if (tile == task.tiles.begin) {
+        if (place == task.tiles.begin) {
           Barrier& queries = q_ring.acquire(q_turn);
           queries.expect(sizeof(QueryTile));
           q[q_turn++ % kQueryStages].fill(x.q, task.b, task.h, task.first_row, 0, queries);
         }
-        Barrier& values = v_ring.acquire(turn);
-        values.expect(sizeof(KeyTile));
-        v[turn % kValueStages].fill(x.v, task.b, key_head, tile * kKeys, 0, values);
+        value_loader.load(p.pattern, task.b, key_head, tile * kKeys, v_ring.acquire(turn), 0,
+                          v[turn % kValueStages], x.v);
       }
     });
   }
@@ -118,7 +126,7 @@ struct HopperForward {
     };
     if (group == kGroups - 1) pass_turn();
     queue.take_each([&](const Task& task) {
-      Scorer<kBias, false> scorer(plan, task, 16 * warp);
+      Scorer<kBias, false, kIsGeneral> scorer(plan, task, 16 * warp);
       OnlineSoftmax<T, 16, kWidth> softmax;
       Fragment weights[kKeys / 16];
       const auto start_values = [&] {
@@ -129,20 +137,24 @@ struct HopperForward {
         wait_for_matmuls<0>(softmax.sums);
         v_ring.release(turn - 1);
       };
-      const auto visit = [&](int tile, auto has_previous) {
+      const auto visit = [&](int place, auto has_previous) {
+        const auto [tile, is_mixed] = plan.visit<kIsGeneral>(task, place);
         const TilePlace at = {task.b, task.h, {task.first_row}, {tile * kKeys, (tile + 1) * kKeys}};
         Scores<T, 16, kKeys, false> scores(p, at, 16 * warp, 0);
         scorer.move_to(task.h, at.keys.begin);
         k_ring.wait(turn);
         if (kTakesTurns) named_sync<2 * kGroupThreads>(1 + group);
-        start_matmul(scores, q[q_turn % kQueryStages], group * kGroupRows, k[turn % kStages]);
+        start_dots<kWidth>(scores, q[q_turn % kQueryStages], group * kGroupRows, k[turn % kStages]);
         if (has_previous) start_values();
         pass_turn();
         [[maybe_unused]] uint32_t kept[kKeys / 16];
-        if constexpr (kDrops)
-          scores.for_each_draw(dropout.of(p), [&](int, int c, uint32_t bits) { kept[c] = bits; });
+        typename decltype(scores)::MaskBits mask;
+        if (is_mixed) mask = scores.read_mask();
+        if (drops(p)) scores.for_each_draw(dropout.of(p), [&](int, int c, uint32_t bits) { kept[c] = bits; });
         wait_for_matmuls<has_previous ? 1 : 0>(scores);
+        if (kIsGeneral && p.softcap) scores.apply_softcap();
         scorer.finish(scores, bias[turn % kBiasStages]);
+        if (is_mixed) scores.hide_masked(mask);
         k_ring.release(turn);
         constexpr bool kTries = kKeepsOffsets && decltype(has_previous)::value;
         if (kTries) await_values();
@@ -152,20 +164,21 @@ struct HopperForward {
           });
           unrolled<kKeys / 16>([&](int c) { weights[c] = scores.fragment(0, c); });
         }
-        if constexpr (kDrops) unrolled<kKeys / 16>([&](int c) { drop(weights[c], kept[c]); });
+        if (drops(p)) unrolled<kKeys / 16>([&](int c) { drop(weights[c], kept[c]); });
         ++turn;
       };
 
       if (!task.tiles.is_empty()) {
         q_ring.wait(q_turn);
         visit(task.tiles.begin, std::false_type());
-        for (int tile = task.tiles.begin + 1; tile < task.tiles.end; ++tile) visit(tile, std::true_type());
+        for (int place = task.tiles.begin + 1; place < task.tiles.end; ++place)
+          visit(place, std::true_type());
         q_ring.release(q_turn++);
         start_values();
         await_values();
       }
       unrolled<2>([&](int i) {
-        const float lse = softmax.finish(i, kDrops ? p.dropout.mask.scale : 1);
+        const float lse = softmax.finish(i, drops(p) ? p.dropout.mask.scale : 1);
         const int query = scorer.row + softmax.sums.row(i);
         if (lane() % 4 == 0 && query < p.pattern.queries) x.lse[p.row_index(task.b, task.h, query)] = lse;
       });
@@ -184,10 +197,14 @@ __global__ void __launch_bounds__(Block::kBlockThreads, 1)
 template <class Block, int kWidth>
 void start_forward(const AttentionForward& forward, const Problem& p) {
   const AttentionCall& call = forward.call;
-  const PlanStorage tasks(p, false, Block::kQueries);
-  const ForwardTensors x = {
-      {call.q, Block::kQueries, kWidth},   {call.k, kKeys, kWidth}, {call.v, kKeys, kWidth},
-      {call.bias, Block::kQueries, kKeys}, Strided(forward.out),    forward.lse.data<float>()};
+  PlanStorage tasks(p, false, Block::kQueries);
+  tasks.plan.stages_bias = has_tma_bias(call);
+  const ForwardTensors x = {{call.q, Block::kQueries, kWidth},
+                            {call.k, kKeys, kWidth},
+                            {call.v, kKeys, kWidth},
+                            {tasks.plan.stages_bias ? call.bias : Tensor(), Block::kQueries, kKeys},
+                            Strided(forward.out),
+                            forward.lse.data<float>()};
   start("attention", hopper_forward_kernel<Block>, tasks.grid(Block::kBlockThreads, sizeof(Block)), p,
         tasks.plan, x);
 }
@@ -195,9 +212,13 @@ void start_forward(const AttentionForward& forward, const Problem& p) {
 void hopper_forward(const AttentionForward& given, bool window_shifts) {
   const AttentionForward forward = with_readable_inputs(given, suits_tma);
   const Problem p(forward.call, window_shifts);
-  with_variant(p, [&]<class T, int kWidth, BiasKind kBias>() {
-    if (p.dropout) return start_forward<HopperForward<T, 64, BiasKind::none, true>, 64>(forward, p);
-    start_forward<HopperForward<T, kWidth, kBias>, kWidth>(forward, p);
+  const bool only_drops = p.dropout && orders_dq(forward.call);
+  const bool is_general =
+      p.dropout || p.bias.mask || p.softcap || (p.bias.dense && !has_tma_bias(forward.call));
+  with_variant(p, is_general, [&]<class T, int kWidth, BiasKind kBias, Extras kExtras>() {
+    if (only_drops)
+      return start_forward<HopperForward<T, 64, BiasKind::none, Extras::dropout>, 64>(forward, p);
+    start_forward<HopperForward<T, kWidth, kBias, kExtras>, kWidth>(forward, p);
   });
 }
 

@@ -82,6 +82,7 @@ struct OrderedBackward {
   Ring<2, true> key_ring;
   Ring<1> value_ring;
   Ring<kStages, true> ring;
+  KeyLoader key_loader;
   TaskQueue queue;
 
   HEED_DEVICE void run(const Problem& p, const Gradients& g, const Plan& plan, const OrderedTensors& x) {
@@ -91,6 +92,7 @@ struct OrderedBackward {
       ring.init(kKeyWarps);
       score_ring.init(kQueryWarps, kKeyWarps);
       role_given.init(1), part_stored.init(kQueryWarps), role_done.init(1);
+      key_loader.init();
       queue.init(kKeyWarps + kQueryWarps + 2);
       publish_shared();
     }
@@ -125,12 +127,10 @@ struct OrderedBackward {
     uint32_t key_turn = 0, turn = 0;
     queue.post_each(plan, [&](const Task& task) {
       Barrier& keys = key_ring.acquire(key_turn);
-      keys.expect(sizeof(KeyTile) + sizeof(spans[0]));
-      k[key_turn % 2].fill(x.k, task.b, task.h, task.first_row, 0, keys);
+      key_loader.load(p.pattern, task.b, task.h, task.first_row, keys, sizeof(spans[0]), k[key_turn % 2],
+                      x.k);
       load_bytes(spans[key_turn % 2], plan.spans_of(task), sizeof(spans[0]), keys);
-      Barrier& values = value_ring.acquire(key_turn++);
-      values.expect(sizeof(KeyTile));
-      v.fill(x.v, task.b, task.h, task.first_row, 0, values);
+      key_loader.load(p.pattern, task.b, task.h, task.first_row, value_ring.acquire(key_turn++), 0, v, x.v);
       walk(p, task, [&](int h, int tile) {
         const int stage = turn % kStages;
         Barrier& queries = ring.acquire(turn++);
@@ -191,7 +191,6 @@ struct OrderedBackward {
               weights.for_each_draw(dropout.of(p), [&](int, int c, uint32_t bits) { kept[c] = bits; });
 
             wait_for_matmuls<1>(weights);
-            weights.apply_modifier();
             if (!all.holds(weights.columns())) weights.hide(seen);
             weights.for_each([&](float& value, int, int j) {
               value = weight_of(value, weights.unit * kLog2E, offsets[j]);
@@ -207,7 +206,6 @@ struct OrderedBackward {
                 value = d_score_of(weights(i, j), value, deltas[j]);
               }
             });
-            weights.modifier_backward(gradients);
             unrolled<kStep / 16>([&](int c) { packed[c] = gradients.fragment(0, c); });
             unrolled<kStep / 16>([&](int c) { packed_weights[c] = weights.fragment(0, c); });
             start_sum(dv, packed_weights, d_out[stage], column);
@@ -347,7 +345,7 @@ __global__ void __launch_bounds__(kThreads)
   const Span seen = p.pattern.reach_of(at.b, at.queries).some;
   const int first = seen.begin / kKeys, count = seen.is_empty() ? 0 : (seen.end - 1) / kKeys + 1 - first;
   const KeyTiles key_tiles =
-      p.pattern.documents ? count_key_tiles(plan, at.b, at.queries.begin / kQueries) : KeyTiles{first, count};
+      plan.item_step != 0 ? count_key_tiles(plan, at.b, at.queries.begin / kQueries) : KeyTiles{first, count};
   if (threadIdx.x == 0) scratch.semaphores[index] = {0, 0, key_tiles};
   constexpr int kLanes = kWidth / kPack;
   const int feature = lane() % kLanes * kPack;
@@ -379,6 +377,7 @@ void start_backward(const AttentionBackward& backward, const Problem& p, const G
                             {backward.d_out, kQueries, kWidth},
                             scratch};
   start("attention's row terms", terms_kernel<T>, {block_count(tiles), kThreads}, p, g, tasks.plan, scratch);
+  mend_terms(p, g, scratch.terms, head_tiles, p.dropout.mask.scale);
   start("attention's gradients", hopper_ordered_kernel<Block>, tasks.grid(kBlockThreads, sizeof(Block)), p, g,
         tasks.plan, x);
 }

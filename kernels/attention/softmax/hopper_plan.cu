@@ -74,11 +74,13 @@ __global__ void plan_kernel(const __grid_constant__ Problem p, const __grid_cons
   const int b = index / (plan.tiles * plan.tile_rows), row = index % (plan.tiles * plan.tile_rows);
   const int live = plan.by_keys ? p.pattern.key_count(b) : p.pattern.queries;
   const auto span_of = [&](int i) {
-    return row >= live ? Span{0, 0} : plan.by_keys ? p.pattern.queries_of(b, i) : p.pattern.keys_of(b, i);
+    return plan.by_keys ? p.pattern.queries_of(b, i) : p.pattern.keys_of(b, i);
   };
-  const Span span = plan.spans[index] = span_of(row);
+  plan.spans[index] = row < live ? span_of(row) : Span{0, 0};
   if (row % plan.tile_rows != 0) return;
-  const Span seen = Reach(span, span_of(min(row + plan.tile_rows, live) - 1)).some;
+  // The blocks of a pair visit the same tiles.
+  const int end = min(row + plan.tile_rows, plan.pairs ? max(live, p.pattern.key_count(b ^ 1)) : live);
+  const Span seen = row < end ? Reach(span_of(row), span_of(end - 1)).some : Span{0, 0};
   plan.reaches[index / plan.tile_rows] =
       seen.is_empty() ? Span{0, 0} : Span{seen.begin / plan.other_rows, (seen.end - 1) / plan.other_rows + 1};
 }
@@ -90,16 +92,18 @@ int section_size(int64_t head_bytes, int tiles) {
   return static_cast<int>(std::clamp<int64_t>(kSectionBytes / head_bytes, 1, two_waves));
 }
 
-PlanStorage::PlanStorage(const Problem& p, bool by_keys, int tile_queries, bool pairs) : plan{} {
+PlanStorage::PlanStorage(const Problem& p, bool by_keys, int tile_queries, bool pairs, int tile_keys)
+    : mask(p, by_keys, tile_queries, tile_keys, pairs), plan{} {
+  plan.lists = mask.lists;
   plan.pairs = pairs;
-  plan.other_rows = by_keys ? tile_queries : kKeys;
+  plan.other_rows = by_keys ? tile_queries : tile_keys;
   plan.shift = by_keys ? -p.pattern.position(0) : p.pattern.position(0);
   plan.by_keys = by_keys;
   plan.batch = static_cast<int>(pairs ? p.batch / 2 : p.batch);
   plan.heads = by_keys ? p.key_heads : p.heads;
-  plan.tile_rows = by_keys ? kKeys : tile_queries;
+  plan.tile_rows = by_keys ? tile_keys : tile_queries;
   plan.tiles = static_cast<int>(ceil_div(by_keys ? p.pattern.keys : p.pattern.queries, plan.tile_rows));
-  plan.item_step = static_cast<bool>(p.pattern.documents);
+  plan.item_step = p.pattern.documents || p.pattern.key_lengths;
   plan.batch_first = p.bias.dense && p.bias.dense.stride[0] == 0;
   const int64_t head_bytes =
       by_keys ? int64_t{8} * p.group * p.pattern.queries * p.dim : int64_t{4} * p.pattern.keys * p.dim;
@@ -112,11 +116,12 @@ PlanStorage::PlanStorage(const Problem& p, bool by_keys, int tile_queries, bool 
   plan.taken = &plan.reaches[tiles].begin;
   if (p.bias.has_distances()) {
     plan.line_origin = static_cast<int>(round_up(p.pattern.queries, tile_queries));
-    plan.line_length = plan.line_origin + static_cast<int>(round_up(p.pattern.keys, kKeys)) + 1;
+    plan.line_length = plan.line_origin + static_cast<int>(round_up(p.pattern.keys, tile_keys)) + 1;
     line = Tensor::empty({p.heads, plan.line_length}, DType::f32, Device::cuda);
     plan.line = line.data<float>();
   }
-  if (p.bias.slopes && !p.bias.table && p.pattern.queries <= p.pattern.keys && p.pattern.queries >= kFar) {
+  const bool sees_itself = p.pattern.queries <= p.pattern.keys && !p.pattern.key_lengths && !p.bias.mask;
+  if (p.bias.slopes && !p.bias.table && sees_itself && p.pattern.queries >= kFar) {
     horizons = find_horizons(p, plan.heads);
     plan.horizons = horizons.data<int>();
   }

@@ -75,7 +75,7 @@ struct Token {
 HEED_HOST_DEVICE int tokens_held(int length) { return length | 1; }
 
 // A thread's rows: keys of one key head if kByKeys, and otherwise queries of one head.
-template <int kDim, bool kByKeys>
+template <int kDim, bool kByKeys, bool kCaps>
 struct Patch {
   const Problem& p;
   unsigned b;
@@ -132,7 +132,10 @@ struct Patch {
                 (kept >> (kByKeys ? 8 * s + slot : 8 * slot + s) & 1) != 0);
         }
       };
-      if (all.holds(Span{WeightDropout::index_of(other, 0), WeightDropout::index_of(other, 3) + 1})) {
+      // Beside a tanh the tests of the spans cost nothing, and a second copy of the loop is not worth its
+      // code.
+      if (!kCaps &&
+          all.holds(Span{WeightDropout::index_of(other, 0), WeightDropout::index_of(other, 3) + 1})) {
 #pragma unroll
         for (int slot = 0; slot < kSlots; ++slot) meet(slot, true);
       } else {
@@ -146,11 +149,11 @@ struct Patch {
 };
 
 // Two walks, for the largest score and then the sums, cost little more here than rescaling the sums.
-template <class T, int kDim>
+template <class T, int kDim, bool kCaps>
 __global__ void __launch_bounds__(kBlock)
     narrow_forward_kernel(const __grid_constant__ Problem p, const __grid_constant__ Strided out,
                           float* lse) {
-  const Patch<kDim, false> own(p);
+  const Patch<kDim, false, kCaps> own(p);
   Row<kDim> q[kSlots] = {}, sums[kSlots] = {};
   float largest[kSlots], total[kSlots] = {};
 #pragma unroll
@@ -160,7 +163,10 @@ __global__ void __launch_bounds__(kBlock)
   }
   const int key_head = own.h / p.group;
   own.fill_tokens([&](int key) { return Token<kDim>::template key<T>(p, own.b, key_head, key); });
-  const auto score = [&](int s, const Token<kDim>& key) { return ScoreModifier::of(q[s].dot(key.first)); };
+  const auto score = [&](int s, const Token<kDim>& key) {
+    const float dot = q[s].dot(key.first);
+    return kCaps ? p.softcap.cap * tanhf(dot * p.softcap.inverse) : dot;
+  };
   own.template walk<false>(own.h, [&](int s, const Token<kDim>& key, bool is_seen, bool) {
     if (is_seen) largest[s] = fmaxf(largest[s], score(s, key));
   });
@@ -177,9 +183,9 @@ __global__ void __launch_bounds__(kBlock)
   }
 }
 
-template <class T, int kDim, bool kByKeys>
+template <class T, int kDim, bool kByKeys, bool kCaps>
 __device__ void differentiate(const Problem& p, const Gradients& g) {
-  const Patch<kDim, kByKeys> own(p);
+  const Patch<kDim, kByKeys, kCaps> own(p);
   const auto load = [&](bool is_key, int h, int index) {
     return is_key ? Token<kDim>::template key<T>(p, own.b, h, index)
                   : Token<kDim>::template query<T>(p, g, own.b, h, index);
@@ -196,8 +202,12 @@ __device__ void differentiate(const Problem& p, const Gradients& g) {
     own.fill_tokens([&](int index) { return load(!kByKeys, other_head, index); });
     own.template walk<true>(h, [&](int s, const Token<kDim>& other, bool is_seen, bool is_kept) {
       const RowTerms terms = kByKeys ? other.terms : rows[s].terms;
-      float score = rows[s].first.dot(other.first), slope;
-      modify(score, slope);
+      float score = rows[s].first.dot(other.first), slope = 1;
+      if (kCaps) {
+        const float tanh = tanhf(score * p.softcap.inverse);
+        score = p.softcap.cap * tanh;
+        slope = Softcap::slope_at(tanh);
+      }
       const float weight = weight_of(is_seen ? score : -kInfinity, terms.lse);
       const float d_weight = is_kept ? rows[s].second.dot(other.second) : 0;
       d_first[s].add(d_score_of(weight, d_weight, terms.delta) * slope, other.first);
@@ -213,16 +223,19 @@ __device__ void differentiate(const Problem& p, const Gradients& g) {
   }
 }
 
-template <class T, int kDim>
+template <class T, int kDim, bool kCaps>
 __global__ void __launch_bounds__(kBlock, kDim == 4 ? 4 : 2)
     narrow_backward_kernel(const __grid_constant__ Problem p, const __grid_constant__ Gradients g) {
-  blockIdx.y == 0 ? differentiate<T, kDim, true>(p, g) : differentiate<T, kDim, false>(p, g);
+  blockIdx.y == 0 ? differentiate<T, kDim, true, kCaps>(p, g) : differentiate<T, kDim, false, kCaps>(p, g);
 }
 
 template <class Body>
 void with_row_type(const Problem& p, const Body& body) {
   with_float(p.q.dtype, [&](auto zero) {
-    p.dim == 4 ? body(zero, std::integral_constant<int, 4>()) : body(zero, std::integral_constant<int, 8>());
+    const auto with_dim = [&](auto dim) {
+      p.softcap ? body(zero, dim, std::true_type()) : body(zero, dim, std::false_type());
+    };
+    p.dim == 4 ? with_dim(std::integral_constant<int, 4>()) : with_dim(std::integral_constant<int, 8>());
   });
 }
 
@@ -239,16 +252,16 @@ Grid grid_for(const Problem& p, unsigned sides) {
 
 void narrow_forward(const AttentionForward& forward) {
   const Problem p(forward.call);
-  with_row_type(p, [&]<class T>(T, auto dim) {
-    start("attention", narrow_forward_kernel<T, dim()>, grid_for<dim()>(p, 1), p, Strided(forward.out),
-          forward.lse.data<float>());
+  with_row_type(p, [&]<class T>(T, auto dim, auto caps) {
+    start("attention", narrow_forward_kernel<T, dim(), caps()>, grid_for<dim()>(p, 1), p,
+          Strided(forward.out), forward.lse.data<float>());
   });
 }
 
 void narrow_backward(const AttentionBackward& backward) {
   const Problem p(backward.call);
-  with_row_type(p, [&]<class T>(T, auto dim) {
-    start("attention's gradients", narrow_backward_kernel<T, dim()>, grid_for<dim()>(p, 2), p,
+  with_row_type(p, [&]<class T>(T, auto dim, auto caps) {
+    start("attention's gradients", narrow_backward_kernel<T, dim(), caps()>, grid_for<dim()>(p, 2), p,
           Gradients(backward, {}));
   });
 }

@@ -1,6 +1,7 @@
 // Attention without tensor cores, for any dtype and strides. A block owns 64 queries, or 64 keys, and walks
 // over tiles of the other kind; a thread holds 4 × 4 of a tile's scores. Operands pass through shared memory
 // as floats, 64 features at a time, so every head size fits in 36 KiB.
+#include "kernels/attention/softmax/extra_keys.h"
 #include "kernels/attention/softmax/tiles.cuh"
 
 namespace heed::flash {
@@ -167,7 +168,7 @@ struct Walk {
 
   HEED_DEVICE Span tile_at(int first) const { return {first, min(first + kTile, seen.end)}; }
 
-  // The scores, and the modifier's slopes. It also draws the dropout for factor().
+  // The scores, and the softcap's slopes. It also draws the dropout for factor().
   HEED_DEVICE void score(Patch& scores, Patch& slopes, int h, Span other) const {
     const Span queries = kByKeys ? other : own, keys = kByKeys ? own : other;
     const Rows q = {p.q, b, h, queries, p.dim}, k = {p.k, b, h / p.group, keys, p.dim};
@@ -194,7 +195,7 @@ struct Walk {
 #pragma unroll
       for (int c = 0; c < kOwn; ++c) {
         const float bias = is_biased ? shared.left[row_of(r)][column_of(c)] : 0;
-        modify(scores[r][c] *= p.scale, slopes[r][c]);
+        slopes[r][c] = p.softcap.apply(scores[r][c] *= p.scale);
         scores[r][c] = visible.holds(other.begin + column_of(c)) ? scores[r][c] + bias : -kInfinity;
       }
     }
@@ -298,7 +299,7 @@ __global__ void __launch_bounds__(kThreads, kWidth <= 128 ? 2 : 1)
       differentiate(weights, d_scores, d_dots, walk, g, terms, h, keys);
       share(shared, d_dots);
       dq.add(shared, {p.k, walk.b, h / p.group, keys, p.dim});
-      if constexpr (!ScoreModifier::kIsIdentity) share(shared, d_scores), __syncthreads();
+      if (p.softcap && g.d_bias) share(shared, d_scores), __syncthreads();
       const auto d_score = [&](int query, int key) { return shared.left[query][key]; };
       g.d_bias.add(p.bias, p.pattern, {walk.b, h, walk.own, keys}, d_score, ends, threadIdx.x, kThreads);
     }
@@ -363,6 +364,7 @@ void plain_backward(const AttentionBackward& given) {
     backward.out = Tensor::empty(given.out.shape(), DType::f32, Device::cuda);
     backward.lse = empty_like(given.lse);
     plain_forward({backward.out, backward.lse, given.call});
+    merge_extra_keys({backward.out, backward.lse, given.call});
   }
   const Problem p(backward.call);
   const BiasGradientSums bias_sums(backward);

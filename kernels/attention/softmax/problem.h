@@ -6,6 +6,16 @@
 
 namespace heed::flash {
 
+// See extra_keys.h. Only a kernel that computes the output again needs these.
+struct ExtraKeys {
+  Strided sinks, keys, values;
+  int count;  // of memory keys
+  WeightDropout dropout;
+
+  HEED_HOST_DEVICE explicit operator bool() const { return sinks || count > 0; }
+  HEED_HOST_DEVICE float sink(int h) const { return sinks ? sinks.load(h * sinks.stride[3]) : -kInfinity; }
+};
+
 struct Problem {
   explicit Problem(const AttentionCall& call, bool window_shifts = false);
 
@@ -13,10 +23,12 @@ struct Problem {
   int heads, key_heads, group;  // GQA: `group` query heads read one key head
   int dim, value_dim;
   float scale;
+  Softcap softcap;
   Strided q, k, v;
   Pattern pattern;
   Bias bias;
   WeightDropout dropout;
+  ExtraKeys extra;
 
   // Into lse and the like: a contiguous [B, H, M].
   HEED_HOST_DEVICE int64_t row_index(int64_t b, int h, int query) const {

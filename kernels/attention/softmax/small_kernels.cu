@@ -1,34 +1,11 @@
 // The small kernels around the tiers: backward's row terms, dropout's factors and the totals of exact sums.
-#include "kernels/attention/softmax/tiles.cuh"
+#include "kernels/attention/softmax/exact_dot.cuh"
 
 namespace heed {
 
 using namespace flash;
 
 namespace {
-
-// The host cannot see that key_lengths leaves so few keys. This is d_out · out over one pack of features,
-// with the output computed again.
-__device__ float exact_dot(const Problem& p, const Pack& d_out, int b, int h, int query, int feature,
-                           int count) {
-  const Span keys = p.pattern.keys_of(b, query);
-  float largest = kLowestScore, total = 0, sum = 0;
-  for (int key = keys.begin; key < keys.end; ++key) {
-    float score = 0;
-    for (int d = 0; d < p.dim; ++d)
-      score += p.q.load(p.q.offset(b, h, query, d)) * p.k.load(p.k.offset(b, h / p.group, key, d));
-    score = ScoreModifier::of(score * p.scale) + p.bias.of(p.pattern, b, h, query, key);
-    Pack v;
-    load(v, p.v, p.v.offset(b, h / p.group, key, feature), count);
-    float dot = dot_of(v, d_out);
-    if (const WeightDropout& x = p.dropout)
-      dot *= x.factor(x.kept(b, h, x.patch_of(query), x.patch_of(key)), x.slot_of(query), x.slot_of(key));
-    sum *= raise_largest(largest, total, fmaxf(largest, score));
-    const float weight = weight_of(score, largest);
-    total += weight, sum += weight * dot;
-  }
-  return total == 0 ? 0 : sum / total;
-}
 
 // The threads that share threadIdx.y share a row, with a pack each.
 template <bool kMayHaveFewKeys>

@@ -3,7 +3,7 @@
 
 #include <array>
 
-#include "kernels/attention/softmax/bias.h"
+#include "kernels/attention/softmax/mask_tiles.h"
 
 namespace heed::flash {
 namespace {
@@ -13,33 +13,17 @@ using Backward = AttentionBackward;
 
 constexpr const char* kFewKeysRefusal = "over so few keys a 16-bit output is too coarse for backward";
 
-int64_t head_size(const AttentionCall& call) { return std::max(call.q.size(3), call.v.size(3)); }
 bool has_bias(const AttentionCall& call) { return call.bias || call.relative_bias || call.alibi_slopes; }
 
 template <class Kernel>
-std::string tensor_core_refusal(const Kernel& kernel, const TierTarget& target) {
-  const AttentionCall& call = kernel.call;
-  if (std::string reason = target.tensor_core_refusal(call.q.dtype()); !reason.empty()) return reason;
-  if (call.scale <= 0) return "the tensor-core kernels need a positive scale";
-  if constexpr (std::is_same_v<Kernel, Backward>) {
-    if (needs_exact_output(call)) return kFewKeysRefusal;
-    // They have one tile for the gradients of the scores and of the dot products.
-    if (!ScoreModifier::kIsIdentity && (kernel.d_bias || kernel.d_relative_bias))
-      return "the tensor-core kernels give a bias no gradient under a score modifier";
-  }
-  return call.q.count() == 0 || call.k.count() == 0 ? "there is nothing to multiply" : "";
+const Backward* backward_of(const Kernel& kernel) {
+  if constexpr (std::is_same_v<Kernel, Backward>) return &kernel;
+  return nullptr;
 }
 
-// dq's fp32 sums, which for small heads can outweigh all of a block's activations, the biases' sums, and the
-// copies of inputs.
-int64_t scratch_with(const Backward& backward, int64_t dq_floats_per_head,
-                     bool (*is_readable)(const Tensor&)) {
-  const AttentionCall& call = backward.call;
-  int64_t bytes =
-      4 * call.q.size(0) * call.q.size(1) * dq_floats_per_head + BiasGradientSums::bytes(backward);
-  for (const Tensor& x : {call.q, call.k, call.v, backward.d_out})
-    bytes += is_readable(x) ? 0 : rows_of(x) * round_up(x.size(3), 8) * size_of(x.dtype());
-  return bytes;
+template <Refusal* kRefusal, class Kernel>
+std::string asked(const Kernel& kernel, const TierTarget& target) {
+  return kRefusal(kernel.call, backward_of(kernel), target);
 }
 
 // narrow
@@ -80,16 +64,19 @@ template <class Kernel>
 std::string hopper_refusal(const Kernel& kernel, const TierTarget& target) {
   const AttentionCall& call = kernel.call;
   if (!target.has_hopper) return "hopper needs an H100 or H200, and a build with 90a";
-  if (std::string reason = tensor_core_refusal(kernel, target); !reason.empty()) return reason;
-  // Whole tiles are loaded, and what lies past a key length may be padding that was never written.
-  if (call.mask || call.key_lengths) return "hopper takes no mask or key_lengths";
-  if (call.dropout && !orders_dq(call)) return "hopper has dropout only for heads up to 64 without a bias";
+  if (std::string reason = tensor_core_refusal(call, backward_of(kernel), target); !reason.empty())
+    return reason;
+  if (call.mask && std::max(call.q.size(2), call.k.size(2)) > 64 * TileLists::kMostTiles)
+    return "hopper counts a mask's tiles in 15 bits";
   for (const Tensor* x : {&call.q, &call.k, &call.v}) {
     if (x->size(3) > 128 || x->size(3) % 8 != 0) return "hopper needs heads in multiples of 8 up to 128";
     if (x->count() / x->size(3) > 1 << 30) return "hopper counts its tasks in 32 bits";
   }
-  if (call.bias && (call.relative_bias || call.alibi_slopes || !is_tma_bias(call.bias, call)))
-    return "hopper needs a bias to be the only one, whole, aligned and in q's dtype";
+  if (call.bias && (call.relative_bias || call.alibi_slopes))
+    return "hopper needs a dense bias to be the only one";
+  const Strided bias(call.bias);
+  if (std::max(std::abs(bias.stride[2]), std::abs(bias.stride[3])) >= 1 << 23)
+    return "hopper steps through a bias in 32 bits";
   return has_aligned_rows(kernel.out) ? "" : "hopper needs the output's rows aligned";
 }
 
@@ -107,9 +94,10 @@ std::string cudnn_refusal(const Kernel& kernel, const TierTarget& target) {
   const AttentionCall& call = kernel.call;
   const int64_t heads = call.q.size(0) * call.q.size(1), queries = call.q.size(2), keys = call.k.size(2);
   if (!target.cap.empty()) return std::string(target.cap) + " leaves cuDNN out";
-  if (std::string reason = tensor_core_refusal(kernel, target); !reason.empty()) return reason;
+  if (std::string reason = tensor_core_refusal(call, backward_of(kernel), target); !reason.empty())
+    return reason;
   if (call.dropout) return "cuDNN would draw another dropout mask";
-  if (!ScoreModifier::kIsIdentity) return "cuDNN is not used with a score modifier";
+  if (call.softcap != 0) return "cuDNN is not used with a softcap";
   if (call.bias || call.relative_bias) return "cuDNN is not used with a learned bias";
   const bool has_window = left_limit(call) >= 0 || (!call.causal && call.window_right >= 0);
   if (call.mask || call.key_lengths || call.documents || (has_window && !call.causal))
@@ -132,26 +120,6 @@ std::string cudnn_refusal(const Kernel& kernel, const TierTarget& target) {
   return cudnn_objection(kernel, target);
 }
 
-// portable
-
-template <class Kernel>
-std::string portable_refusal(const Kernel& kernel, const TierTarget& target) {
-  const int64_t bytes = target.gpu.shared_memory;
-  std::string reason = tensor_core_refusal(kernel, target);
-  if (!reason.empty() || bytes >= int64_t{head_size(kernel.call) > 128 ? 99 : 64} * 1024) return reason;
-  return message("no tensor-core tile of this head size fits in ", bytes, " bytes of shared memory");
-}
-
-int64_t portable_scratch(const Backward& backward, const TierTarget& target) {
-  const AttentionCall& call = backward.call;
-  const int64_t to_fill = ceil_div(int64_t{4} * target.gpu.multiprocessors, call.k.size(0) * call.k.size(1));
-  const int64_t copies =
-      is_deterministic(call) ? std::min<int64_t>({to_fill, kMostDqCopies, ceil_div(call.k.size(2), 64)}) : 1;
-  return scratch_with(
-      backward, copies * round_up(call.q.size(2), kDqTileRows) * round_up(call.q.size(3), kDqTileColumns),
-      has_aligned_rows);
-}
-
 // cuDNN tells its own only once it has a plan. To be deterministic it keeps all the scores' gradient.
 int64_t cudnn_scratch(const Backward& backward, const TierTarget& target) {
   const AttentionCall& call = backward.call;
@@ -165,16 +133,24 @@ int64_t plain_scratch(const Backward& backward, const TierTarget& /*target*/) {
          (needs_exact_output(backward.call) ? 4 * backward.out.count() : 0);
 }
 
-constexpr std::array<Tier<Forward, Backward>, 5> kRows = {{
+constexpr std::array<Tier<Forward, Backward>, 9> kRows = {{
     {"narrow", narrow_refusal, narrow_refusal, plain_scratch, if_cuda(narrow_forward),
      if_cuda(narrow_backward)},
+    {"short", asked<short_refusal>, asked<short_refusal>, short_scratch, if_cuda(short_forward),
+     if_cuda(short_backward)},
+    {"lopsided", asked<lopsided_refusal>, asked<lopsided_refusal>, lopsided_scratch,
+     if_cuda(lopsided_forward), if_cuda(lopsided_backward)},
     {"hopper", long_hopper_refusal<Forward, hopper_forward_refusal>,
      long_hopper_refusal<Backward, hopper_backward_refusal>, hopper_scratch,
      if_cuda(+[](const Forward& f) { hopper_forward(f, false); }),
      if_cuda(+[](const Backward& b) { hopper_backward(b, false); })},
+    {"hopper_wide", asked<wide_refusal>, asked<wide_refusal>, wide_scratch, if_cuda(wide_forward),
+     if_cuda(wide_backward)},
     {"cudnn", cudnn_refusal, cudnn_refusal, cudnn_scratch, cudnn_forward, cudnn_backward},
-    {"portable", portable_refusal, portable_refusal, portable_scratch, if_cuda(portable_forward),
-     if_cuda(portable_backward), /*is_fallback=*/true},
+    {"portable", asked<portable_refusal>, asked<portable_refusal>, portable_scratch,
+     if_cuda(portable_forward), if_cuda(portable_backward), /*is_fallback=*/true},
+    {"portable_fp32", asked<tf32_refusal>, asked<tf32_refusal>, tf32_scratch, if_cuda(tf32_forward),
+     if_cuda(tf32_backward)},
     {"plain", takes_all, takes_all, plain_scratch, if_cuda(plain_forward), if_cuda(plain_backward),
      /*is_fallback=*/true},
 }};
@@ -182,6 +158,27 @@ constexpr std::array<Tier<Forward, Backward>, 5> kRows = {{
 }  // namespace
 
 constexpr TierTable<Forward, Backward> kTiers = {kRows};
+
+std::string tensor_core_refusal(const AttentionCall& call, const Backward* backward,
+                                const TierTarget& target) {
+  if (std::string reason = target.tensor_core_refusal(call.q.dtype()); !reason.empty()) return reason;
+  if (call.scale <= 0) return "the tensor-core kernels need a positive scale";
+  if (backward != nullptr && needs_exact_output(call)) return kFewKeysRefusal;
+  // They have one tile for the gradients of the scores and of the dot products.
+  if (backward != nullptr && call.softcap != 0 && (backward->d_bias || backward->d_relative_bias))
+    return "the tensor-core kernels give a bias no gradient under a softcap";
+  return call.q.count() == 0 || call.k.count() == 0 ? "there is nothing to multiply" : "";
+}
+
+int64_t scratch_with(const Backward& backward, int64_t dq_floats_per_head,
+                     bool (*is_readable)(const Tensor&)) {
+  const AttentionCall& call = backward.call;
+  int64_t bytes =
+      4 * call.q.size(0) * call.q.size(1) * dq_floats_per_head + BiasGradientSums::bytes(backward);
+  for (const Tensor& x : {call.q, call.k, call.v, backward.d_out})
+    bytes += is_readable(x) ? 0 : rows_of(x) * round_up(x.size(3), 8) * size_of(x.dtype());
+  return bytes;
+}
 
 bool needs_exact_output(const AttentionCall& call) {
   const bool sees_one_key = call.window_left == 0 && (call.causal || call.window_right == 0);
@@ -193,8 +190,10 @@ bool suits_tma(const Tensor& x) {
          std::ranges::all_of(x.strides(), [](int64_t stride) { return stride >= 0; });
 }
 
+bool has_tma_bias(const AttentionCall& call) { return call.bias && is_tma_bias(call.bias, call); }
+
 bool orders_dq(const AttentionCall& call) {
-  return head_size(call) <= 64 && !has_bias(call) &&
+  return head_size(call) <= 64 && !has_bias(call) && !call.mask && call.softcap == 0 &&
          (head_size(call) > 32 || call.dropout || is_deterministic(call));
 }
 
@@ -208,10 +207,17 @@ std::string hopper_backward_refusal(const Backward& backward, const TierTarget& 
   for (const Tensor* x : {&backward.dq, &backward.dk, &backward.dv}) {
     if (!*x || !has_aligned_rows(*x)) return "hopper gives all of dq, dk and dv, in aligned rows";
   }
-  if (is_deterministic(call) && !orders_dq(call))
-    return "hopper is deterministic only for heads up to 64 without a bias";
-  if (backward.d_bias && !is_tma_bias(backward.d_bias, call))
-    return "hopper needs the bias's gradient aligned";
+  if (is_deterministic(call) && (call.mask || backward.d_bias || backward.d_relative_bias))
+    return "hopper is deterministic only without a mask and a bias's gradient";
+  if (call.softcap != 0 && (has_bias(call) || call.dropout))
+    return "hopper's backward has a softcap only without a bias and dropout";
+  if (const Tensor& d_bias = backward.d_bias) {
+    if (d_bias.rank() < 2 || d_bias.size(-2) == 1 || d_bias.size(-1) == 1)
+      return "hopper gives no gradient to a bias that is a line";
+    const bool is_shared = d_bias.count() < rows_of(call.q) * call.k.size(2);
+    if (!is_shared && !is_tma_bias(d_bias, call))
+      return "hopper needs an unshared bias's gradient aligned, in q's dtype";
+  }
   return "";
 }
 

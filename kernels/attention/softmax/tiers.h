@@ -30,6 +30,39 @@ Kernel with_readable_inputs(Kernel kernel, bool (*is_readable)(const Tensor&)) {
   return kernel;
 }
 
+// Why a tier cannot take a call, or nothing. `backward` is null when forward is meant.
+using Refusal = std::string(const AttentionCall& call, const AttentionBackward* backward,
+                            const TierTarget& target);
+using ScratchBytes = int64_t(const AttentionBackward& backward, const TierTarget& target);
+
+Refusal tensor_core_refusal;  // what the tiled kernels for 16 bits have in common
+// dq's fp32 sums, which for small heads can outweigh all of a block's activations, the biases' sums, and the
+// copies of inputs.
+int64_t scratch_with(const AttentionBackward& backward, int64_t dq_floats_per_head,
+                     bool (*is_readable)(const Tensor&));
+
+inline int64_t head_size(const AttentionCall& call) { return std::max(call.q.size(3), call.v.size(3)); }
+
+Refusal short_refusal;
+ScratchBytes short_scratch;
+void short_forward(const AttentionForward& forward);
+void short_backward(const AttentionBackward& backward);
+
+Refusal lopsided_refusal;
+ScratchBytes lopsided_scratch;
+void lopsided_forward(const AttentionForward& forward);
+void lopsided_backward(const AttentionBackward& backward);
+
+Refusal wide_refusal;
+ScratchBytes wide_scratch;
+void wide_forward(const AttentionForward& forward);
+void wide_backward(const AttentionBackward& backward);
+
+Refusal tf32_refusal;
+ScratchBytes tf32_scratch;
+void tf32_forward(const AttentionForward& forward);
+void tf32_backward(const AttentionBackward& backward);
+
 void narrow_forward(const AttentionForward& forward);
 void narrow_backward(const AttentionBackward& backward);
 
@@ -41,7 +74,8 @@ void hopper_forward(const AttentionForward& forward, bool window_shifts);
 void hopper_backward(const AttentionBackward& backward, bool window_shifts);
 // It pads heads to this width.
 constexpr int hopper_width(int64_t dim) { return dim <= 32 ? 32 : dim <= 64 ? 64 : 128; }
-// Whether its backward is hopper_ordered.cu's, which alone has dropout and an order for dq's sums.
+bool has_tma_bias(const AttentionCall& call);
+// Whether its backward is hopper_ordered.cu's.
 bool orders_dq(const AttentionCall& call);
 
 // What the installed library has against a call. It may build the call's plan to find out.
@@ -56,6 +90,8 @@ inline int64_t left_limit(const AttentionCall& call) {
   return call.window_left < call.k.size(2) - 1 ? call.window_left : -1;
 }
 
+Refusal portable_refusal;
+ScratchBytes portable_scratch;
 void portable_forward(const AttentionForward& forward);
 void portable_backward(const AttentionBackward& backward);
 // Its backward sums dq in fp32 and in whole tiles of this size; to be deterministic, in several copies.

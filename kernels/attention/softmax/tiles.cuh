@@ -3,6 +3,7 @@
 #pragma once
 
 #include "kernels/attention/online_softmax.cuh"
+#include "kernels/attention/softmax/mask_tiles.h"
 #include "kernels/attention/softmax/problem.h"
 #include "kernels/attention/softmax/tiers.h"
 #include "kernels/attention/strided.cuh"
@@ -51,31 +52,32 @@ HEED_DEVICE TableEnds sum_over_warp(TableEnds ends) {
   return ends;
 }
 
-// Of the portable tier.
-template <int width, int warp_rows, int warps, int columns, int resident>
-struct TileShape {
-  static constexpr int kWidth = width;  // head sizes are padded to it
-  static constexpr int kWarpRows = warp_rows;
-  static constexpr int kRows = warp_rows * warps;  // that a block owns
-  static constexpr int kColumns = columns;         // that it takes at a time
-  static constexpr int kBlock = 32 * warps;
-  static constexpr int kResident = resident;  // blocks that a multiprocessor should hold
-};
-
-// Calls attempt(T, Shape) on each shape that is wide enough, until one returns that it fits.
-template <class... Shapes, class Attempt>
-void with_first_shape(const Problem& p, const Attempt& attempt) {
-  const auto any_fits = [&](auto zero) {
-    return ((std::max(p.dim, p.value_dim) <= Shapes::kWidth && attempt(zero, Shapes())) || ...);
-  };
-  if (!(p.q.dtype == DType::f16 ? any_fits(Float16()) : any_fits(BFloat16()))) {
-    throw Error("attention: no tile fits in shared memory; set HEED_ATTENTION=plain");
+// A bit for each of the 16 keys from `key`, a multiple of 16, that the mask shows to the query. What lies
+// outside the mask is arbitrary.
+HEED_DEVICE uint32_t mask_bits(const Problem& p, int64_t b, int h, int query, int key) {
+  const Strided& mask = p.bias.mask;
+  const uint8_t* from = mask.at<uint8_t>(mask.offset(b, h, min(query, p.pattern.queries - 1), key));
+  const int count = p.pattern.keys - key;
+  uint32_t bits = 0;
+  if (count >= 16 && mask.stride[3] == 1 && reinterpret_cast<uintptr_t>(from) % 16 == 0) {
+    const uint4 bytes = __ldg(reinterpret_cast<const uint4*>(from));
+    const uint32_t words[] = {bytes.x, bytes.y, bytes.z, bytes.w};
+    // Each byte that is not 0 sets its top bit, and the product gathers those four.
+    unrolled<4>([&](int i) {
+      const uint32_t tops = (words[i] | ((words[i] & 0x7f7f7f7fU) + 0x7f7f7f7fU)) & 0x80808080U;
+      bits |= tops * 0x00204081U >> 28 << 4 * i;
+    });
+  } else {
+#pragma unroll 8
+    for (int i = 0; i < 16; ++i) bits |= i < count && __ldg(from + i * mask.stride[3]) != 0 ? 1U << i : 0;
   }
+  return bits;
 }
 
 // Whether the dense bias can pass through shared memory. Any other is read element by element.
 HEED_HOST_DEVICE bool can_stage_bias(const Problem& p) {
-  return p.bias.dense && p.bias.dense.dtype == p.q.dtype && p.bias.dense.has_aligned_rows();
+  return p.bias.dense && p.bias.dense.dtype == p.q.dtype && p.q.dtype != DType::f32 &&
+         p.bias.dense.has_aligned_rows();
 }
 
 // Blocks start in sections of a few heads, whose operands fit in the cache together. A section starts all
@@ -117,10 +119,12 @@ struct BiasTile {
 
   template <int kBlock>
   HEED_DEVICE void fill(const Problem& p, const TilePlace& at, bool is_staged) {
-    if (is_staged) {
+    if constexpr (sizeof(T) == 2) {
       const Strided& x = p.bias.dense;
-      dense.template fill<kBlock>(x.at<T>(x.offset(at.b, at.h, at.queries.begin) + at.keys.begin),
-                                  x.stride[2], at.queries.size(), at.keys.size());
+      if (is_staged) {
+        dense.template fill<kBlock>(x.at<T>(x.offset(at.b, at.h, at.queries.begin) + at.keys.begin),
+                                    x.stride[2], at.queries.size(), at.keys.size());
+      }
     }
     if (!p.bias.has_distances()) return;
 #pragma unroll 1
@@ -141,7 +145,6 @@ struct Scores : WarpTile<T, kRows, kColumns> {
   int first_row, first_column;
   float unit;
   float shift = 0;
-  Base slopes;  // the modifier's; those of the identity take no registers
 
   HEED_DEVICE Scores(const Problem& problem, const TilePlace& place, int row, int column)
       : p(problem), at(place), first_row(row), first_column(column), unit(p.scale) {}
@@ -156,24 +159,54 @@ struct Scores : WarpTile<T, kRows, kColumns> {
   HEED_DEVICE int column_origin() const { return (kByKeys ? at.queries : at.keys).begin + first_column; }
   HEED_DEVICE Span columns() const { return {column_origin(), column_origin() + kColumns}; }
 
-  // Comes between the matmul and any bias or mask.
-  HEED_DEVICE void apply_modifier() {
-    if constexpr (!ScoreModifier::kIsIdentity) {
-      this->for_each([&](float& value, int i, int j) { modify(value *= unit, slopes(i, j)); });
-      unit = 1;
-    }
+  // Comes between the matmul and any bias or mask. It leaves tanh's values, from which the slopes follow.
+  HEED_DEVICE void apply_softcap() {
+    const float factor = unit * p.softcap.inverse;
+    this->for_each([&](float& value, int, int) { value = rough_tanh(value * factor); });
+    unit = p.softcap.cap;
   }
 
-  // Turns the gradient of these scores into that of the scaled dot products.
-  HEED_DEVICE void modifier_backward(Base& d_scores) {
-    if constexpr (!ScoreModifier::kIsIdentity)
-      d_scores.for_each([&](float& value, int i, int j) { value *= slopes(i, j); });
+  // The mask's bits for these scores, spread over the warp: a word for each 16 rows and 64 columns. It needs
+  // only `at`'s b, h and beginnings, and not the scores, so it can run beside their matmul.
+  struct MaskBits {
+    uint32_t words[kRows / 16][(kColumns + 63) / 64];
+  };
+  HEED_DEVICE MaskBits read_mask() const {
+    MaskBits bits;
+    unrolled<kRows / 16>([&](int r) {
+      unrolled<(kColumns + 63) / 64>([&](int c) {
+        const int row = (kByKeys ? at.keys : at.queries).begin + first_row + 16 * r,
+                  column = column_origin() + 64 * c;
+        const auto half = [&](int second) {
+          return kByKeys ? mask_bits(p, at.b, at.h, column + 2 * lane() + second, row)
+                         : mask_bits(p, at.b, at.h, row + lane() / 4 + 8 * second, column + lane() % 4 * 16);
+        };
+        bits.words[r][c] = half(0) | half(1) << 16;
+      });
+    });
+    return bits;
+  }
+
+  HEED_DEVICE void hide_masked(const MaskBits& bits) {
+    constexpr int kShared = kByKeys ? 8 : 16;  // columns for which a lane needs the same word
+    unrolled<kRows / 16>([&](int r) {
+      unrolled<kColumns / kShared>([&](int c) {
+        const uint32_t own = bits.words[r][c * kShared / 64];
+        const uint32_t word = kByKeys ? __shfl_sync(~0U, own, c % 8 * 4 + lane() % 4) >> lane() / 4
+                                      : __shfl_sync(~0U, own, c % 4, 4) >> lane() % 4 * 2;
+        unrolled<kShared / 2>([&](int e) {
+          const int i = e % 2, j = e / 2;
+          if ((word >> (kByKeys ? 16 * j + 8 * i : 16 * i + j / 2 * 8 + j % 2) & 1) == 0)
+            (*this)(2 * r + i, c * kShared / 4 + j) = -kInfinity;
+        });
+      });
+    });
   }
 
   template <int kQueries, int kKeys>
   HEED_DEVICE void add_biases(const BiasTile<T, kQueries, kKeys>& tile, bool is_staged) {
     if (is_staged) {
-      add_staged(tile.dense);
+      if constexpr (sizeof(T) == 2) add_staged(tile.dense);
     } else if (p.bias.dense) {
       p.bias.dense.dtype == DType::f32 ? add_dense<float>() : add_dense<T>();
     }
@@ -184,10 +217,6 @@ struct Scores : WarpTile<T, kRows, kColumns> {
         const float* first = &tile.diagonals[key(0, 0) - query(0, 0) + kQueries - 1];
         add([&](int i, int j) { return first[(kByKeys ? -1 : 1) * (j / 2 * 8 + j % 2 - 8 * i)]; });
       }
-    }
-    if (p.bias.mask) {
-      const auto seen = elements_of<uint8_t>(p.bias.mask);
-      this->for_each([&](float& value, int i, int j) { value = seen(i, j) != 0 ? value : -kInfinity; });
     }
     unit *= kLog2E;
   }

@@ -59,6 +59,11 @@ struct WeightDropout {
     return keeps(kept, query_slot, key_slot) ? mask.scale : 0.0F;
   }
 
+  // Of one weight, for a whole draw.
+  HEED_HOST_DEVICE float factor_at(int64_t b, int h, int query, int key) const {
+    return *this ? factor(kept(b, h, patch_of(query), patch_of(key)), slot_of(query), slot_of(key)) : 1;
+  }
+
   // Writes the index-th patch of the factors, a contiguous [B, H, queries, keys].
   HEED_HOST_DEVICE void write_patch(const Strided& out, int queries, int keys, int64_t index) const {
     const auto key_patch = static_cast<int>(index % key_patches);

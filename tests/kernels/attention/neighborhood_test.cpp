@@ -65,8 +65,8 @@ struct GridTrial : Trial {
   }
 
   NeighborhoodCall grid_call() const {
-    return {placed(call.q), placed(call.k), placed(call.v),    table, call.documents, neighborhood,
-            call.scale,     call.dropout,   call.deterministic};
+    return {placed(call.q), placed(call.k), placed(call.v),     table,       call.documents, neighborhood,
+            call.scale,     call.dropout,   call.deterministic, call.softcap};
   }
 
   void run_on_grid() const {
@@ -227,6 +227,7 @@ GridTrial random_trial(Dice& dice, Device device, unsigned seed) {
   for (Tensor* x : {&trial.dq, &trial.dk, &trial.dv, &trial.d_table}) {
     if (dice.one_in(8)) *x = {};
   }
+  if (dice.one_in(4)) trial.call.softcap = dice.among({0.5F, 2.0F, 50.0F});
   return trial;
 }
 

@@ -123,13 +123,27 @@ void Trial::set_table(const Tensor& table) {
   d_relative_bias = empty_like(table);
 }
 
+void Trial::set_sinks(const Tensor& sinks) {
+  call.sinks = sinks;
+  d_sinks = empty_like(sinks);
+}
+
+void Trial::set_memory(int64_t count, DType dtype) {
+  call.memory_keys = cast(random({call.k.size(1), count, call.k.size(3)}), dtype);
+  call.memory_values = cast(random({call.v.size(1), count, call.v.size(3)}), dtype);
+  call.memory_site = 5;
+  d_memory_keys = empty_like(call.memory_keys);
+  d_memory_values = empty_like(call.memory_values);
+}
+
 void Trial::set_dropout(float probability, int64_t step, uint32_t site) {
   const Tensor state = Tensor::from(std::vector<int64_t>{7, step, 0}, {3}, call.q.device());
   call.dropout = {probability, state, site, std::max<int64_t>(call.q.size(0), 1)};
 }
 
 void Trial::run() const {
-  for (const Tensor& x : {out, lse, dq, dk, dv, d_bias, d_relative_bias}) {
+  for (const Tensor& x :
+       {out, lse, dq, dk, dv, d_bias, d_relative_bias, d_sinks, d_memory_keys, d_memory_values}) {
     if (x) fill(x, NAN);
   }
   launch(AttentionForward{out, lse, call});
@@ -137,11 +151,12 @@ void Trial::run() const {
 }
 
 reference::Attention Trial::oracle() const {
-  Tensor factors;
-  if (call.dropout) {
-    factors = poisoned({lse.size(0), lse.size(1), lse.size(2), call.k.size(2)}, DType::f32, lse.device());
-    launch(AttentionDropoutFactors{factors, call.dropout});
-  }
+  const auto factors_of = [&](const Dropout& dropout, const Tensor& keys) -> reference::Array {
+    if (!dropout || !keys) return {};
+    const Tensor factors = poisoned(with_width(out.shape(), keys.size(-2)), DType::f32, lse.device());
+    launch(AttentionDropoutFactors{factors, dropout});
+    return array_of(factors);
+  };
   return {array_of(call.q),
           array_of(call.k),
           array_of(call.v),
@@ -151,13 +166,18 @@ reference::Attention Trial::oracle() const {
           array_of(call.mask),
           array_of(call.key_lengths),
           array_of(call.documents),
-          array_of(factors),
+          factors_of(call.dropout, call.k),
           array_of(d_out),
           array_of(d_lse),
           call.causal,
           call.window_left,
           call.window_right,
-          call.scale};
+          call.scale,
+          call.softcap,
+          array_of(call.sinks),
+          array_of(call.memory_keys),
+          array_of(call.memory_values),
+          factors_of(call.memory_dropout(), call.memory_keys)};
 }
 
 testing::AssertionResult Trial::matches(const reference::Attention& expected, bool chance) const {
@@ -173,13 +193,17 @@ testing::AssertionResult Trial::matches(const reference::Attention& expected, bo
     reference::Array Result::*values;
     reference::Array Result::*size;
   };
-  for (const Part& part : {Part{"out", out, &Result::out, &Result::out},
-                           {"lse", lse, &Result::lse, &Result::lse},
-                           {"dq", dq, &Result::dq, &Result::dq},
-                           {"dk", dk, &Result::dk, &Result::dk},
-                           {"dv", dv, &Result::dv, &Result::dv},
-                           {"d_bias", d_bias, &Result::d_bias, &Result::d_bias_terms},
-                           {"d_relative_bias", d_relative_bias, &Result::d_table, &Result::d_table_terms}}) {
+  for (const Part& part :
+       {Part{"out", out, &Result::out, &Result::out},
+        {"lse", lse, &Result::lse, &Result::lse},
+        {"dq", dq, &Result::dq, &Result::dq},
+        {"dk", dk, &Result::dk, &Result::dk},
+        {"dv", dv, &Result::dv, &Result::dv},
+        {"d_bias", d_bias, &Result::d_bias, &Result::d_bias_terms},
+        {"d_relative_bias", d_relative_bias, &Result::d_table, &Result::d_table_terms},
+        {"d_sinks", d_sinks, &Result::d_sinks, &Result::d_sink_terms},
+        {"d_memory_keys", d_memory_keys, &Result::d_memory_keys, &Result::d_memory_keys},
+        {"d_memory_values", d_memory_values, &Result::d_memory_values, &Result::d_memory_values}}) {
     if (!part.actual) continue;
     const Values& right = (exact.*part.values).values;
     double allowed = 1e-4 * size_of_values(right);
@@ -190,9 +214,12 @@ testing::AssertionResult Trial::matches(const reference::Attention& expected, bo
     }
     const double error = largest_error(values_of(part.actual), right);
     if (error <= allowed && std::isfinite(allowed)) continue;
+    const AttentionKernel kernel = attention_kernel(call, static_cast<bool>(d_lse));
     return testing::AssertionFailure()
            << part.name << " is off by " << error << ", more than " << allowed << ", for q " << call.q
-           << ", v " << call.v << ", bias " << call.bias << ", kernel " << attention_kernel(call).name;
+           << ", v " << call.v << ", bias " << call.bias << ", mask " << call.mask << ", softcap "
+           << call.softcap << (call.has_extra_keys() ? ", extra keys" : "")
+           << (call.dropout ? ", dropout" : "") << ", kernel " << kernel.name << ' ' << kernel.backward;
   }
   return testing::AssertionSuccess();
 }

@@ -57,6 +57,8 @@ struct Trial : AttentionBackward {
   Tensor random(const Shape& shape, float deviation = 1);  // in q's dtype
   void set_bias(const Tensor& bias);
   void set_table(const Tensor& table);
+  void set_sinks(const Tensor& sinks);
+  void set_memory(int64_t count, DType dtype);  // random keys and values
   void set_dropout(float probability, int64_t step = 0, uint32_t site = 0);
 
   void run() const;  // fills the results with NaN first

@@ -111,6 +111,15 @@ TEST(ModelFrom, KeepsWhatFitsAndNamesTheRest) {
   EXPECT_FALSE(box.has("out"));
 }
 
+TEST(Export, RefusesASoftcapAndSinks) {
+  for (const auto& [option, word] :
+       {std::pair{"attention.softcap=50", "its softcap"}, {"attention.sinks=true", "its sink"}}) {
+    const Exported box(kLlama);
+    ASSERT_TRUE(ends_with(box.run({"from.yaml", option}), 0));
+    EXPECT_TRUE(ends_with(box.run({"export", "tuned", "out"}), 2, {word, "no counterpart"}));
+  }
+}
+
 TEST(Export, AsQwen2SaysHowToLoadAnotherTokenizer) {
   const Exported box(kLlama + Words{"attention.window=3"});
   EXPECT_TRUE(ends_with(box.run({"export", "run", "out"}), 0, {"PreTrainedTokenizerFast"}));

@@ -145,7 +145,7 @@ TEST_F(ConfigRegistry, AKindsOptionsComeOnceAndInTheOrderThatItLists) {
   AttentionOptions options = {.kind = "neighborhood"};
   for (const Key& option : attention_keys(options))
     names.push_back(option.name.substr(kAttention.size() + 1));
-  EXPECT_EQ(names, words_in("causal dropout scale window dilation stride bias memory"));
+  EXPECT_EQ(names, words_in("causal dropout scale window dilation stride bias memory softcap"));
 }
 
 TEST_F(ConfigRegistry, ATaskMayChooseTheDefaultOptimizer) {

@@ -37,7 +37,8 @@ TEST_F(ConfigWrite, JsonKeepsTheTypes) {
   EXPECT_TRUE(json["model"]["layers"].is_number_integer());
   EXPECT_EQ(
       attention_json(config.model.attention[0]).dump(),
-      R"({"kind":"flash","causal":true,"dropout":0,"scale":null,"window":null,"bias":"none","memory":0})");
+      R"({"kind":"flash","causal":true,"dropout":0,"scale":null,"window":null,"bias":"none","memory":0,)"
+      R"("softcap":null,"sinks":false})");
 }
 
 TEST_F(ConfigWrite, OnlyKeysThatChangeTheResultMakeAnotherRun) {

@@ -8,6 +8,7 @@
 #include <sstream>
 
 #include "kernels/generate.h"
+#include "layers/attention/tables.h"
 #include "support/devices.h"
 #include "support/tensors.h"
 
@@ -143,6 +144,12 @@ TEST_P(Caching, ChangesNoLogit) {
     stacks.push_back(
         {{.window = {3}, .bias = bias, .memory = 1}, {.kind = "full", .window = {6}, .bias = bias}});
   }
+  const auto capped = [](AttentionOptions options) {
+    options.own.get<SoftmaxOptions>() = {.softcap = 0.01, .sinks = true};
+    return options;
+  };
+  stacks.push_back({capped({.memory = 2}), capped({.kind = "full", .window = {5}})});
+  stacks.push_back({capped({.kind = "neighborhood", .window = {3}, .memory = 2, .dilation = {2}})});
   const std::vector<int32_t> text = {1, 0, 3, 4, 5, 6, 7, 8, 2, 2, 1, 3, 5, 7, 0, 0, 4, 6, 8, 1, 0, 3, 2, 5};
   for (size_t i = 0; i < stacks.size(); ++i) {
     for (const PositionKind positions : {PositionKind::rotary, PositionKind::learned}) {

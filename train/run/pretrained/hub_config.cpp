@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "core/error.h"
+#include "layers/attention/tables.h"
 #include "train/config/keys.h"
 
 namespace heed {
@@ -172,6 +173,9 @@ std::string oddity_of(const AttentionOptions& attention) {
   if (attention.kind != "flash" && attention.kind != "full" && !is_window)
     return "its kind, " + attention.kind + ",";
   if (attention.bias != BiasKind::none) return "its bias";
+  const auto& own = attention.own.get<SoftmaxOptions>();
+  if (own.softcap) return "its softcap";
+  if (own.sinks) return "its sink";
   return attention.memory > 0 ? "its memory" : "";
 }
 
