@@ -34,12 +34,11 @@ void read_sequence(const Item& item, const ExampleFormat& format, float* out) {
 
 }  // namespace
 
-std::vector<Field> Examples::fields_for(const ExampleFormat& format) {
-  std::vector<Field> fields = {{format.size, format.is_sequence() ? DType::f32 : DType::u8},
-                               {{format.frames()}, DType::f32}};
-  fields[0].shape.push_back(format.channels);
-  if (!format.classes.empty()) fields.push_back({{std::ssize(format.classes)}, DType::f32});
-  return fields;
+std::vector<Field> ExampleFormat::fields() const {
+  std::vector<Field> all = {{size, is_sequence() ? DType::f32 : DType::u8}, {{frames()}, DType::f32}};
+  all[0].shape.push_back(channels);
+  if (!classes.empty()) all.push_back({{std::ssize(classes)}, DType::f32});
+  return all;
 }
 
 void Examples::read(int64_t index, const Example& out) const {

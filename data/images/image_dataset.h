@@ -49,6 +49,7 @@ struct ExampleFormat {
 
   bool is_sequence() const { return size.size() == 1; }
   int64_t frames() const { return size.size() == 3 ? size[0] : 1; }
+  std::vector<Field> fields() const;  // as Examples describes them
 };
 
 struct Item {
@@ -97,15 +98,13 @@ class Examples : public Dataset {
   Examples(const std::vector<Item>& items, const ExampleFormat& format, const Augmentation& augmentation = {})
       : items_(items), format_(format), augmentation_(augmentation) {}
 
-  std::vector<Field> fields() const override { return fields_for(format_); }
+  std::vector<Field> fields() const override { return format_.fields(); }
   int64_t size() const override { return std::ssize(items_); }
   void read(int64_t index, const Example& out) const override;
   void draw(const Draw& which, const Example& out) const override;
 
   // The first `count` items from `first` on, on the CPU, padded where there are fewer.
   Batch batch(int64_t first, int64_t count) const;
-
-  static std::vector<Field> fields_for(const ExampleFormat& format);
 
  private:
   bool try_fill(int64_t index, double start, const View& view, const Example& out) const;

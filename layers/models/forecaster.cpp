@@ -19,17 +19,17 @@ class PatchBody : public Forecaster::Body {
         body_(parameters, model, {tokens_}),
         head_(parameters, "head", tokens_ * model.width, shape.horizon, false, 0, Role::output) {}
 
-  Var operator()(const std::vector<Tensor>& batch, DType dtype, const Pass& pass) const override {
+  Var operator()(const std::vector<Tensor>& batch, const Pass& pass) const override {
     const Tensor history = batch[0].view({-1, batch[0].size(2)});
     const int64_t rows = history.size(0), context = history.size(1),
                   length = (tokens_ - 1) * stride_ + patch_;
     // The last value fills the last patch.
-    const Tensor padded = Tensor::empty({rows, length}, dtype, history.device());
+    const Tensor padded = Tensor::empty({rows, length}, embed_.dtype(), history.device());
     copy(padded.slice(1, 0, context), history);
     copy(padded.slice(1, context, length), history.slice(1, context - 1, context));
-    const Tensor patches = Tensor::empty({rows, tokens_, patch_}, dtype, history.device());
-    copy(patches,
-         Tensor::borrow(padded.raw(), patches.shape(), {length, stride_, 1}, dtype, history.device()));
+    const Tensor patches = Tensor::empty({rows, tokens_, patch_}, padded.dtype(), padded.device());
+    copy(patches, Tensor::borrow(padded.raw(), patches.shape(), {length, stride_, 1}, padded.dtype(),
+                                 padded.device()));
     return reshape(head_(reshape(body_(embed_(patches), pass), {rows, -1})), batch[1].shape());
   }
 
@@ -68,10 +68,10 @@ class EncoderDecoderBody : public Forecaster::Body {
                  "decoder.", true),
         head_(parameters, "head", model.width, shape.targets, false, 0, Role::output) {}
 
-  Var operator()(const std::vector<Tensor>& batch, DType dtype, const Pass& pass) const override {
+  Var operator()(const std::vector<Tensor>& batch, const Pass& pass) const override {
     const int64_t context = shape_.context, length = context + shape_.horizon, series = shape_.series;
     const Tensor rows =
-        full({batch[0].size(0), length, series + shape_.calendar}, 0, dtype, batch[0].device());
+        full({batch[0].size(0), length, series + shape_.calendar}, 0, head_.dtype(), batch[0].device());
     copy(rows.slice(1, 0, context).slice(2, 0, series), batch[0].transpose(1, 2));
     if (marks_future_) fill(rows.slice(1, context, length), 1);
     if (shape_.calendar > 0) copy(rows.slice(2, series, rows.size(2)), batch.at(3));
@@ -96,8 +96,7 @@ class EncoderDecoderBody : public Forecaster::Body {
 Forecaster::Forecaster(Parameters& parameters, const TransformerOptions& model,
                        const ForecasterOptions& options, const ForecastShape& shape,
                        std::function<float(int64_t)> linear_weight)
-    : parameters_(parameters),
-      shape_(shape),
+    : shape_(shape),
       linear_(shape.linear_rows > 0
                   ? &parameters.add("linear_path.weight", {shape.horizon, shape.linear_rows},
                                     {.pattern = std::move(linear_weight)})
@@ -111,7 +110,7 @@ Forecaster::Forecaster(Parameters& parameters, const TransformerOptions& model,
 }
 
 Var Forecaster::forecast(const std::vector<Tensor>& batch, const Pass& pass) const {
-  const Var learned = (*body_)(batch, parameters_.working().dtype(), pass);
+  const Var learned = (*body_)(batch, pass);
   if (linear_ == nullptr) return cast(learned, DType::f32);
   // The weight is used as a constant: it is already the optimum, which gradient steps would only blur.
   const Tensor past =

@@ -43,11 +43,10 @@ class Forecaster : public Model {
 
   struct Body {
     virtual ~Body() = default;
-    virtual Var operator()(const std::vector<Tensor>& batch, DType dtype, const Pass& pass) const = 0;
+    virtual Var operator()(const std::vector<Tensor>& batch, const Pass& pass) const = 0;
   };
 
  private:
-  const Parameters& parameters_;
   ForecastShape shape_;
   const Var* linear_;
   std::unique_ptr<Body> body_;

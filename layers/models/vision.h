@@ -62,7 +62,7 @@ class Classifier : public Model {
 struct AutoencoderOptions {
   Patching patching;
   int64_t bits = 16;
-  double commitment = 0, entropy = 0;  // the weights of those terms
+  double commitment = 0.01, entropy = 0.001;  // the weights of those terms
 };
 
 // A tokenizer for images and clips: an encoder, lookup-free quantisation to the signs of `bits` numbers,

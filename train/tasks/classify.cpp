@@ -47,12 +47,10 @@ class ClassifyTask : public ImageTask {
   }
 
   ModelSpec model_spec() const override {
-    ModelSpec result = model_spec_for(model_.patching);
-    result.build_model = [this](Parameters& parameters) {
+    const auto build = [this](Parameters& parameters) {
       return std::make_unique<Classifier>(parameters, config().model, model_);
     };
-    result.sums = Classifier::sums_for(model_);
-    return result;
+    return model_spec_for(model_.patching, build, Classifier::sums_for(model_));
   }
 
   ordered_json assets() const override {
@@ -127,18 +125,14 @@ config::Keys keys(Config& config) {
   using namespace config;
   auto& own = config.own.get<ClassifyOptions>();
   auto& labels = config.own.get<ImageOptions>().labels;
-  Keys all = image_keys(config);
-  all.insert(all.end(), {
-                            key("data.labels", labels.train, Optional<Path>{}, kDataFiles | kTiedToData),
-                            key("data.validation_labels", labels.validation, Optional<Path>{}, kDataFiles),
-                            key("data.test_labels", labels.test, Optional<Path>{}, kDataFiles),
-                            key("model.stride", own.stride, PerAxis{{1, kMaxContext}}),
-                            key("model.stages", own.stages, Count{1, 6}),
-                            key("model.class_token", config.model.class_token, Flag{}),
-                            key("model.multi_label", own.multi_label, Optional<Flag>{{}, "auto"}),
-                            key("train.label_smoothing", own.label_smoothing, kShare),
-                        });
-  return all;
+  return image_keys(config, {key("data.labels", labels.train, Optional<Path>{}, kDataFiles | kTiedToData),
+                             key("data.validation_labels", labels.validation, Optional<Path>{}, kDataFiles),
+                             key("data.test_labels", labels.test, Optional<Path>{}, kDataFiles),
+                             key("model.stride", own.stride, PerAxis{{1, kMaxContext}}),
+                             key("model.stages", own.stages, Count{1, 6}),
+                             key("model.class_token", config.model.class_token, Flag{}),
+                             key("model.multi_label", own.multi_label, Optional<Flag>{{}, "auto"}),
+                             key("train.label_smoothing", own.label_smoothing, kShare)});
 }
 
 void check(const Config& config, const Origin& at) {

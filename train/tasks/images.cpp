@@ -52,18 +52,19 @@ ImageDatasetOptions dataset_options(const Config& config, const TaskRequest& req
 
 }  // namespace
 
-config::Keys image_keys(Config& config) {
+config::Keys image_keys(Config& config, const config::Keys& more) {
   using namespace config;
   ImageOptions& own = config.own.get<ImageOptions>();
+  const Keys shared = {
+      key("data.size", own.size, PerAxis{{1, kLongestAxis}}, kOfModel),
+      key("data.channels", own.channels, Optional<Count>{{1, 3}}, kOfModel),
+      key("data.crop", own.augmentation.crop, Number{0.1, 1}),
+      key("data.shift", own.augmentation.shift, Count{0, kLongestAxis}),
+      key("data.flip", own.augmentation.flip, Flag{}),
+      key("model.patch", own.patch, PerAxis{{1, kLongestAxis}}),
+  };
   Keys all = held_out_keys(config.data);
-  all.insert(all.end(), {
-                            key("data.size", own.size, PerAxis{{1, kLongestAxis}}, kOfModel),
-                            key("data.channels", own.channels, Optional<Count>{{1, 3}}, kOfModel),
-                            key("data.crop", own.augmentation.crop, Number{0.1, 1}),
-                            key("data.shift", own.augmentation.shift, Count{0, kLongestAxis}),
-                            key("data.flip", own.augmentation.flip, Flag{}),
-                            key("model.patch", own.patch, PerAxis{{1, kLongestAxis}}),
-                        });
+  for (const Keys& part : {shared, more}) all.insert(all.end(), part.begin(), part.end());
   return all;
 }
 
@@ -76,7 +77,7 @@ void check_image_keys(const Config& config, const Origin& at) {
 }
 
 ImageTask::ImageTask(Config config, const TaskRequest& request, bool has_classes)
-    : config_(std::move(config)), has_classes_(has_classes) {
+    : config_(std::move(config)) {
   if (request.reads == Reads::nothing) {
     images_.format = stored_format(*request.assets, has_classes);
     return;
@@ -107,7 +108,7 @@ ordered_json ImageTask::describe_data() const {
                          {"size", format().size},
                          {"channels", format().channels},
                          {"classes", format().classes.size()}};
-  if (has_classes_) result["class_names"] = format().classes;
+  if (!format().classes.empty()) result["class_names"] = format().classes;
   return result;
 }
 
@@ -125,12 +126,15 @@ Shape ImageTask::for_each_axis(const char* key, const Shape& given, const Shape&
   return given.empty() ? otherwise : given;
 }
 
-ModelSpec ImageTask::model_spec_for(const Patching& patching) const {
+ModelSpec ImageTask::model_spec_for(const Patching& patching, decltype(ModelSpec::build_model) build,
+                                    int64_t sums) const {
   for (size_t axis = 0; axis < patching.size.size(); ++axis) {
     require(patching.patch[axis] <= patching.size[axis] || (axis == 0 && patching.first_frame_alone),
             "model.patch ", patching.patch, " is larger than an example, ", patching.size, "; lower it");
   }
-  return {.fields = Examples::fields_for(format()),
+  return {.build_model = std::move(build),
+          .fields = format().fields(),
+          .sums = sums,
           .smaller_example = "Lower data.size or raise model.patch"};
 }
 

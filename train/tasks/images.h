@@ -15,7 +15,7 @@ struct ImageOptions {
   BySplit<std::optional<std::string>> labels;  // only for classify
 };
 
-config::Keys image_keys(Config& config);
+config::Keys image_keys(Config& config, const config::Keys& more);  // followed by the task's own
 void check_image_keys(const Config& config, const Origin& at);
 
 class ImageTask : public Task {
@@ -36,14 +36,14 @@ class ImageTask : public Task {
 
   // A setting with one value for each axis of the data, or `otherwise` if it has none.
   Shape for_each_axis(const char* key, const Shape& given, const Shape& otherwise) const;
-  ModelSpec model_spec_for(const Patching& patching) const;  // still without its model and sums
+  ModelSpec model_spec_for(const Patching& patching, decltype(ModelSpec::build_model) build,
+                           int64_t sums) const;
 
   std::vector<Item> items_in(const std::string& input) const;  // of `predict`
   std::vector<Item> showcase(int64_t most) const;  // spread over the validation split, if there is one
 
  private:
   Config config_;
-  bool has_classes_;
   ImageDataset images_;
   BySplit<std::unique_ptr<Examples>> examples_;
 };

@@ -24,11 +24,6 @@ using Codes = std::vector<int32_t>;
 constexpr int64_t kDefaultPatch = 8, kDefaultTimePatch = 4;
 constexpr int64_t kMostClipBytes = int64_t{1} << 30;
 
-struct TokenizerOptions {
-  int64_t bits = 16;
-  double commitment = 0.01, entropy = 0.001;
-};
-
 // Applies `convert` to each `whole` of the input, which is a row of frames. The last is filled up with its
 // last frame, and keeps only the outputs that `kept` gives for the frames that it had.
 template <class In, class Convert, class Kept>
@@ -67,8 +62,8 @@ class ReconstructTask : public ImageTask {
     require(fitting == size, "model.patch ", patch, " does not divide the size ", size,
             has_time ? ", whose first frame stands alone" : "", "; set data.size to ", fitting,
             ", or change model.patch");
-    const auto& own = config().own.get<TokenizerOptions>();
-    model_ = {{size, patch, patch, format().channels, has_time}, own.bits, own.commitment, own.entropy};
+    model_ = config().own.get<AutoencoderOptions>();
+    model_.patching = {size, patch, patch, format().channels, has_time};
     depth_ = has_time ? patch[0] : 1;
     grid_ = model_.patching.grid();
     if (has_time) grid_.erase(grid_.begin());
@@ -77,12 +72,10 @@ class ReconstructTask : public ImageTask {
   }
 
   ModelSpec model_spec() const override {
-    ModelSpec result = model_spec_for(model_.patching);
-    result.build_model = [this](Parameters& parameters) {
+    const auto build = [this](Parameters& parameters) {
       return std::make_unique<Autoencoder>(parameters, config().model, model_);
     };
-    result.sums = Autoencoder::kFirstCode + (int64_t{1} << model_.bits);
-    return result;
+    return model_spec_for(model_.patching, build, Autoencoder::kFirstCode + (int64_t{1} << model_.bits));
   }
 
   ordered_json metrics(const Evaluation& evaluation) const override {
@@ -283,14 +276,10 @@ class ReconstructTask : public ImageTask {
 
 config::Keys keys(Config& config) {
   using namespace config;
-  auto& own = config.own.get<TokenizerOptions>();
-  Keys all = image_keys(config);
-  all.insert(all.end(), {
-                            key("model.bits", own.bits, Count{1, 24}),
-                            key("train.commitment", own.commitment, Number{0, 1000}),
-                            key("train.entropy", own.entropy, Number{0, 1000}),
-                        });
-  return all;
+  auto& own = config.own.get<AutoencoderOptions>();
+  return image_keys(config, {key("model.bits", own.bits, Count{1, 24}),
+                             key("train.commitment", own.commitment, Number{0, 1000}),
+                             key("train.entropy", own.entropy, Number{0, 1000})});
 }
 
 void check(const Config& config, const Origin& at) {
