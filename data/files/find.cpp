@@ -2,7 +2,6 @@
 
 #include <fnmatch.h>
 
-#include <array>
 #include <set>
 #include <span>
 
@@ -101,8 +100,8 @@ class Walk {
   bool is_run(const fs::path& path) const {
     std::error_code ignored;
     return fs::is_directory(path, ignored) &&
-           (fs::equivalent(path, output_, ignored) || fs::exists(path / kComparisonMark, ignored) ||
-            (fs::exists(path / "metrics.jsonl", ignored) && fs::exists(path / "config.yaml", ignored)));
+           (fs::equivalent(path, output_, ignored) || is_there(path / kComparisonMark) ||
+            (is_there(path / "metrics.jsonl") && is_there(path / "config.yaml")));
   }
 
   fs::path output_;
@@ -124,27 +123,24 @@ fs::path shared_start(const fs::path& a, const fs::path& b) {
 }  // namespace
 
 bool is_litter(const std::string& name) {
-  constexpr std::array kLitter = {"Thumbs.db",   "desktop.ini", "Desktop.ini",
-                                  "__pycache__", "__MACOSX",    "lost+found"};
   return name.starts_with('.') || name.starts_with("~$") || name.ends_with('~') ||
-         std::ranges::find(kLitter, name) != kLitter.end();
+         is_among(name, {"Thumbs.db", "desktop.ini", "Desktop.ini", "__pycache__", "__MACOSX", "lost+found"});
 }
 
 bool is_reserved_by_a_run(const fs::path& path) {
   std::error_code ignored;
-  const auto has = [&](const fs::path& file) { return fs::exists(file, ignored); };
   for (fs::path part = fs::weakly_canonical(fs::absolute(path), ignored); part.has_relative_path();
        part = part.parent_path()) {
     const fs::path folder = part.parent_path();
-    if (has(folder / "checkpoint.json") && has(folder / "state.json")) return true;
+    if (is_there(folder / "checkpoint.json") && is_there(folder / "state.json")) return true;
     const bool has_suffix = is_among(part.extension().native(), {".new", ".old", ".kept"});
     const std::string name = has_suffix ? part.stem() : part.filename();
     const bool is_reserved =
         name.starts_with(".heed-") || is_among(name, {"config.yaml", "metrics.jsonl", "summary.json",
                                                       "report.html", "compare.json", "best", "last"});
-    if (is_reserved &&
-        (has(folder / kRunMark) || has(folder / kComparisonMark) || has(folder / "last/checkpoint.json")))
-      return true;
+    for (const char* mark : {kRunMark, kComparisonMark, "last/checkpoint.json"}) {
+      if (is_reserved && is_there(folder / mark)) return true;
+    }
   }
   return false;
 }

@@ -1,6 +1,8 @@
 // From the paths that a user gives to the files of each split.
 #pragma once
 
+#include <unistd.h>
+
 #include <algorithm>
 #include <filesystem>
 #include <string>
@@ -28,6 +30,9 @@ struct Search {
   std::string download;            // a command to suggest if one is missing
   std::filesystem::path output;    // a folder that heed writes to, and so never reads
 };
+
+// As std::filesystem::exists, but a path that cannot be reached counts as absent.
+inline bool is_there(const std::filesystem::path& path) { return access(path.c_str(), F_OK) == 0; }
 
 // Whether the name is a hidden file's, a backup's, or one that a desktop or a file system leaves behind.
 bool is_litter(const std::string& name);

@@ -7,7 +7,6 @@
 #include <array>
 #include <cctype>
 #include <csignal>
-#include <filesystem>
 #include <iostream>
 
 #include "core/device.h"
@@ -15,6 +14,7 @@
 #include "core/log.h"
 #include "core/process.h"
 #include "core/text.h"
+#include "data/files/find.h"
 #include "kernels/gpu/cudnn.h"
 #include "train/commands/commands.h"
 #include "train/config/load.h"
@@ -154,11 +154,6 @@ bool is_option(const std::string& word) {
   return (dashes == 1 || dashes == 2) && std::isalpha(static_cast<unsigned char>(word[dashes])) != 0;
 }
 
-bool is_path(const std::string& word) {
-  std::error_code ignored;
-  return std::filesystem::exists(word, ignored);
-}
-
 [[noreturn]] void refuse_option(const Command& command, const CLI::App& app, const std::string& word) {
   std::vector<std::string> known;
   for (const CLI::Option* option : app.get_options()) known.push_back(option->get_name());
@@ -167,7 +162,7 @@ bool is_path(const std::string& word) {
 }
 
 void refuse_if_mistyped_command(const std::string& word) {
-  if (word.find_first_of("./") != std::string::npos || is_path(word)) return;
+  if (word.find_first_of("./") != std::string::npos || is_there(word)) return;
   std::vector<std::string> names;
   for (const Command& command : kCommands) {
     require(word != command.name || word.empty(), "the command must come first: ", usage(command));
@@ -183,7 +178,7 @@ void read_operands(const Command& command, const CLI::App& app, const std::vecto
   std::vector<std::string> operands;
   for (const std::string& word : app.remaining()) {
     if (is_option(word)) refuse_option(command, app, word);
-    const bool overrides = is_override(word) && !(operands.empty() && is_path(word));
+    const bool overrides = is_override(word) && !(operands.empty() && is_there(word));
     (overrides ? arguments.overrides : operands).push_back(word);
   }
   operands.insert(operands.end(), literal.begin(), literal.end());

@@ -1,14 +1,11 @@
-#include <algorithm>
-#include <cmath>
-#include <fstream>
-#include <nlohmann/json.hpp>
-
 #include "train/report/report.h"
 
 #include <fmt/format.h>
 
+#include <algorithm>
+#include <cmath>
+
 #include "core/log.h"
-#include "data/files/json.h"
 #include "kernels/map.h"
 #include "layers/attention/registry.h"
 #include "train/config/types.h"
@@ -211,12 +208,8 @@ Series Curve::throughput(std::string name, double per_step) const {
 }
 
 void History::read(const std::filesystem::path& run) {
-  std::ifstream in(run / "metrics.jsonl", std::ios::binary);
-  in.seekg(bytes_read_);
-  for (std::string line; std::getline(in, line) && !in.eof();) {
-    bytes_read_ += std::ssize(line) + 1;
-    auto entry = stored_json(line);
-    if (!entry.is_object() || !entry["step"].is_number()) continue;
+  read_log(run / "metrics.jsonl", bytes_read_, [this](Json& entry, uintmax_t end) {
+    bytes_read_ = end;
     const auto number = [&](const char* name) {
       return entry[name].is_number() ? entry[name].get<double>() : NAN;
     };
@@ -230,7 +223,8 @@ void History::read(const std::filesystem::path& run) {
     if (entry["split"] == "rewind") rewinds.push_back(rewind_text(entry));
     if (entry["split"] == "train") train.add(point);
     if (entry["split"] == "validation") validation.add(point);
-  }
+    return true;
+  });
   validation.time_by(train);
 }
 

@@ -45,7 +45,7 @@ class History {
   std::vector<std::string> rewinds;  // a sentence for each that changed something
 
  private:
-  std::streamoff bytes_read_ = 0;
+  uintmax_t bytes_read_ = 0;
   double step_ = 0, seconds_ = 0;
 };
 

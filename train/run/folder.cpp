@@ -122,12 +122,18 @@ std::string advice_for_another_folder(const fs::path& folder) {
                  shell_word(message("run.dir=", taken.string(), "-", number)));
 }
 
+void create_run_dir(const fs::path& folder) {
+  std::error_code error;
+  fs::create_directories(folder, error);
+  require(!error, "run.dir: cannot create ", folder.string(), ": ", error.message(),
+          ". Choose another folder");
+}
+
 RunFolder::RunFolder(fs::path path) : path_(std::move(path)) {
   if (!path_.has_filename()) path_ = path_.parent_path();
   require(!is_reserved_by_a_run(path_), "run.dir: ", path_.string(),
           " belongs to another run, which may remove it. Move it elsewhere first");
-  std::error_code unreachable;  // begin() reports that
-  if (!fs::exists(path_, unreachable)) return;
+  if (!is_there(path_)) return;  // If it cannot be reached, begin() reports that.
   if (holds_run(path_)) {
     lock();
   } else if (!fs::is_directory(path_) || !is_as_good_as_empty(path_)) {
@@ -306,10 +312,7 @@ void RunFolder::clear() {
 
 void RunFolder::begin(const Snapshot& snapshot, const StartingPoint& start) {
   if (!held_) {
-    std::error_code error;
-    fs::create_directories(path_, error);
-    require(!error, "run.dir: cannot create ", path_.string(), ": ", error.message(),
-            ". Choose another folder");
+    create_run_dir(path_);
     lock();
     if (fs::exists(path_ / kRunConfig))
       refuse_to_resume(message("another process has just used ", path_.string()));

@@ -72,6 +72,7 @@ class RunFolder {
   std::optional<MetricsLog> log_;
 };
 
+void create_run_dir(const std::filesystem::path& folder);
 bool holds_run(const std::filesystem::path& folder);
 bool is_as_good_as_empty(const std::filesystem::path& folder);
 std::string advice_for_another_folder(const std::filesystem::path& folder);

@@ -6,27 +6,22 @@
 #include "data/files/json.h"
 
 namespace heed {
-namespace {
 
-using Json = nlohmann::ordered_json;
+using nlohmann::ordered_json;
 
-// Calls visit(entry, the offset of its end) for each whole line, until that returns false.
-template <class Visit>
-void read_entries(const std::filesystem::path& path, const Visit& visit) {
+void read_log(const std::filesystem::path& path, uintmax_t begin, const TakeEntry& take) {
   std::ifstream in(path, std::ios::binary);
-  uintmax_t end = 0;
+  in.seekg(static_cast<std::streamoff>(begin));
   for (std::string line; std::getline(in, line) && !in.eof();) {
-    end += line.size() + 1;
-    Json entry = stored_json(line);
-    if (entry.is_object() && entry["step"].is_number() && !visit(entry, end)) return;
+    begin += line.size() + 1;
+    ordered_json entry = stored_json(line);
+    if (entry.is_object() && entry["step"].is_number() && !take(entry, begin)) return;
   }
 }
 
-}  // namespace
-
 MetricsLog::MetricsLog(const std::filesystem::path& path, int64_t step)
     : file_(path, OutputFile::Mode::append) {
-  read_entries(path, [&](Json& entry, uintmax_t end) {
+  read_log(path, 0, [&](ordered_json& entry, uintmax_t end) {
     if (entry["step"] > step || entry["split"] == "test") return false;
     bytes_ = end;
     return true;
@@ -34,8 +29,8 @@ MetricsLog::MetricsLog(const std::filesystem::path& path, int64_t step)
   std::filesystem::resize_file(path, bytes_);
 }
 
-void MetricsLog::add(int64_t step, std::string_view split, const Json& values) {
-  Json line = {{"step", step}, {"split", split}};
+void MetricsLog::add(int64_t step, std::string_view split, const ordered_json& values) {
+  ordered_json line = {{"step", step}, {"split", split}};
   line.update(values);
   const std::string text = json_text(line, kOneLine);
   try {
@@ -50,7 +45,7 @@ void MetricsLog::add(int64_t step, std::string_view split, const Json& values) {
 
 std::vector<LoggedLoss> training_losses(const std::filesystem::path& log) {
   std::vector<LoggedLoss> losses;
-  read_entries(log, [&](Json& entry, uintmax_t /*end*/) {
+  read_log(log, 0, [&](ordered_json& entry, uintmax_t /*end*/) {
     if (entry["split"] == "train" && entry["loss"].is_number())
       losses.push_back({entry["step"], entry["loss"]});
     return true;

@@ -9,6 +9,10 @@
 
 namespace heed {
 
+// Hands on each whole line from the byte `begin` on, and where it ends, until `take` returns false.
+using TakeEntry = std::function<bool(nlohmann::ordered_json& entry, uintmax_t end)>;
+void read_log(const std::filesystem::path& path, uintmax_t begin, const TakeEntry& take);
+
 class MetricsLog {
  public:
   // Goes on after `step`. What a stopped process logged past it, a torn line and the test score are dropped.

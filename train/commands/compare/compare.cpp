@@ -69,24 +69,9 @@ Ending run_in_child(const std::vector<std::string>& words, const std::function<v
   return {status, error.empty() && status != 0 ? message("it exited with status ", status) : error};
 }
 
-void prepare_folder(const fs::path& folder) {
-  std::error_code error;
-  fs::create_directories(folder, error);
-  require(!error, "run.dir: cannot create ", folder.string(), ": ", error.message(),
-          ". Choose another folder");
-  require(fs::exists(folder / kComparisonMark) || (is_as_good_as_empty(folder) && !holds_run(folder)),
-          folder.string(), " is neither a comparison nor an empty folder, so heed leaves it alone.\n",
-          advice_for_another_folder(folder));
-}
-
 fs::file_time_type last_change(const fs::path& file) {
   std::error_code absent;
   return fs::last_write_time(file, absent);
-}
-
-bool is_there(const fs::path& file) {
-  std::error_code unreachable;  // which the run reports
-  return fs::exists(file, unreachable);
 }
 
 // Trains, resumes, or only finds finished. The comparison's report follows the run's.
@@ -130,7 +115,11 @@ int train_variant(const Arguments& arguments, Comparison& comparison, VariantRes
 
 int compare_command(const Arguments& arguments) {
   const ComparisonPlan plan = plan_comparison(arguments.target, arguments.overrides);
-  prepare_folder(plan.folder);
+  create_run_dir(plan.folder);
+  require(fs::exists(plan.folder / kComparisonMark) ||
+              (is_as_good_as_empty(plan.folder) && !holds_run(plan.folder)),
+          plan.folder.string(), " is neither a comparison nor an empty folder, so heed leaves it alone.\n",
+          advice_for_another_folder(plan.folder));
   const HeldFolder held(plan.folder, kComparisonMark);
   require(held.try_lock(), plan.folder.string(), " is locked: another process is comparing there.\n",
           advice_for_another_folder(plan.folder));
