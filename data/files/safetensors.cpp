@@ -57,9 +57,7 @@ Tensor read_entry(json& entry, std::string_view data, const std::string& where) 
 void write_safetensors(OutputFile& file, const NamedTensors& tensors, bool is_for_pytorch) {
   // With the widest elements first, every tensor is aligned.
   std::vector<std::pair<std::string, Tensor>> ordered(tensors.begin(), tensors.end());
-  std::stable_sort(ordered.begin(), ordered.end(), [](const auto& a, const auto& b) {
-    return size_of(a.second.dtype()) > size_of(b.second.dtype());
-  });
+  std::ranges::stable_sort(ordered, {}, [](const auto& entry) { return -size_of(entry.second.dtype()); });
 
   json entries = json::object();
   if (is_for_pytorch) entries["__metadata__"] = {{"format", "pt"}};

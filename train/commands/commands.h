@@ -34,18 +34,12 @@ int predict_command(const Arguments& arguments);
 int compare_command(const Arguments& arguments);
 int export_command(const Arguments& arguments);
 
-// What was built, and the libraries and GPUs that it finds here.
-std::string version_text();
-
-// Runs the command that `words`, the program's arguments, ask for.
-int run_command_line(std::vector<std::string> words);
-
 struct Ending {
   int status = 0;     // as a shell gives it
   std::string error;  // why it failed, if it did
 };
 
-// As run_command_line, but it prints a fault instead of throwing it.
+// Runs the command that `words`, the program's arguments, ask for. It prints a fault instead of throwing it.
 Ending run_to_the_end(std::vector<std::string> words);
 
 // All of `train`, for a main() that may first register its own kinds of attention, optimizers and tasks.

@@ -41,21 +41,18 @@ void add_training_options(CLI::App& app, Arguments& arguments) {
   app.add_flag("--overwrite", arguments.overwrite, "Remove the run that is in run.dir and start anew");
   app.add_flag("--profile", arguments.profile,
                "Train nothing lasting, and print a step's time and memory by op");
-  // CLI11 would read 010 as 8.
-  const auto read_step = [&arguments](const std::string& text) {
-    arguments.stop_after = spelled_number<int64_t>(text).value_or(0);
-    require(arguments.stop_after > 0, "--stop-after takes a step from 1 up, not '", text, "'");
+  const auto add_step = [&app](const char* name, auto& step, int64_t least, const char* purpose) {
+    // CLI11 would read 010 as 8.
+    const auto read = [name, least, &step](const std::string& text) {
+      step = spelled_number<int64_t>(text).value_or(-1);
+      require(step >= least, name, " takes a step from ", least, " up, not '", text, "'");
+    };
+    return app.add_option_function<std::string>(name, read, purpose);
   };
-  app.add_option_function<std::string>("--stop-after", read_step,
-                                       "Save and stop at step N, on the same schedule")
+  add_step("--stop-after", arguments.stop_after, 1, "Save and stop at step N, on the same schedule")
       ->type_name("N");
-  const auto read_rewind = [&arguments](const std::string& text) {
-    arguments.rewind = spelled_number<int64_t>(text).value_or(-1);
-    require(arguments.rewind >= 0, "--rewind takes a step from 0 up, not '", text, "'");
-  };
-  app.add_option_function<std::string>(
-         "--rewind", read_rewind,
-         "Go on from the newest checkpoint at or before STEP; the optimizer's keys and the seed may change")
+  add_step("--rewind", arguments.rewind, 0,
+           "Go on from the newest checkpoint at or before STEP; the optimizer's keys and the seed may change")
       ->type_name("STEP")
       ->excludes("--overwrite")
       ->excludes("--profile");
@@ -217,7 +214,12 @@ std::string gpus_found() {
   }
 }
 
-}  // namespace
+std::string version_text() {
+  const std::string nccl = nccl_version();
+  return message(
+      "heed " HEED_VERSION "\nbuild: " HEED_BUILD "\nCUDA: " HEED_CUDA_BUILD "\ncuDNN: ", cudnn_version(),
+      "\nNCCL: ", nccl.empty() ? "not in this build, or not found" : nccl, "\nGPUs: ", gpus_found());
+}
 
 int run_command_line(std::vector<std::string> words) {
   Arguments arguments = {.words = words};
@@ -248,6 +250,8 @@ int run_command_line(std::vector<std::string> words) {
   return command.run(arguments);
 }
 
+}  // namespace
+
 Ending run_to_the_end(std::vector<std::string> words) {
   try {
     std::cout.exceptions(std::ios::badbit);
@@ -271,13 +275,6 @@ int run_program(int argc, char** argv) {
   fill_closed_streams();
   handle_signals();
   return run_to_the_end({argv + 1, argv + argc}).status;
-}
-
-std::string version_text() {
-  const std::string nccl = nccl_version();
-  return message(
-      "heed " HEED_VERSION "\nbuild: " HEED_BUILD "\nCUDA: " HEED_CUDA_BUILD "\ncuDNN: ", cudnn_version(),
-      "\nNCCL: ", nccl.empty() ? "not in this build, or not found" : nccl, "\nGPUs: ", gpus_found());
 }
 
 }  // namespace heed

@@ -196,22 +196,12 @@ std::string advice_for_nccl(const Placement& place, int visible_gpus) {
 }
 
 std::string first_node(std::string_view list) {
-  std::string name;
-  bool in_brackets = false;
-  bool is_first = true;  // of the numbers in these brackets
-  for (const char c : list) {
-    if (c == '[' || c == ']') {
-      in_brackets = c == '[';
-      is_first = true;
-    } else if (in_brackets && (c == '-' || c == ',')) {
-      is_first = false;
-    } else if (c == ',') {
-      break;
-    } else if (is_first) {
-      name += c;
-    }
-  }
-  return name;
+  const size_t stop = list.find_first_of("[,");
+  std::string name(list.substr(0, stop));
+  if (stop == std::string_view::npos || list[stop] == ',') return name;
+  name += list.substr(stop + 1, list.find_first_of("-,]", stop) - stop - 1);
+  const size_t close = list.find(']', stop);
+  return close == std::string_view::npos ? name : name + first_node(list.substr(close + 1));
 }
 
 std::optional<int> whole_number(std::string_view text, int least, int most) {

@@ -1,6 +1,7 @@
 #include "train/report/page.h"
 
 #include <fmt/format.h>
+#include <yaml-cpp/binary.h>
 
 #include <algorithm>
 #include <cmath>
@@ -93,21 +94,10 @@ std::string path_of(const Series& series, const Axis& x, const Axis& y) {
   return path;
 }
 
-std::string base64(std::string_view bytes) {
-  constexpr std::string_view kDigits = "ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz0123456789+/";
-  std::string text;
-  for (size_t i = 0; i < bytes.size(); i += 3) {
-    const std::string_view group = bytes.substr(i, 3);
-    uint32_t bits = 0;
-    for (size_t j = 0; j < group.size(); ++j) bits |= static_cast<uint8_t>(group[j]) << (16 - 8 * j);
-    for (size_t j = 0; j < 4; ++j) text += j <= group.size() ? kDigits[bits >> (18 - 6 * j) & 63] : '=';
-  }
-  return text;
-}
-
 std::string img_element(const Image& image, std::string_view style = "") {
+  const std::string png = encode_png(image);
   return fmt::format(R"(<img alt="" class="{}" src="data:image/png;base64,{}">)", style,
-                     base64(encode_png(image)));
+                     YAML::EncodeBase64(reinterpret_cast<const uint8_t*>(png.data()), png.size()));
 }
 
 // A value's strength, from 0 to 1. The root keeps small values in sight beside a large one.
