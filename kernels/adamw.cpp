@@ -32,11 +32,17 @@ void AdamW::cpu() const {
   auto* second = second_moment.data<float>();
   const auto* flags = decay_flags.data<uint8_t>();
   vector_for(decay_flags.count(), kGrain / kDecayGroup, [&](int64_t begin, int64_t end) {
-    const StepNumbers step = decided;  // Local copies, which the stores below cannot alias.
+    StepNumbers step = decided;  // Local copies, which the stores below cannot alias.
     const AdamWSettings rule = settings;
     const BiasCorrection correction = corrected;
     for (int64_t group = begin; group < end; ++group) {
       const bool decays = flags[group] != 0;
+      const float rate = rate_of_group(rates, flags[group]);
+      if (rate == 0) {
+        std::fill_n(gradient + group * kDecayGroup, kDecayGroup, 0.0F);
+        continue;
+      }
+      step.lr = decided.lr * rate;
 #pragma omp simd
       for (int64_t i = group * kDecayGroup; i < (group + 1) * kDecayGroup; ++i) {
         rule.update(weight[i], first[i], second[i], gradient[i], decays, step, correction);

@@ -10,13 +10,21 @@ __global__ void correct(BiasCorrection* out, const UpdateCounters* counters, Ada
 }
 
 // A thread owns four elements, so that each of a warp's accesses is to consecutive bytes.
-template <class T>
+template <class T, bool kHasRates>
 __global__ void update(float4* master, T* working, float4* first_moment, float4* second_moment,
                        float4* gradients, const StepNumbers* numbers, const BiasCorrection* corrected,
-                       const uint8_t* decay_flags, int64_t quads, AdamWSettings settings) {
+                       const uint8_t* decay_flags, int64_t quads, AdamWSettings settings, GroupRates rates) {
   const int64_t i = thread_index();
   if (i >= quads) return;
-  const StepNumbers step = *numbers;
+  StepNumbers step = *numbers;
+  if constexpr (kHasRates) {
+    const float rate = rate_of_group(rates, decay_flags[i * 4 / kDecayGroup]);
+    if (rate == 0) {
+      gradients[i] = {};
+      return;
+    }
+    step.lr *= rate;
+  }
   const BiasCorrection correction = *corrected;
   const bool decays = decay_flags[i * 4 / kDecayGroup] != 0;
   const float4 g = gradients[i];
@@ -47,9 +55,10 @@ void AdamW::cuda() const {
   start("adamw's bias correction", correct, {1, 1}, correction,
         static_cast<const UpdateCounters*>(guard.counters.raw()), settings);
   with_float(working.dtype(), [&]<class T>(T) {
-    start("adamw", update<T>, grid_of(quads), as_quads(master), working.data<T>(), as_quads(first_moment),
-          as_quads(second_moment), as_quads(gradients), static_cast<const StepNumbers*>(guard.numbers.raw()),
-          correction, decay_flags.data<uint8_t>(), quads, settings);
+    start("adamw", rates == kFullRates ? update<T, false> : update<T, true>, grid_of(quads), as_quads(master),
+          working.data<T>(), as_quads(first_moment), as_quads(second_moment), as_quads(gradients),
+          static_cast<const StepNumbers*>(guard.numbers.raw()), correction, decay_flags.data<uint8_t>(),
+          quads, settings, rates);
   });
 }
 

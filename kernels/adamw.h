@@ -1,6 +1,7 @@
 // AdamW (Loshchilov and Hutter, 2019) on flat buffers, in one pass over memory.
 #pragma once
 
+#include <array>
 #include <cmath>
 
 #include "kernels/step_guard.h"
@@ -8,6 +9,14 @@
 namespace heed {
 
 inline constexpr int64_t kDecayGroup = 128;  // elements to one weight-decay flag
+
+// A multiple of the learning rate for each value of a flag. At 0 a group only has its gradients cleared.
+using GroupRates = std::array<float, 4>;
+inline constexpr GroupRates kFullRates = {1, 1, 1, 1};
+
+HEED_HOST_DEVICE float rate_of_group(const GroupRates& rates, uint8_t flag) {
+  return flag == 0 ? rates[0] : flag == 1 ? rates[1] : flag == 2 ? rates[2] : rates[3];
+}
 
 struct BiasCorrection {
   float first, second;
@@ -40,9 +49,10 @@ struct AdamW {
   Tensor working;                      // gets the new weights in its own dtype, unless it is `master`
   Tensor first_moment, second_moment;  // fp32
   Tensor gradients;                    // fp32; cleared for the next step
-  Tensor decay_flags;                  // uint8
+  Tensor decay_flags;                  // uint8: any but 0 takes weight decay
   StepGuard guard;                     // which has decided
   AdamWSettings settings;
+  GroupRates rates = kFullRates;
 
   Device check() const;
   Cost cost() const {

@@ -41,6 +41,49 @@ Tile tile_for(int64_t count, int64_t rows, int64_t columns, int64_t depth) {
   return {round_up(ceil_div(rows, down), 16), round_up(ceil_div(columns, across), 16)};
 }
 
+// out = alpha · a · b + beta · (the bias, or else out)
+void multiply_tiles(const Matmul& matmul, float alpha, float beta) {
+  const Tensor &out = matmul.out, &a = matmul.a, &b = matmul.b, &bias = matmul.bias;
+  // heed's threads share out the tiles. OpenBLAS's own would compete with them for the cores.
+  static std::once_flag single_threaded;
+  std::call_once(single_threaded, openblas_set_num_threads, 1);
+  if (out.count() == 0) return;
+
+  const BlasOperand left(a);
+  const BlasOperand right(b);
+  const BlasOperand result(out);
+  const int64_t rows = out.size(-2);
+  const int64_t columns = out.size(-1);
+  const int64_t depth = a.size(-1);
+  const Tile tile = tile_for(result.stack.size(0), rows, columns, depth);
+  const int64_t down = ceil_div(rows, tile.rows);
+  const int64_t across = ceil_div(columns, tile.columns);
+
+  parallel_for(result.stack.size(0) * down * across, 1, [&](int64_t index, int64_t) {
+    const int64_t row = index / across % down * tile.rows;
+    const int64_t column = index % across * tile.columns;
+    const int64_t height = std::min(tile.rows, rows - row);
+    const int64_t width = std::min(tile.columns, columns - column);
+    const auto at = [&](const BlasOperand& x, int64_t i, int64_t j) {
+      return x.stack.data<float>() + index / across / down * x.stack.stride(0) + i * x.stack.stride(1) +
+             j * x.stack.stride(2);
+    };
+    float* corner = at(result, row, column);
+    for (int64_t i = 0; bias && i < height; ++i)
+      std::copy_n(bias.data<float>() + column, width, corner + i * result.leading);
+    if (rows == 1 && right.transposed) {  // A layer in generation: sgemm would first repack all its weights.
+      return cblas_sgemv(CblasRowMajor, CblasNoTrans, static_cast<int>(width), static_cast<int>(depth), alpha,
+                         at(right, 0, column), static_cast<int>(right.leading), at(left, 0, 0),
+                         left.transposed ? static_cast<int>(left.leading) : 1, beta, corner, 1);
+    }
+    cblas_sgemm(CblasRowMajor, left.transposed ? CblasTrans : CblasNoTrans,
+                right.transposed ? CblasTrans : CblasNoTrans, static_cast<int>(height),
+                static_cast<int>(width), static_cast<int>(depth), alpha, at(left, row, 0),
+                static_cast<int>(left.leading), at(right, 0, column), static_cast<int>(right.leading), beta,
+                corner, static_cast<int>(result.leading));
+  });
+}
+
 }  // namespace
 
 BlasOperand::BlasOperand(const Tensor& x) : stack(x.rank() == 3 ? x : x.expand({1, x.size(0), x.size(1)})) {
@@ -73,46 +116,19 @@ Cost Matmul::cost() const {
           message(' ', a.size(-2), "×", a.size(-1), "×", b.size(-1))};
 }
 
-void Matmul::cpu() const {
-  // heed's threads share out the tiles. OpenBLAS's own would compete with them for the cores.
-  static std::once_flag single_threaded;
-  std::call_once(single_threaded, openblas_set_num_threads, 1);
-  if (out.count() == 0) return;
+void Matmul::cpu() const { multiply_tiles(*this, 1, bias || accumulate ? 1 : 0); }
 
-  const BlasOperand left(a);
-  const BlasOperand right(b);
-  const BlasOperand result(out);
-  const int64_t rows = out.size(-2);
-  const int64_t columns = out.size(-1);
-  const int64_t depth = a.size(-1);
-  const Tile tile = tile_for(result.stack.size(0), rows, columns, depth);
-  const int64_t down = ceil_div(rows, tile.rows);
-  const int64_t across = ceil_div(columns, tile.columns);
+Device MatmulAdd::check() const {
+  require(!product.bias && !product.accumulate,
+          "matmul: an addend cannot be combined with a bias or accumulation");
+  require_dense_like("matmul: a result with an addend", product.out, product.out);
+  require_dense_like("matmul: addend", addend, product.out);
+  return product.check();
+}
 
-  parallel_for(result.stack.size(0) * down * across, 1, [&](int64_t index, int64_t) {
-    const int64_t row = index / across % down * tile.rows;
-    const int64_t column = index % across * tile.columns;
-    const int64_t height = std::min(tile.rows, rows - row);
-    const int64_t width = std::min(tile.columns, columns - column);
-    const auto at = [&](const BlasOperand& x, int64_t i, int64_t j) {
-      return x.stack.data<float>() + index / across / down * x.stack.stride(0) + i * x.stack.stride(1) +
-             j * x.stack.stride(2);
-    };
-    float* corner = at(result, row, column);
-    for (int64_t i = 0; bias && i < height; ++i)
-      std::copy_n(bias.data<float>() + column, width, corner + i * result.leading);
-    if (rows == 1 && right.transposed) {  // A layer in generation: sgemm would first repack all its weights.
-      return cblas_sgemv(CblasRowMajor, CblasNoTrans, static_cast<int>(width), static_cast<int>(depth), 1,
-                         at(right, 0, column), static_cast<int>(right.leading), at(left, 0, 0),
-                         left.transposed ? static_cast<int>(left.leading) : 1, bias || accumulate ? 1 : 0,
-                         corner, 1);
-    }
-    cblas_sgemm(CblasRowMajor, left.transposed ? CblasTrans : CblasNoTrans,
-                right.transposed ? CblasTrans : CblasNoTrans, static_cast<int>(height),
-                static_cast<int>(width), static_cast<int>(depth), 1, at(left, row, 0),
-                static_cast<int>(left.leading), at(right, 0, column), static_cast<int>(right.leading),
-                bias || accumulate ? 1 : 0, corner, static_cast<int>(result.leading));
-  });
+void MatmulAdd::cpu() const {
+  product.out.copy_from(addend);
+  multiply_tiles(product, alpha, beta);
 }
 
 bool solve_in_place(std::vector<double> matrix, int64_t size, std::span<double> rows) {

@@ -141,17 +141,17 @@ struct Plan {
   }
 };
 
-void multiply(const Problem& problem, const Addresses& addresses, bool accumulate) {
+// out = alpha · first · second + beta · addend, which is laid out and aligned as `out` is, and may be `out`.
+void multiply(const Problem& problem, const Addresses& addresses, float alpha, const void* addend,
+              float beta) {
   thread_local std::map<Problem, Plan> plans;
   const Plan& plan = plans.try_emplace(problem, problem, addresses).first->second;
   plan.point_to(addresses);
   const Tensor workspace = Tensor::empty({kWorkspaceBytes}, DType::u8, Device::cuda);
-  const float alpha = 1;
-  const float beta = accumulate ? 1 : 0;
   check_blas(cublasLtMatmul(handle(), plan.operation.get(), &alpha, addresses.first, plan.first.get(),
-                            addresses.second, plan.second.get(), &beta, addresses.out, plan.out.get(),
-                            addresses.out, plan.out.get(), &plan.choice.algo, workspace.raw(),
-                            kWorkspaceBytes, current_stream()));
+                            addresses.second, plan.second.get(), &beta, addend, plan.out.get(), addresses.out,
+                            plan.out.get(), &plan.choice.algo, workspace.raw(), kWorkspaceBytes,
+                            current_stream()));
 }
 
 // The epilogue reads a bias in whole vectors.
@@ -180,7 +180,17 @@ void Matmul::cuda() const {
   const Tensor shift = aligned(bias);
   multiply({Matrix(first), Matrix(second), Matrix(BlasOperand(out)), static_cast<bool>(bias),
             numerics().tf32 && a.dtype() == DType::f32},
-           {first.stack.raw(), second.stack.raw(), out.raw(), shift.raw()}, accumulate);
+           {first.stack.raw(), second.stack.raw(), out.raw(), shift.raw()}, 1, out.raw(), accumulate ? 1 : 0);
+}
+
+void MatmulAdd::cuda() const {
+  if (product.out.count() == 0) return;
+  const BlasOperand first(product.b);
+  const BlasOperand second(product.a);
+  Matrix result{BlasOperand(product.out)};
+  result.alignment = std::min(result.alignment, Matrix(BlasOperand(addend)).alignment);
+  multiply({Matrix(first), Matrix(second), result, false, numerics().tf32 && product.a.dtype() == DType::f32},
+           {first.stack.raw(), second.stack.raw(), product.out.raw(), nullptr}, alpha, addend.raw(), beta);
 }
 
 int64_t cublas_version() { return static_cast<int64_t>(cublasLtGetVersion()); }
@@ -190,7 +200,8 @@ void Fp8Matmul::cuda() const {
   multiply({Matrix(BlasOperand(b.bytes.transpose(0, 1)), type_of(b.format)),
             Matrix(BlasOperand(a.bytes), type_of(a.format)), Matrix(BlasOperand(out)),
             static_cast<bool>(bias), false},
-           {b.bytes.raw(), a.bytes.raw(), out.raw(), shift.raw(), b.unit.raw(), a.unit.raw()}, accumulate);
+           {b.bytes.raw(), a.bytes.raw(), out.raw(), shift.raw(), b.unit.raw(), a.unit.raw()}, 1, out.raw(),
+           accumulate ? 1 : 0);
 }
 
 }  // namespace heed

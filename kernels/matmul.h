@@ -21,6 +21,20 @@ struct Matmul {
   Cost cost() const;
 };
 
+// product.out = alpha · a · b + beta · addend, as BLAS's GEMM. The product has no bias and does not
+// accumulate.
+struct MatmulAdd {
+  Matmul product;
+  float alpha;
+  Tensor addend;  // contiguous, as product.out is, and apart from it
+  float beta;
+
+  Device check() const;
+  void cpu() const;
+  void cuda() const;
+  Cost cost() const { return product.cost(); }
+};
+
 // Queues a GPU's matmul on the kernel for two tiny sides, if it has such a shape.
 bool multiply_thin(const Matmul& matmul);
 
