@@ -1,5 +1,8 @@
 #include "layers/parameters.h"
 
+#include <algorithm>
+#include <numeric>
+
 #include "core/stream.h"
 #include "kernels/adamw.h"
 #include "kernels/generate.h"
@@ -31,6 +34,13 @@ const Var& Parameters::add(const std::string& name, const Shape& shape, Init ini
   require(names_.insert(name).second, "two parameters are named ", name);
   const Role usual = shape.size() >= 2 && !init.pattern ? Role::matrix : Role::vector;
   return all_.emplace_back(Parameter{name, shape, std::move(init), role.value_or(usual)}).var;
+}
+
+void Parameters::mark_stacked(const std::string& name, const Shape& rows) {
+  const auto parameter = std::ranges::find(all_, name, &Parameter::name);
+  require(parameter != all_.end() && std::reduce(rows.begin(), rows.end()) == parameter->shape.at(0),
+          "no parameter ", name, " stacks matrices of ", rows, " rows");
+  parameter->stacked_rows = rows;
 }
 
 void Parameters::freeze(const std::function<bool(const Parameter&)>& which) {
@@ -83,8 +93,9 @@ int64_t Parameters::count() const {
 Tensor Parameters::decay_flags() const {
   Tensor flags = Tensor::zeros({master_.count() / kDecayGroup}, DType::u8, master_.device());
   for (const Parameter& parameter : all_) {
-    if (parameter.decays() && !parameter.is_frozen)
-      fill(flags.slice(0, parameter.offset / kDecayGroup, ceil_div(parameter.end(), kDecayGroup)), 1);
+    if (!parameter.decays() || parameter.is_frozen) continue;
+    fill(flags.slice(0, parameter.offset / kDecayGroup, ceil_div(parameter.end(), kDecayGroup)),
+         static_cast<uint8_t>(parameter.role));
   }
   return flags;
 }

@@ -20,10 +20,10 @@ struct Init {
 
 // What a parameter is for, by which an optimizer may choose its rule or its rate.
 enum class Role : uint8_t {
+  vector,     // gains, biases and tables of scalars, which alone take no weight decay
   matrix,     // a hidden layer's weight
   embedding,  // a table of vectors, or the layer that reads the model's input
   output,     // the layer that gives the model's result
-  vector,     // gains, biases and tables of scalars, which alone take no weight decay
 };
 
 struct Parameter {
@@ -34,6 +34,7 @@ struct Parameter {
   bool is_frozen = false;
   int64_t offset = 0;  // in the flat buffers
   Var var;
+  Shape stacked_rows;  // if it holds several matrices, as q, k and v, the rows of each
 
   int64_t end() const { return offset + count_of(shape); }
   bool decays() const { return role != Role::vector; }
@@ -50,6 +51,7 @@ class Parameters {
   const Var& add(const std::string& name, const Shape& shape, Init init, std::optional<Role> role = {});
   // Values that are neither trained nor saved. allocate() moves them to the device, as no pass may.
   const Tensor& add_constant(Tensor values) { return constants_.emplace_back(std::move(values)); }
+  void mark_stacked(const std::string& name, const Shape& rows);    // see Parameter::stacked_rows
   void freeze(const std::function<bool(const Parameter&)>& which);  // before allocate()
 
   // Starting values follow from the seed and each name, so other layers do not change them. Without a
@@ -64,7 +66,7 @@ class Parameters {
   const Tensor& working() const { return working_; }  // what layers compute with; in fp32 it holds `master`
   const Tensor& gradients() const { return gradients_; }  // fp32
   Tensor frozen() const { return working_.slice(0, master_.count(), working_.count()); }
-  Tensor decay_flags() const;  // uint8, as kernels/adamw.h takes them
+  Tensor decay_flags() const;  // uint8, as kernels/adamw.h takes them: each group's Role
 
   // The part that each parameter has in a buffer that is laid out like these, under `prefix` and its name.
   NamedTensors views(const Tensor& buffer, const std::string& prefix = "") const;

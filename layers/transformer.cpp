@@ -71,7 +71,9 @@ Block::Block(Parameters& parameters, const std::string& name, const TransformerO
       up_(parameters, name + ".mlp.up", model.width, model.mlp_width * inputs_per_output(activation_),
           model.linear_bias),
       down_(parameters, name + ".mlp.down", model.mlp_width, model.width, model.linear_bias,
-            residual_gain(model)) {}
+            residual_gain(model)) {
+  parameters.mark_stacked(name + ".mlp.up.weight", Shape(inputs_per_output(activation_), model.mlp_width));
+}
 
 Residual Block::operator()(const Residual& x, const Var& source, const Tensor& rotary,
                            const Pass& pass) const {

@@ -1,6 +1,7 @@
 // `train` and `train check`.
 #include <fmt/format.h>
 
+#include <algorithm>
 #include <iostream>
 #include <sstream>
 
@@ -211,8 +212,16 @@ int check_command(const Arguments& arguments) {
     layer["reason"] = report.note + (report.note.empty() || reason.empty() ? "" : "; ") + reason;
     attention.push_back(layer);
   }
+  const ordered_json keys = config_json(config);
+  ordered_json recipe = ordered_json::object();
+  for (const std::string& name : config.set_by_recipe) {
+    std::string path = '/' + name;
+    std::ranges::replace(path, '.', '/');
+    recipe[name] = keys.at(ordered_json::json_pointer(path));
+  }
   note("Training would run on " + hardware.description);
-  std::cout << json_text(ordered_json{{"config", config_json(config)},
+  std::cout << json_text(ordered_json{{"config", keys},
+                                      {"recipe", recipe},
                                       {"data", task->describe_data()},
                                       {"steps", config.train.steps},
                                       {"parameters", plan.parameters},

@@ -3,6 +3,7 @@
 #pragma once
 
 #include <cstdint>
+#include <map>
 #include <memory>
 #include <optional>
 #include <string>
@@ -16,6 +17,8 @@ namespace heed {
 enum class DeviceChoice : uint8_t { automatic, cpu, cuda };
 enum class Precision : uint8_t { automatic, fp32, tf32, bf16, fp16, fp8 };
 enum class Schedule : uint8_t { cosine, linear, constant, wsd };
+
+inline constexpr const char* kClassicRecipe = "classic";  // which changes no default
 
 // The first in each registry.
 std::string default_task();
@@ -44,6 +47,11 @@ struct DataConfig {
   int64_t workers = 4;
 };
 
+// Multiples of the learning rate, by a parameter's role.
+struct Rates {
+  double matrix = 1, embedding = 1, output = 1, vector = 1;
+};
+
 struct OptimizerConfig {
   std::string name = default_optimizer();
   double lr = 1e-3;
@@ -53,10 +61,13 @@ struct OptimizerConfig {
   double weight_decay = 0.1;
   double clip = 1;  // 0: no clipping
   bool shard = false;
+  double decay_share = 0.2;  // of wsd's steps after the warm-up
+  Rates rates;
+  std::optional<double> ema;
 };
 
 struct TrainConfig {
-  int64_t steps = 1000;  // follows from `epochs`, where that is set, once the data has been read
+  int64_t steps = 1000;  // follows from `epochs` or `total_tokens`, if set, once the data has been read
   std::optional<double> epochs;
   int64_t batch = 16;
   std::optional<int64_t> micro_batch;  // empty: as many as fit
@@ -64,7 +75,8 @@ struct TrainConfig {
   int64_t checkpoint_every = 250;
   int64_t log_every = 10;
   std::optional<int64_t> patience;
-  std::optional<int64_t> keep;  // earlier checkpoints; empty: auto
+  std::optional<int64_t> keep;          // earlier checkpoints; empty: auto
+  std::optional<int64_t> total_tokens;  // a task that has tokens declares its key, and completes `steps`
 };
 
 struct Config {
@@ -76,6 +88,8 @@ struct Config {
   TrainConfig train;
   std::string from;  // model.from: an absolute path, or empty
   OwnOptions own;    // the task's and the optimizer's
+  std::string recipe = kClassicRecipe;
+  std::vector<std::string> set_by_recipe;  // the keys' full names
 };
 
 // What a config needs to know of a task and of an optimizer. Only `name` and `make` must be given.
@@ -86,6 +100,12 @@ struct TaskRequest;
 // Starts a message with where the first of these keys was set, as "run.yaml:3: ".
 using Origin = std::function<std::string(std::initializer_list<const char*> keys)>;
 
+// Other defaults, as YAML by the key's full name. A recipe is asked twice, the second time with the config
+// that its first answer gave, so a default may follow from other keys. One that the config does not take is
+// unused.
+using RecipeDefaults = std::map<std::string, std::string>;
+using Recipe = std::function<RecipeDefaults(const Config&)>;
+
 struct TaskKind {
   static constexpr const char* kNoun = "task";
 
@@ -95,7 +115,8 @@ struct TaskKind {
   std::function<void(Config&)> set_defaults;                   // runs before any key is read
   std::function<void(const Config&, const Origin& at)> check;  // refuses keys that disagree
   bool causal = false;                                         // the default of model.attention.causal
-  bool reads_files = true;  // if not, it makes its own examples and takes no data.path
+  bool reads_files = true;                // if not, it makes its own examples and takes no data.path
+  std::map<std::string, Recipe> recipes;  // which the key `recipe` may name
 };
 
 struct OptimizerKind {

@@ -25,6 +25,7 @@ using Kind = Value::Kind;
 constexpr int64_t kMaxSteps = 1'000'000'000;
 constexpr int64_t kMaxBatch = 1 << 20;
 constexpr int64_t kMaxWidth = 32768;
+constexpr Number kRate = {0, 1e6};
 
 void read_key(const Key& key, const Value& value) {
   if (key.read(value)) return;
@@ -38,6 +39,14 @@ Key name_key(const std::string& name, std::string& field, std::optional<Traits> 
   Word names;
   for (const Entry& entry : Registry<Entry>::all()) names.words.push_back(entry.name);
   return key(name, field, names, traits);
+}
+
+Key recipe_key(Config& config) {
+  Word names = {{kClassicRecipe}};
+  for (const auto& recipe : Registry<TaskKind>::at(config.task).recipes) names.words.push_back(recipe.first);
+  Key result = key("recipe", config.recipe, names);
+  result.expected = [names, &config] { return names.expected() + " for task " + config.task; };
+  return result;
 }
 
 template <class Entry>
@@ -146,6 +155,36 @@ std::vector<KnownKey> gather_known_keys() {
   return known;
 }
 
+Config resolve_with(const Settings& settings, const RecipeDefaults& defaults) {
+  Config config;
+  const auto read_if_set = [&](const Key& key) {
+    const auto setting = settings.find(key.name);
+    if (setting != settings.end() && (!key.derive || setting->second.kind != Kind::null)) {
+      read_key(key, setting->second);
+    } else if (defaults.contains(key.name)) {
+      read_key(key,
+               parse_yaml(defaults.at(key.name), std::make_shared<Source>(Source{"the recipe", {}, false})));
+      if (std::ranges::count(config.set_by_recipe, key.name) == 0) config.set_by_recipe.push_back(key.name);
+    } else if (key.derive) {
+      key.derive();
+    }
+  };
+  // These two decide which keys there are, and their defaults. A task's may name another optimizer.
+  read_if_set(name_key<TaskKind>("task", config.task));
+  if (const auto& set = Registry<TaskKind>::at(config.task).set_defaults) set(config);
+  read_if_set(name_key<OptimizerKind>("optimizer.name", config.optimizer.name));
+  if (const auto& set = Registry<OptimizerKind>::at(config.optimizer.name).set_defaults) set(config);
+  const Keys keys = keys_of(config);
+  refuse_unknown_keys(settings, keys);
+  refuse_keys_of_others(settings, config, keys);
+  std::ranges::for_each(keys, read_if_set);
+  for (const KnownKey& option : known_keys()) {  // which have `kind` before the other options
+    if (option.name.starts_with("model.attention.") && settings.contains(option.name))
+      set_attention_option(config.model, option.name, settings.at(option.name));
+  }
+  return config;
+}
+
 }  // namespace
 
 Keys keys_of(Config& config) {
@@ -168,6 +207,7 @@ Keys keys_of(Config& config) {
   };
   add({
       name_key<TaskKind>("task", config.task, kStructural),
+      recipe_key(config),
 
       key("run.dir", run.dir, Path{}, kIncidental),
       key("run.seed", run.seed, Count{0, std::numeric_limits<int64_t>::max()}),
@@ -214,11 +254,18 @@ Keys keys_of(Config& config) {
       key("optimizer.warmup", optimizer.warmup, Count{0, kMaxSteps}),
       key("optimizer.schedule", optimizer.schedule,
           Choice<Schedule>{{{"cosine", "linear", "constant", "wsd"}}}),
+      key("optimizer.decay_share", optimizer.decay_share, Number{.min = 0, .max = 1, .with_min = false}),
+      key("optimizer.rates.matrix", optimizer.rates.matrix, kRate),
+      key("optimizer.rates.embedding", optimizer.rates.embedding, kRate),
+      key("optimizer.rates.output", optimizer.rates.output, kRate),
+      key("optimizer.rates.vector", optimizer.rates.vector, kRate),
   });
   add(own_keys_of<OptimizerKind>(optimizer.name, config));
   add({
       key("optimizer.weight_decay", optimizer.weight_decay, kNonNegative),
       key("optimizer.clip", optimizer.clip, kNonNegative),
+      key("optimizer.ema", optimizer.ema,
+          Optional<Number>{{.min = 0, .max = 1, .with_min = false, .with_max = false}}),
       key("optimizer.shard", optimizer.shard, Flag{}, kIncidental),
 
       key("train.steps", train.steps, Count{1, kMaxSteps}, kResumable),
@@ -245,25 +292,11 @@ const std::vector<KnownKey>& known_keys() {
 
 Config resolve(const Settings& settings) {
   Config config;
-  const auto read_if_set = [&](const Key& key) {
-    const auto setting = settings.find(key.name);
-    if (key.derive && (setting == settings.end() || setting->second.kind == Kind::null)) return key.derive();
-    if (setting != settings.end()) read_key(key, setting->second);
-  };
-  // These two decide which keys there are, and their defaults. A task's may name another optimizer.
-  read_if_set(name_key<TaskKind>("task", config.task));
-  if (const auto& set = Registry<TaskKind>::at(config.task).set_defaults) set(config);
-  read_if_set(name_key<OptimizerKind>("optimizer.name", config.optimizer.name));
-  if (const auto& set = Registry<OptimizerKind>::at(config.optimizer.name).set_defaults) set(config);
-  const Keys keys = keys_of(config);
-  refuse_unknown_keys(settings, keys);
-  refuse_keys_of_others(settings, config, keys);
-  std::ranges::for_each(keys, read_if_set);
-  for (const KnownKey& option : known_keys()) {  // which have `kind` before the other options
-    if (option.name.starts_with("model.attention.") && settings.contains(option.name))
-      set_attention_option(config.model, option.name, settings.at(option.name));
-  }
-  return config;
+  if (settings.contains("task")) read_key(name_key<TaskKind>("task", config.task), settings.at("task"));
+  if (settings.contains("recipe")) read_key(recipe_key(config), settings.at("recipe"));
+  if (config.recipe == kClassicRecipe) return resolve_with(settings, {});
+  const Recipe& recipe = Registry<TaskKind>::at(config.task).recipes.at(config.recipe);
+  return resolve_with(settings, recipe(resolve_with(settings, recipe(config))));
 }
 
 Value attention_value(std::vector<AttentionOptions> layers, const std::function<bool(const Key&)>& keeps) {

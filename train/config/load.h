@@ -23,7 +23,7 @@ struct LoadedConfig {
 LoadedConfig read_config(const std::filesystem::path& file, const std::vector<std::string>& overrides = {},
                          const std::function<Config(const Config&)>& config_of_source = {});
 
-// Loading this text gives `config` again. Where `epochs` is set, `steps` is written as null.
+// Loading this text gives `config` again. `steps` is written as null where it follows from another key.
 std::string config_yaml(const Config& config);
 nlohmann::ordered_json config_json(const Config& config);
 nlohmann::ordered_json attention_json(const AttentionOptions& options);

@@ -1,6 +1,7 @@
 // Writes a config out, and compares two by what they write.
 #include <algorithm>
 #include <nlohmann/json.hpp>
+#include <sstream>
 
 #include "core/error.h"
 #include "train/config/keys.h"
@@ -17,13 +18,16 @@ using Kind = Value::Kind;
 Value config_value(Config config) {
   Value root{.kind = Kind::map};
   for (const Key& key : keys_of(config)) {
-    const size_t dot = key.name.find('.');
-    const std::string section = key.name.substr(0, dot);
-    if (dot != std::string::npos && root.find(section) == nullptr)
-      root.items.push_back({.kind = Kind::map, .key = section});
-    Value& parent = dot == std::string::npos ? root : *std::ranges::find(root.items, section, &Value::key);
-    const bool follows = key.name == "train.steps" && config.train.epochs;
-    parent.items.emplace_back(follows ? Value{} : key.write()).key = key.name.substr(dot + 1);
+    Value* place = &root;
+    std::istringstream parts(key.name);
+    for (std::string part; std::getline(parts, part, '.');) {
+      if (place->find(part) == nullptr) place->items.push_back({.kind = Kind::map, .key = part});
+      place = &*std::ranges::find(place->items, part, &Value::key);
+    }
+    const bool follows = key.name == "train.steps" && (config.train.epochs || config.train.total_tokens);
+    Value value = follows ? Value{} : key.write();
+    value.key = place->key;
+    *place = std::move(value);
   }
   return root;
 }

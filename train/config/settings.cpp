@@ -2,6 +2,7 @@
 #include <algorithm>
 #include <cstring>
 #include <numeric>
+#include <set>
 #include <utility>
 
 #include "core/error.h"
@@ -30,14 +31,15 @@ bool is_section(const std::string& name) {
 // The key that `name` is short for, as `lr` is for optimizer.lr. `dropout` is the model's, not its
 // attention's. What a program registers cannot take a name away from heed's own keys and sections.
 std::optional<std::string> completed(const std::string& name) {
-  std::vector<std::string> builtin, added;
+  std::set<std::string> builtin, added;
   for (const KnownKey& key : known_keys()) {
     const size_t dot = key.name.find('.');
-    if (dot != std::string::npos && key.name.substr(dot + 1) == name)
-      (key.is_builtin ? builtin : added).push_back(key.name);
+    // It may also name a map of keys, as `rates` does.
+    if (dot != std::string::npos && (key.name + '.').substr(dot + 1).starts_with(name + '.'))
+      (key.is_builtin ? builtin : added).insert(key.name.substr(0, dot + 1) + name);
   }
   const auto& matches = !builtin.empty() || is_key(name) || is_section(name) ? builtin : added;
-  return matches.size() == 1 ? std::optional(matches[0]) : std::nullopt;
+  return matches.size() == 1 ? std::optional(*matches.begin()) : std::nullopt;
 }
 
 void add_setting(Settings& settings, const std::string& name, const Value& value) {
@@ -54,6 +56,15 @@ void add_setting(Settings& settings, const std::string& name, const Value& value
   for (const Value& item : value.items) add_setting(settings, message(name, '.', item.key), item);
 }
 
+// `recipe` could hold an anchor before it was a key, and still can unless it names a recipe.
+bool is_only_an_anchor(const Value& item) {
+  const auto offers_it = [&](const TaskKind& task) { return task.recipes.contains(lowercase(item.text)); };
+  if (item.aliased && item.key == "recipe")
+    return lowercase(item.text) != kClassicRecipe &&
+           std::ranges::none_of(Registry<TaskKind>::all(), offers_it);
+  return item.aliased && !is_key(item.key) && !is_section(item.key);
+}
+
 Settings read_file(const fs::path& file, std::vector<fs::path> extenders) {
   const Value root = read_yaml_file(file);
   if (root.kind != Kind::map && root.kind != Kind::null) {
@@ -61,8 +72,7 @@ Settings read_file(const fs::path& file, std::vector<fs::path> extenders) {
   }
   Settings settings;
   for (const Value& item : root.items) {
-    const bool only_an_anchor = item.aliased && !is_key(item.key) && !is_section(item.key);
-    if (item.key != "extends" && !only_an_anchor) add_setting(settings, item.key, item);
+    if (item.key != "extends" && !is_only_an_anchor(item)) add_setting(settings, item.key, item);
   }
   const Value* extends = root.find("extends");
   if (extends == nullptr || extends->kind == Kind::null) return overlay({}, settings);
@@ -184,12 +194,16 @@ Settings overlay(Settings base, const Settings& top) {
     if (optimizer != top.end() && !key.optimizers.empty() && !Word{key.optimizers}.read(optimizer->second))
       base.erase(key.name);
   }
-  const auto gives = [&](const char* name) { return top.contains(name) && top.at(name).kind != Kind::null; };
-  if (gives("train.steps") && gives("train.epochs")) {
-    refuse(top.at("train.epochs").origin(), ": train.epochs and train.steps are both set; keep one");
+  // A run has one length, in any of these units.
+  const auto lengths = {"train.steps", "train.epochs", "train.total_tokens"};
+  const char* given = nullptr;
+  for (const char* name : lengths) {
+    if (!top.contains(name) || top.at(name).kind == Kind::null) continue;
+    if (given != nullptr)
+      refuse(top.at(name).origin(), ": ", name, " and ", given, " are both set; keep one");
+    given = name;
+    for (const char* inherited : lengths) base.erase(inherited);
   }
-  if (gives("train.steps")) base.erase("train.epochs");
-  if (gives("train.epochs")) base.erase("train.steps");
   for (const auto& [name, value] : top) {
     if (value.kind == Kind::null && (name == "train.steps" || name == "run.dir")) {
       base.erase(name);

@@ -188,6 +188,7 @@ void Loop::log(std::string_view split, const Json& values) {
 }
 
 void Loop::validate() {
+  engine_.use_average(true);
   const Evaluation evaluation = finite_evaluation(*validation_, "the validation loss");
   const Json metrics = task_.metrics(evaluation);
   if (state_.validated_step != state_.step) log("validation", metrics);
@@ -207,8 +208,10 @@ void Loop::validate() {
 }
 
 void Loop::save() {
+  engine_.use_average(false);
   // One huge update leaves weights that are finite but useless, which only the next loss would show.
-  if (state_.validated_step != state_.step) finite_evaluation(*probe_, "the loss after its update");
+  if (state_.validated_step != state_.step || config_.optimizer.ema)
+    finite_evaluation(*probe_, "the loss after its update");
   if (validation_ == nullptr) state_.best_step = state_.step;
   // The first steps after a resume are slow, so a few of them do not replace the median of many.
   const int64_t timed = std::ssize(step_times_);
@@ -218,9 +221,11 @@ void Loop::save() {
   engine_.gather_state();
   if (folder_ != nullptr) folder_->save(snapshot());
   saved_step_ = state_.step;
+  engine_.use_average(true);  // for the report's figures
 }
 
 std::string Loop::finish() {
+  engine_.use_average(true);
   // These are still to do if best/ was lost, or train.steps was lowered to where the run had been stopped.
   if (state_.best_step == 0 || (validation_ != nullptr && state_.validated_step != state_.step)) {
     if (validation_ != nullptr) validate();

@@ -18,7 +18,7 @@ void PlainOptimizer::update(const FlatSlice& slice, const StepGuard& guard) cons
     };
     ParameterStep step = {
         *parameter, map(MapOp::multiply, part(slice.gradients), guard.number(&StepNumbers::gradient_factor)),
-        guard.number(&StepNumbers::lr), count, part(slice.master)};
+        affine(guard.number(&StepNumbers::lr), slice.rate_of(parameter->role)), count, part(slice.master)};
     for (const Tensor& buffer : slice.state) step.state.emplace_back(part(buffer));
     apply(step);
 
@@ -43,11 +43,10 @@ double learning_rate(const OptimizerConfig& optimizer, int64_t step, int64_t ste
   // The first step after the warm-up has the full rate, and the last one has min_lr.
   const double progress =
       std::min(1.0, ratio(step - optimizer.warmup - 1, std::max<int64_t>(steps - optimizer.warmup - 1, 1)));
-  constexpr double kWsdDecayShare = 0.2;
   double height = 1;
   if (optimizer.schedule == Schedule::cosine) height = (1 + std::cos(std::numbers::pi * progress)) / 2;
   if (optimizer.schedule == Schedule::linear) height = 1 - progress;
-  if (optimizer.schedule == Schedule::wsd) height = std::min(1.0, (1 - progress) / kWsdDecayShare);
+  if (optimizer.schedule == Schedule::wsd) height = std::min(1.0, (1 - progress) / optimizer.decay_share);
   return std::lerp(optimizer.min_lr, optimizer.lr, height);
 }
 

@@ -2,6 +2,7 @@
 // scale and divergence are the StepGuard's; saving and sharding the state are the OptimizerShard's.
 #pragma once
 
+#include "kernels/adamw.h"
 #include "kernels/step_guard.h"
 #include "layers/parameters.h"
 #include "train/config/config.h"
@@ -14,6 +15,9 @@ struct FlatSlice {
   std::vector<const Parameter*> parameters;  // that lie in it, wholly or in part
   Tensor master, working, gradients, decay_flags;
   std::vector<Tensor> state;
+  GroupRates rates = kFullRates;  // optimizer.rates, by Role
+
+  float rate_of(Role role) const { return rates[static_cast<size_t>(role)]; }
 };
 
 // Its work is captured in the step's CUDA graph. So it must launch the same kernels every time, and leave all
@@ -35,8 +39,8 @@ class Optimizer {
 struct ParameterStep {
   const Parameter& parameter;
   Var gradient;  // of the mean loss, after clipping
-  Var lr;
-  Var count;  // of updates, from 1
+  Var lr;        // times the rate of its role
+  Var count;     // of updates, from 1
   Var weight;
   std::vector<Var> state;
 };

@@ -53,7 +53,8 @@ void write_files(const fs::path& folder, const Snapshot& snapshot, Purpose purpo
   add(kState, snapshot.state.text());
   add(kAssets, json_text(snapshot.task.assets(), kOneLine));
   add(kFingerprint, json_text(fingerprint_of(snapshot.task), kOneLine));
-  add(kWeights, snapshot.engine.weights());
+  add(kWeights,
+      purpose == Purpose::training ? snapshot.engine.weights() : snapshot.engine.weights_for_inference());
   if (purpose == Purpose::training) add(kOptimizer, snapshot.engine.optimizer_state());
   replace_file(folder / kManifest, json_text(Json{{"format", kFormat}, {"files", files}}));
 }

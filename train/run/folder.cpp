@@ -95,9 +95,10 @@ void complete_rewind(const fs::path& run) {
 
 }  // namespace
 
-// Another optimizer could not use the stored state.
+// Another optimizer, or another average, could not use the stored state.
 bool is_rewindable(const std::string& key) {
-  return key == "run.seed" || (key.starts_with("optimizer.") && key != "optimizer.name");
+  return key == "run.seed" ||
+         (key.starts_with("optimizer.") && key != "optimizer.name" && key != "optimizer.ema");
 }
 
 bool holds_run(const fs::path& folder) {
@@ -198,10 +199,11 @@ void RunFolder::check_same_run(StartingPoint& start, const Config& config, const
   if (!refused.empty()) {
     const bool could_rewind = std::ranges::all_of(start.changes, is_rewindable, &ConfigDifference::key);
     const std::string advice =
-        start.rewinds ? "A rewind may change only run.seed and the optimizer's keys, other than its name"
-                      : message("To go on with it as it is, name ",
-                                shell_word((location() / kRunConfig).string()), " as the config",
-                                could_rewind ? ". To make the change at a step, add --rewind STEP" : "");
+        start.rewinds
+            ? "A rewind may change only run.seed and the optimizer's keys, other than its name and ema"
+            : message("To go on with it as it is, name ", shell_word((location() / kRunConfig).string()),
+                      " as the config",
+                      could_rewind ? ". To make the change at a step, add --rewind STEP" : "");
     refuse_to_resume(
         fmt::format("{} holds another run: {}.\n{}", path_.string(), fmt::join(refused, "; "), advice));
   }

@@ -1,6 +1,7 @@
 #include "train/step/engine.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "core/log.h"
 #include "kernels/fp8.h"
@@ -85,6 +86,7 @@ void Engine::start_training(const Dataset& data, int64_t steps_done) {
 
 void Engine::queue_step(bool wants_to_stop) {
   if (!training_ || queued_ - finished_ >= kQueuedSteps) throw Error("no step can be queued now");
+  use_average(false);
   Passes& passes = *training_;
   QueuedStep& step = queue_[queued_ % kQueuedSteps];
   const std::array random_state = {static_cast<int64_t>(config_.run.seed), queued_, passes.schedule.begin()};
@@ -127,6 +129,10 @@ StepResult Engine::finish_step() {
           .stop_wanted = group_.size > 1 && *step.stop_votes.data<float>() != 0};
 }
 
+void Engine::use_average(bool wanted) {
+  if (std::exchange(uses_average_, wanted) != wanted) step_.optimizer().swap_with_average();
+}
+
 Evaluation Engine::evaluate(const Dataset& data) {
   // Passes of the training size reuse training's blocks of memory.
   const BatchSchedule schedule = {
@@ -154,9 +160,15 @@ void Engine::with_model(const std::function<void(const LoadedModel&)>& work) {
   synchronize(device_);
 }
 
+NamedTensors Engine::weights_for_inference() const {
+  NamedTensors named = uses_average_ ? NamedTensors() : step_.optimizer().average();
+  named.merge(weights());
+  return named;
+}
+
 void Engine::gather_state() {
-  if (group_.size == 1) return;
-  step_.gather_state();
+  use_average(false);
+  step_.optimizer().gather();
   synchronize(device_);
 }
 

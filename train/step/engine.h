@@ -55,6 +55,9 @@ class Engine {
   // Waits for the oldest queued step.
   StepResult finish_step();
 
+  // With optimizer.ema, gives the model the averaged weights, or the trained ones again, as queue_step() and
+  // gather_state() do. Every rank calls it, while no step is queued.
+  void use_average(bool wanted);
   // Scores every example once. No step may be queued, and `data` must outlive the engine.
   Evaluation evaluate(const Dataset& data);
   // Lends the model for other work, such as generating, in memory that is given back after it.
@@ -63,6 +66,7 @@ class Engine {
   // Views of all that a checkpoint holds, on the device. Call weights_changed() after writing to them.
   NamedTensors weights() const { return step_.parameters().weights(); }
   NamedTensors optimizer_state() const { return step_.optimizer_state(); }
+  NamedTensors weights_for_inference() const;  // the averaged ones, if there are any
   void weights_changed() { step_.parameters().refresh_working_copy(); }
   // Those views are for rank 0. Every rank calls the first before they are read, and the second after they
   // were written: for inference, it shares only the weights.
@@ -106,6 +110,7 @@ class Engine {
   std::array<QueuedStep, kQueuedSteps> queue_;
   int64_t queued_ = 0;  // the steps up to this one have been queued
   int64_t finished_ = 0;
+  bool uses_average_ = false;
   std::optional<Passes> training_;
   std::map<const Dataset*, Passes> evaluations_;
 };

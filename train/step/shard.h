@@ -22,11 +22,20 @@ class OptimizerShard {
   void gather() const;  // the master weights too
   void scatter() const;
 
+  // With optimizer.ema, the last of the state is the weights' average. Without it these two do nothing.
+  NamedTensors average() const;  // by the parameters' names, to be read as state() is
+  void swap_with_average()
+      const;  // the master weights and their working copy; all ranks call it between steps
+
  private:
   FlatSlice slice_for(const Extent& extent, const Tensor& decay_flags, const std::vector<Tensor>& kept,
                       int64_t at) const;
 
+  void update(const FlatSlice& slice, const StepGuard& guard) const;
+
+  OptimizerConfig config_;
   std::unique_ptr<Optimizer> optimizer_;
+  std::vector<std::string> state_names_;
   ProcessGroup group_;
   const Parameters& parameters_;
   bool is_sharded_;

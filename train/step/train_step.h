@@ -41,7 +41,7 @@ class TrainStep {
 
   // For checkpoints; Engine says when to call them.
   NamedTensors optimizer_state() const;
-  void gather_state() const { optimizer_->gather(); }
+  const OptimizerShard& optimizer() const { return optimizer_.value(); }
   void share_state(Purpose purpose) const;
   void restore_scales();  // after the optimizer's state was written
 

@@ -149,13 +149,16 @@ model: {layers: 1, width: 16, heads: 2, dropout: 0.1, patch: 4}
 optimizer: {lr: 0.003, warmup: 2, shard: true}
 train: {steps: 8, batch: 7, validate_every: 4, log_every: 1}
 )");
-  const Words images = {"task.yaml", "data.path=pictures", "data.validation=0.2", "data.test=0.1",
-                        "data.flip=true"};
-  EXPECT_TRUE(box_.is_alike_on_ranks(images + Words{"task=classify", "data.labels=labels"}));
-  EXPECT_TRUE(box_.is_alike_on_ranks(images + Words{"task=reconstruct", "model.bits=6"}));
-  for (const char* kind : {"model.kind=patch", "model.kind=encoder_decoder"})
-    EXPECT_TRUE(box_.is_alike_on_ranks(
-        {"task.yaml", "task=forecast", "data.path=table.csv", "data.context=16", "data.horizon=4", kind}));
+  for (const char* optimizer : {"optimizer.name=adamw", "optimizer.name=muon"}) {
+    SCOPED_TRACE(optimizer);
+    const Words images = {"task.yaml",     "data.path=pictures", "data.validation=0.2",
+                          "data.test=0.1", "data.flip=true",     optimizer};
+    EXPECT_TRUE(box_.is_alike_on_ranks(images + Words{"task=classify", "data.labels=labels"}));
+    EXPECT_TRUE(box_.is_alike_on_ranks(images + Words{"task=reconstruct", "model.bits=6"}));
+    for (const char* kind : {"model.kind=patch", "model.kind=encoder_decoder"})
+      EXPECT_TRUE(box_.is_alike_on_ranks({"task.yaml", "task=forecast", "data.path=table.csv",
+                                          "data.context=16", "data.horizon=4", kind, optimizer}));
+  }
 
   // Rank 0 alone reads the weights that a run starts from.
   ASSERT_TRUE(ends_with(box_.train(), 0));

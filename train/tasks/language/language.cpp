@@ -155,6 +155,11 @@ class LanguageTask : public Task {
 
   const Dataset* dataset(Split split) const override { return datasets_[split].get(); }
 
+  void complete(Config& config) const override {
+    TrainConfig& train = config.train;
+    if (train.total_tokens) train.steps = ceil_div(*train.total_tokens, train.batch * text_.context);
+  }
+
   ordered_json describe_data() const override {
     const auto& [train, validation, test] = corpus_.tokens;
     return {{"files", corpus_.stamps.size()},
@@ -300,6 +305,8 @@ config::Keys keys(Config& config) {
           key("data.vocabulary", text.vocabulary, Optional<Count>{{1, 1 << 24}}, kStructural),
           key("data.separator", text.separator, Optional<Token>{}, kInherited),
           key("model.tie_embeddings", config.model.tie_embeddings, Flag{}),
+          key("train.total_tokens", config.train.total_tokens, Optional<Count>{{1, int64_t{1} << 53}},
+              kResumable),
           key("predict.tokens", predict.tokens, Count{0, 1 << 24}, kIncidental),
           key("predict.temperature", predict.temperature, Number{0, 1000}, kIncidental),
           key("predict.top_k", predict.top_k, Count{0, 1 << 24}, kIncidental),
@@ -331,6 +338,9 @@ void check(const Config& config, const Origin& at) {
   require(config.train.batch * context <= kMaxBatchTokens, at({"train.batch", "data.context"}),
           "train.batch ", config.train.batch, " times data.context ", context, " is over ", kMaxBatchTokens,
           " tokens a step; lower one");
+  require(ceil_div(config.train.total_tokens.value_or(0), config.train.batch * context) <= 1'000'000'000,
+          at({"train.total_tokens"}),
+          "train.total_tokens takes over 1e9 steps; lower it, or raise train.batch");
 }
 
 }  // namespace
