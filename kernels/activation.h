@@ -6,7 +6,8 @@
 namespace heed {
 
 // swiglu reads a row as gates, then as many values, and yields silu(gate) × value: half as wide a row.
-enum class ActivationKind : uint8_t { gelu, swiglu, relu, silu };
+// relu2 is the square of relu.
+enum class ActivationKind : uint8_t { gelu, swiglu, relu, relu2, silu };
 
 HEED_HOST_DEVICE constexpr int64_t inputs_per_output(ActivationKind kind) {
   return kind == ActivationKind::swiglu ? 2 : 1;
@@ -15,12 +16,14 @@ HEED_HOST_DEVICE constexpr int64_t inputs_per_output(ActivationKind kind) {
 template <ActivationKind kKind>
 HEED_HOST_DEVICE float activation_of(float x) {
   if constexpr (kKind == ActivationKind::relu) return x < 0 ? 0 : x;
+  if constexpr (kKind == ActivationKind::relu2) return x < 0 ? 0 : x * x;
   return kKind == ActivationKind::gelu ? gelu_of(x) : silu_of(x);
 }
 
 template <ActivationKind kKind>
 HEED_HOST_DEVICE float activation_slope(float x) {
   if constexpr (kKind == ActivationKind::relu) return x > 0 ? 1 : 0;
+  if constexpr (kKind == ActivationKind::relu2) return x > 0 ? 2 * x : 0;
   return kKind == ActivationKind::gelu ? gelu_slope(x) : silu_slope(x);
 }
 
@@ -30,6 +33,7 @@ void with_activation(ActivationKind kind, const Body& body) {
   if (kind == ActivationKind::gelu) body.template operator()<ActivationKind::gelu>();
   if (kind == ActivationKind::swiglu) body.template operator()<ActivationKind::swiglu>();
   if (kind == ActivationKind::relu) body.template operator()<ActivationKind::relu>();
+  if (kind == ActivationKind::relu2) body.template operator()<ActivationKind::relu2>();
   if (kind == ActivationKind::silu) body.template operator()<ActivationKind::silu>();
 }
 

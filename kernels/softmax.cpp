@@ -1,34 +1,69 @@
 #include "kernels/softmax.h"
 
 #include "kernels/cpu.h"
-#include "kernels/math.h"
+#include "kernels/softcap.h"
 
 namespace heed {
 namespace {
 
 // The largest value, which is taken out so that no exponential overflows, and the sum of what remains.
+template <class Cap = NoCap>
 struct Normalizer {
+  Cap cap;
   float largest = std::numeric_limits<float>::lowest();
   float sum = 0;
 
-  Normalizer(const float* x, int64_t count) {
+  Normalizer(const float* x, int64_t count, Cap limit = Cap()) : cap(limit) {
     float most = largest;
 #pragma omp simd reduction(max : most)
     for (int64_t i = 0; i < count; ++i) most = x[i] > most ? x[i] : most;
+    most = limit.of(most);
     float total = 0;
 #pragma omp simd reduction(+ : total)
-    for (int64_t i = 0; i < count; ++i) total += fast_exp(x[i] - most);
+    for (int64_t i = 0; i < count; ++i) total += fast_exp(limit.of(x[i]) - most);
     largest = most;
     sum = total;
   }
 
+  // Each is multiplied by the cap's slope.
   void write_probabilities(float* out, const float* x, int64_t count) const {
     const float inverse = sum == 0 ? 0 : 1 / sum;
     const float most = largest;
+    const Cap limit = cap;
 #pragma omp simd
-    for (int64_t i = 0; i < count; ++i) out[i] = fast_exp(x[i] - most) * inverse;
+    for (int64_t i = 0; i < count; ++i) {
+      float value = x[i];
+      const float slope = limit.apply(value);
+      out[i] = fast_exp(value - most) * inverse * slope;
+    }
   }
 };
+
+template <class Cap>
+void cross_entropy_rows(const CrossEntropy& k, Cap cap) {
+  const int64_t width = k.logits.size(-1);
+  const auto* wanted = k.targets.data<int32_t>();
+  auto* all_logits = k.logits.data<float>();
+  auto* loss = k.losses.data<float>();
+  vector_for(rows_of(k.logits), rows_per_task(width), [&](int64_t begin, int64_t end) {
+    for (int64_t row = begin; row < end; ++row) {
+      float* x = all_logits + row * width;
+      const int32_t target = wanted[row];
+      const bool is_scored = target >= 0 && target < k.classes;
+      loss[row] = target < 0 ? 0 : std::numeric_limits<float>::quiet_NaN();
+      if (is_scored) {
+        const Normalizer normalizer(x, k.classes, cap);
+        float chosen = x[target];
+        const float slope = cap.apply(chosen);
+        loss[row] = std::log(normalizer.sum) + (normalizer.largest - chosen);
+        if (!k.gradient) continue;
+        normalizer.write_probabilities(x, x, k.classes);
+        x[target] -= slope;
+      }
+      if (k.gradient) std::fill(x + (is_scored ? k.classes : 0), x + width, 0.0F);
+    }
+  });
+}
 
 }  // namespace
 
@@ -72,32 +107,15 @@ Device CrossEntropy::check() const {
   require_activations("cross-entropy: logits", logits);
   require(classes >= 1 && classes <= logits.size(-1) && classes < INT32_MAX / 2, "cross-entropy: ", classes,
           " classes do not fit ", logits);
+  require(cap == 0 || (cap > 0 && std::isnormal(cap)),
+          "cross-entropy: the cap must be positive and finite, or 0 for none, got ", cap);
   require_dense("cross-entropy: targets", targets, {rows_of(logits)}, DType::i32, logits.device());
   require_dense("cross-entropy: losses", losses, {rows_of(logits)}, DType::f32, logits.device());
   return logits.device();
 }
 
 void CrossEntropy::cpu() const {
-  const int64_t width = logits.size(-1);
-  const auto* wanted = targets.data<int32_t>();
-  auto* all_logits = logits.data<float>();
-  auto* loss = losses.data<float>();
-  vector_for(rows_of(logits), rows_per_task(width), [&](int64_t begin, int64_t end) {
-    for (int64_t row = begin; row < end; ++row) {
-      float* x = all_logits + row * width;
-      const int32_t target = wanted[row];
-      const bool is_scored = target >= 0 && target < classes;
-      loss[row] = target < 0 ? 0 : std::numeric_limits<float>::quiet_NaN();
-      if (is_scored) {
-        const Normalizer normalizer(x, classes);
-        loss[row] = std::log(normalizer.sum) + (normalizer.largest - x[target]);
-        if (!gradient) continue;
-        normalizer.write_probabilities(x, x, classes);
-        x[target] -= 1;
-      }
-      if (gradient) std::fill(x + (is_scored ? classes : 0), x + width, 0.0F);
-    }
-  });
+  cap > 0 ? cross_entropy_rows(*this, Softcap(cap)) : cross_entropy_rows(*this, NoCap());
 }
 
 }  // namespace heed

@@ -35,6 +35,7 @@ struct CrossEntropy {
   Tensor targets;        // int32 [rows]
   int64_t classes;       // columns from here on only pad the rows, and get a gradient of 0
   bool gradient = true;  // false leaves the logits as they are
+  float cap = 0;  // if above 0, the softmax takes cap · tanh(logit / cap), and the gradient goes through that
 
   Device check() const;
   void cpu() const;

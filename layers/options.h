@@ -63,6 +63,10 @@ struct TransformerOptions {
   std::optional<bool> qkv_bias, out_bias;  // of attention's projections; `linear_bias` if empty
   double norm_epsilon = 1e-5;
   RotaryOptions rotary;
+  bool qk_norm = false;
+  bool embedding_norm = false;
+  bool zero_init = false;
+  std::optional<double> logit_cap;
 
   int64_t head_size() const { return given_head_size.value_or(width / heads); }
   int64_t attention_width() const { return heads * head_size(); }  // of the joined heads

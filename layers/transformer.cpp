@@ -13,7 +13,7 @@ namespace {
 
 // Layers that write to the residual stream start smaller, so that its variance does not grow with the depth.
 float residual_gain(const TransformerOptions& model) {
-  return 1 / std::sqrt(2.0F * static_cast<float>(model.layers));
+  return model.zero_init ? 0 : 1 / std::sqrt(2.0F * static_cast<float>(model.layers));
 }
 
 // Each axis has its share of the frequencies. A class token has the angle 0.
@@ -94,6 +94,9 @@ Transformer::Transformer(Parameters& parameters, const TransformerOptions& model
       class_token_(model.class_token ? &parameters.add(prefix + "class_token", {model.width},
                                                        {.deviation = kEmbeddingDeviation})
                                      : nullptr),
+      embedding_norm_(model.embedding_norm
+                          ? std::make_optional<Norm>(parameters, prefix + "embedding_norm", model)
+                          : std::nullopt),
       blocks_(make_blocks(parameters, model, grid, prefix, crosses)),
       last_norm_(parameters, prefix + "last_norm", model) {}
 
@@ -130,6 +133,8 @@ Var Transformer::operator()(const Var& tokens, const Pass& pass, const Var& sour
   Residual x = {.branch = with_positions(tokens, first)};
   if (class_token_ != nullptr)
     x.branch = cat({x.branch, expand(*class_token_, {tokens.size(0), 1, options_.width})}, 1);
+  // Its pass drops nothing: the first block's norm does that to the result.
+  if (embedding_norm_) x.branch = (*embedding_norm_)(x, Pass()).out;
   const Tensor rotary = options_.positions == PositionKind::rotary
                             ? sinusoids(x.branch, grid_, first, options_.head_size() / 2, options_.rotary)
                             : Tensor();

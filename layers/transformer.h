@@ -47,6 +47,7 @@ class Transformer {
   Shape grid_;
   const Var* positions_;
   const Var* class_token_;
+  std::optional<Norm> embedding_norm_;
   std::vector<Block> blocks_;
   Norm last_norm_;
 };

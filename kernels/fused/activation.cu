@@ -171,13 +171,17 @@ struct Backward {
   }
 };
 
-// Warps have no edges to mind, and only the activations of large models are compiled.
+// Only the activations of large models are compiled.
+constexpr bool has_epilogue(ActivationKind kind) {
+  return kind == ActivationKind::gelu || kind == ActivationKind::swiglu || kind == ActivationKind::relu2;
+}
+
+// Warps have no edges to mind.
 bool takes(const Tensor& a, const Tensor& b, const Tensor& x, ActivationKind kind,
            std::initializer_list<Tensor> others) {
-  return (kind == ActivationKind::gelu || kind == ActivationKind::swiglu) && x.dtype() == DType::bf16 &&
-         Operands::suit(a, b) && x.size(0) % kGroupRows == 0 &&
-         x.size(1) % (kPanel * inputs_per_output(kind)) == 0 && is_aligned(x) &&
-         std::ranges::all_of(others, is_aligned);
+  return has_epilogue(kind) && x.dtype() == DType::bf16 && Operands::suit(a, b) &&
+         x.size(0) % kGroupRows == 0 && x.size(1) % (kPanel * inputs_per_output(kind)) == 0 &&
+         is_aligned(x) && std::ranges::all_of(others, is_aligned);
 }
 
 Layer layer_of(const Tensor& x, ActivationKind kind, const Tensor& left_unit = {},
@@ -189,24 +193,23 @@ Layer layer_of(const Tensor& x, ActivationKind kind, const Tensor& left_unit = {
 template <Terms kTerms, class Writer>
 void start_forward(const Tensor& a, const Tensor& b, const Tensor& bias, ActivationKind kind,
                    const Layer& layer, const Writer& writer) {
-  using enum ActivationKind;
-  const Operands operands(a, b, kind == swiglu);
-  if (kind == gelu) start_gemm<kTerms>(operands, Forward<gelu, Writer>{writer, layer, bias.data<BFloat16>()});
-  if (kind == swiglu)
-    start_gemm<kTerms>(operands, Forward<swiglu, Writer>{writer, layer, bias.data<BFloat16>()});
+  const Operands operands(a, b, kind == ActivationKind::swiglu);
+  with_activation(kind, [&]<ActivationKind kKind>() {
+    if constexpr (has_epilogue(kKind))
+      start_gemm<kTerms>(operands, Forward<kKind, Writer>{writer, layer, bias.data<BFloat16>()});
+  });
 }
 
 template <Terms kTerms, class Writer>
 void start_backward(const Tensor& a, const Tensor& b, const Tensor& d_bias, ActivationKind kind,
                     const Layer& layer, const Writer& writer) {
-  using enum ActivationKind;
   const Operands operands(a, b);
   const Tensor partial =
       d_bias ? Tensor::empty({layer.rows / kGroupRows, d_bias.count()}, DType::f32, Device::cuda) : Tensor();
-  if (kind == gelu)
-    start_gemm<kTerms>(operands, Backward<gelu, Writer>{writer, layer, partial.data<float>()});
-  if (kind == swiglu)
-    start_gemm<kTerms>(operands, Backward<swiglu, Writer>{writer, layer, partial.data<float>()});
+  with_activation(kind, [&]<ActivationKind kKind>() {
+    if constexpr (has_epilogue(kKind))
+      start_gemm<kTerms>(operands, Backward<kKind, Writer>{writer, layer, partial.data<float>()});
+  });
   if (d_bias) add_column_sums(d_bias, partial);
 }
 

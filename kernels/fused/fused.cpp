@@ -46,12 +46,12 @@ Device MatmulCrossEntropy::check() const {
   require(x.rank() == 2, "cross-entropy: x must be a matrix, got ", x);
   require_dense("cross-entropy: factors", factors, {x.size(0), 1}, DType::f32, x.device());
   logits().check();
-  return CrossEntropy{losses, d_logits, targets, classes}.check();
+  return CrossEntropy{losses, d_logits, targets, classes, /*gradient=*/true, cap}.check();
 }
 
 void MatmulCrossEntropy::launch_apart() const {
   launch(logits());
-  launch(CrossEntropy{losses, d_logits, targets, classes});
+  launch(CrossEntropy{losses, d_logits, targets, classes, /*gradient=*/true, cap});
   fill(factors, 1);
 }
 

@@ -47,6 +47,7 @@ struct MatmulCrossEntropy {
   Tensor weight;    // [width, inputs]
   Tensor targets;   // int32 [rows]
   int64_t classes;
+  float cap = 0;
 
   // Whether it is faster than Matmul and CrossEntropy, which it otherwise launches. It reads x and weight
   // only.

@@ -9,6 +9,17 @@
 
 namespace heed {
 
+QkNorm::QkNorm(const AttentionSetup& setup)
+    : q_weight_(&setup.parameters.add(setup.name + ".q_norm.weight", {setup.model.head_size()}, {.mean = 1})),
+      k_weight_(&setup.parameters.add(setup.name + ".k_norm.weight", {setup.model.head_size()}, {.mean = 1})),
+      epsilon_(static_cast<float>(setup.model.norm_epsilon)) {}
+
+Heads QkNorm::operator()(const Heads& heads, const Tensor& rotary) const {
+  const Var q = head_norm(heads.q, *q_weight_, rotary, epsilon_);
+  const Var k = head_norm(heads.k, *k_weight_, rotary, epsilon_);
+  return {q, k, heads.v};
+}
+
 Var AttentionInput::split(const Var& tokens, int64_t heads) const {
   const int64_t places = tokens.size(1) / frames, size = tokens.size(2) / heads;
   Var y = reshape(tokens, {-1, places, heads, size});
@@ -33,8 +44,9 @@ Var Attention::attend(const Heads& /*heads*/, const Pass& /*pass*/) const {
 }
 
 Heads Attention::heads_of(const AttentionInput& input, const Pass& pass) const {
-  Heads heads =
-      input.packed ? prepare(input.packed, input.kv_heads, input.rotary) : prepare_cross(input.across);
+  const Tensor rotary = input.qk_norm != nullptr ? Tensor() : input.rotary;
+  Heads heads = input.packed ? prepare(input.packed, input.kv_heads, rotary) : prepare_cross(input.across);
+  if (input.qk_norm != nullptr) heads = (*input.qk_norm)(heads, input.rotary);
   if (pass.reports != nullptr && !pass.reports->empty()) pass.reports->back().kernel = kernel(heads, pass);
   return heads;
 }

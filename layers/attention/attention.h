@@ -21,6 +21,18 @@ struct AttentionSetup {
   int64_t length() const { return count_of(grid); }
 };
 
+// model.qk_norm: an RMS norm of each head of q and k, with one gain for each that the heads share.
+class QkNorm {
+ public:
+  explicit QkNorm(const AttentionSetup& setup);
+  // It also applies RoPE, if there are sinusoids.
+  Heads operator()(const Heads& heads, const Tensor& rotary) const;
+
+ private:
+  const Var *q_weight_, *k_weight_;
+  float epsilon_;
+};
+
 // A layer that spans only the space or only the time of a clip attends within shorter sequences, as if the
 // other axes were part of the batch. split() and join() go between the two, so a kind need not care.
 struct AttentionInput {
@@ -31,6 +43,7 @@ struct AttentionInput {
   Tensor rotary;  // the sinusoids of RoPE, if the model has those
   AttentionSpan span = AttentionSpan::grid;
   int64_t frames = 1;
+  const QkNorm* qk_norm = nullptr;  // if the model has it
 
   // From [batch, length, heads × size] to [sequences, heads, their length, size], and back.
   Var split(const Var& tokens, int64_t heads) const;
@@ -46,7 +59,8 @@ class Attention {
   // prepare() or prepare_cross(), attend() and finish().
   virtual Var operator()(const AttentionInput& input, const Pass& pass) const;
 
-  // Makes the heads of AttentionInput::packed.
+  // Makes the heads of AttentionInput::packed. In a model with QK-norm it gets no sinusoids, as the norm
+  // and RoPE then follow it in one kernel.
   virtual Heads prepare(const Var& packed, int64_t kv_heads, const Tensor& rotary) const {
     return split_heads(rotary ? rotate(packed, rotary, packed.size(2) - kv_heads) : packed, kv_heads);
   }
@@ -70,7 +84,7 @@ class Attention {
   }
 
  protected:
-  // The first step of the default call. It also reports the kernel, if the pass asks for that.
+  // The first step of the default call, and QK-norm. It also reports the kernel, if the pass asks for that.
   Heads heads_of(const AttentionInput& input, const Pass& pass) const;
 };
 

@@ -57,6 +57,7 @@ AttentionSublayer::AttentionSublayer(const AttentionSetup& setup, bool crosses, 
       options_(crosses ? across(setup.options) : with_default_window(setup.options, setup.grid)),
       norm_(setup.parameters, name_ + "_norm", setup.model),
       projections_(make_projections(setup, crosses)),
+      qk_norm_(setup.model.qk_norm ? std::make_optional<QkNorm>(setup) : std::nullopt),
       attention_(crosses ? make_attention({setup.parameters, name_, setup.model, options_, {}})
                          : make_on_its_axes(setup)),
       out_(setup.parameters, name_ + ".out", setup.model.attention_width(), setup.model.width,
@@ -74,6 +75,7 @@ AttentionSublayer::AttentionSublayer(const AttentionSetup& setup, bool crosses, 
 AttentionInput AttentionSublayer::project(const Var& x, const Var& source, const Tensor& rotary,
                                           const Pass& pass) const {
   AttentionInput input = {.x = x, .kv_heads = kv_heads_, .span = options_.span, .frames = frames_};
+  if (qk_norm_) input.qk_norm = &*qk_norm_;
   if (crosses_) {
     require(source && !pass.documents && pass.carried == nullptr, name_,
             " needs a sequence to attend to, and takes neither documents nor a carried state");

@@ -30,6 +30,7 @@ class AttentionSublayer {
   // In the order of use, which is then the order in the flat buffers.
   Norm norm_;
   std::vector<Linear> projections_;  // one for q, k and v together, or if it crosses one for each
+  std::optional<QkNorm> qk_norm_;
   std::unique_ptr<Attention> attention_;
   Linear out_;
 };

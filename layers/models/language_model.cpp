@@ -12,12 +12,15 @@ namespace heed {
 LanguageModel::LanguageModel(Parameters& parameters, const TransformerOptions& options, int64_t vocabulary,
                              int64_t context)
     : context_(context),
+      logit_cap_(static_cast<float>(options.logit_cap.value_or(0))),
       tokens_(&parameters.add("tokens", {vocabulary, options.width}, {.deviation = kEmbeddingDeviation},
                               Role::embedding)),
       body_(parameters, options, {context}),
-      head_(options.tie_embeddings ? tokens_
-                                   : &parameters.add("head", {vocabulary, options.width},
-                                                     {.deviation = kEmbeddingDeviation}, Role::output)) {}
+      head_(options.tie_embeddings
+                ? tokens_
+                : &parameters.add("head", {vocabulary, options.width},
+                                  {.deviation = options.zero_init ? 0 : kEmbeddingDeviation}, Role::output)) {
+}
 
 Score LanguageModel::score(const std::vector<Tensor>& batch, const Pass& pass) const {
   const Tensor& targets = batch.at(1);
@@ -25,7 +28,8 @@ Score LanguageModel::score(const std::vector<Tensor>& batch, const Pass& pass) c
   launch(Map{.op = MapOp::less_equal, .out = is_scored, .b = targets});  // The missing operand reads as 0.
   Pass packed = pass;
   if (batch.size() > 2) packed.documents = batch[2];
-  return {linear_cross_entropy(body_(embedding(*tokens_, batch[0]), packed), *head_, targets),
+  return {linear_cross_entropy(body_(embedding(*tokens_, batch[0]), packed), *head_, targets,
+                               /*chunk_rows=*/0, logit_cap_),
           sum_to(is_scored, {})};
 }
 
@@ -47,7 +51,7 @@ Tensor LanguageModel::next_logits(const Tensor& tokens, const Tensor& documents,
   const Tensor last = body_(embedding(*tokens_, padded(tokens, 0)), pass).value.select(1, length - 1);
   Tensor logits = Tensor::empty({tokens.size(0), head_->size(0)}, DType::f32, tokens.device());
   launch(Matmul{.out = logits, .a = last, .b = head_->value.transpose(0, 1)});
-  return logits;
+  return logit_cap_ > 0 ? affine(map(MapOp::tanh, affine(logits, 1 / logit_cap_)), logit_cap_) : logits;
 }
 
 }  // namespace heed

@@ -22,6 +22,7 @@ class LanguageModel : public Model {
 
  private:
   int64_t context_;
+  float logit_cap_;  // 0 for none
   const Var* tokens_;
   Transformer body_;
   const Var* head_;  // tokens_ again, if the embeddings are tied

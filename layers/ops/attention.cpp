@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "kernels/generate.h"
+#include "kernels/head_norm.h"
 #include "kernels/map.h"
 #include "layers/ops/general.h"
 #include "layers/ops/gradient.h"
@@ -115,6 +116,21 @@ Tensor empty_heads(const Tensor& queries, int64_t size) {
   require(queries.rank() == 4, "attention: expected [batch, heads, length, size], got ", queries);
   const Shape shape = {queries.size(0), queries.size(2), queries.size(1), size};
   return Tensor::empty(shape, queries.dtype(), queries.device()).transpose(1, 2);
+}
+
+Var head_norm(const Var& heads, const Var& weight, const Tensor& sinusoids, float epsilon) {
+  const auto with_dense_rows = [](const Tensor& t) { return t.stride(-1) == 1 ? t : contiguous(t); };
+  const Tensor x = with_dense_rows(heads.value), scale = contiguous(weight.value);
+  const Tensor out = empty_heads(x, x.size(-1));
+  launch(HeadNorm{out, x, scale, sinusoids, epsilon});
+  return record(out, {heads.grad, weight.grad},
+                [=, x_grad = heads.grad, weight_grad = weight.grad](const Tensor& dy) {
+                  const Tensor dx = x_grad ? gradient_destination(x_grad) : empty_like(x);
+                  const Tensor d_weight = gradient_accumulator(weight_grad), d_out = with_dense_rows(dy);
+                  launch(HeadNormBackward{dx, d_weight, d_out, x, scale, sinusoids, epsilon});
+                  add_gradient(x_grad, dx);
+                  add_gradient(weight_grad, d_weight);
+                });
 }
 
 Attended flash_attention(const Heads& heads, const AttentionCall& options, const AttentionExtras& extras) {

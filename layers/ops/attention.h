@@ -18,6 +18,10 @@ Heads split_heads(const Var& packed, int64_t kv_heads);
 // takes no copy. The fused ops' outputs are laid out so.
 Tensor empty_heads(const Tensor& queries, int64_t size);
 
+// The RMS norm of each head of q or of k, times a weight of [head size], and then RoPE if there are
+// `sinusoids`. It is one kernel, which reads a view of split_heads() in place.
+Var head_norm(const Var& heads, const Var& weight, const Tensor& sinusoids = {}, float epsilon = 1e-5F);
+
 // What an op takes besides an AttentionCall. A tensor here replaces the call's, and gets a gradient.
 struct AttentionExtras {
   Var bias, relative_bias;

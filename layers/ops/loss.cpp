@@ -66,7 +66,8 @@ Var cross_entropy(const Var& logits, const Tensor& targets) {
                 [d_logits, grad = logits.grad](const Tensor& dy) { add_scaled(grad, d_logits, dy); });
 }
 
-Var linear_cross_entropy(const Var& x, const Var& weight, const Tensor& targets, int64_t chunk_rows) {
+Var linear_cross_entropy(const Var& x, const Var& weight, const Tensor& targets, int64_t chunk_rows,
+                         float cap) {
   const Tensor wanted = flat_targets(targets, x);
   const int64_t rows = wanted.count();
   const int64_t classes = weight.size(0);
@@ -90,10 +91,11 @@ Var linear_cross_entropy(const Var& x, const Var& weight, const Tensor& targets,
     const Tensor logits = buffer.slice(0, 0, end - begin);
     Tensor input = part(inputs);
     if (is_fused) {
-      launch(MatmulCrossEntropy{part(losses), logits, part(factors), input, padded, part(wanted), classes});
+      launch(
+          MatmulCrossEntropy{part(losses), logits, part(factors), input, padded, part(wanted), classes, cap});
     } else {
       launch(Matmul{.out = logits, .a = input, .b = padded.transpose(0, 1)});
-      launch(CrossEntropy{part(losses), logits, part(wanted), classes, with_gradients});
+      launch(CrossEntropy{part(losses), logits, part(wanted), classes, with_gradients, cap});
     }
     if (!with_gradients) continue;
     // The rows' factors are applied to the narrow matrices: to the input here, and to dx in backward.

@@ -53,7 +53,8 @@ class Fp8Kernels : public OnEachDevice {
   // A `source` rounds the values on their way.
   static void expect_stored(Quantize k, const Values& expected, const Fp8Matmul* source = nullptr) {
     const int64_t height = k.x.size(0), width = k.width();
-    const double tolerance = rounding_tolerance(source != nullptr ? dtype() : DType::f32);
+    const double power = k.activation == ActivationKind::relu2 && !k.d_out ? 2 : 1;  // A square doubles that.
+    const double tolerance = power * rounding_tolerance(source != nullptr ? dtype() : DType::f32);
     if (source == nullptr || k.d_out) k.column_sums = full({width}, 1, DType::f32, device());
     const double amax = std::abs(std::ranges::max(expected, {}, [](double x) { return std::abs(x); }));
     k = quantized(k, static_cast<float>(amax), source);
@@ -108,7 +109,7 @@ TEST_P(Fp8Kernels, StoreRowsColumnsSumsAndPeakAtAnyHeight) {
 
 TEST_P(Fp8Kernels, StoreEachActivationAndItsGradient) {
   using enum ActivationKind;
-  for (const ActivationKind kind : {gelu, swiglu, relu, silu}) {
+  for (const ActivationKind kind : {gelu, swiglu, relu, relu2, silu}) {
     SCOPED_TRACE(static_cast<int>(kind));
     const Tensor x = random_tensor({37, 80 * inputs_per_output(kind)}, dtype(), device(), 1, 2);
     const Tensor d_out = random_tensor({37, 80}, dtype(), device(), 2, 0.01F);
@@ -168,7 +169,7 @@ TEST_P(Fp8Kernels, StoreTheActivationOfAMatmulAndItsGradient) {
     launch(Fp8Matmul{out, on_cpu(k.a), on_cpu(k.b), exact(k.bias)});
     return out;
   };
-  for (const ActivationKind kind : {ActivationKind::gelu, ActivationKind::swiglu}) {
+  for (const ActivationKind kind : {ActivationKind::gelu, ActivationKind::swiglu, ActivationKind::relu2}) {
     SCOPED_TRACE(static_cast<int>(kind));
     const int64_t rows = side + 64, width = side * inputs_per_output(kind);
     const Tensor hidden = poisoned({rows, width}, dtype(), device());

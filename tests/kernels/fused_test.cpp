@@ -22,7 +22,7 @@ class Fused : public OnEachDevice {
 };
 
 TEST_P(Fused, MatmulAndActivation) {
-  for (const ActivationKind kind : {ActivationKind::gelu, ActivationKind::swiglu}) {
+  for (const ActivationKind kind : {ActivationKind::gelu, ActivationKind::swiglu, ActivationKind::relu2}) {
     const int64_t width = side() * inputs_per_output(kind);
     const Tensor x = random({side(), kDepth}, 1), weight = random({width, kDepth}, 2, 0.1F);
     const Tensor bias = random({width}, 3);
@@ -32,12 +32,13 @@ TEST_P(Fused, MatmulAndActivation) {
     launch(Activate{true_out, true_hidden, kind});
     launch(MatmulActivate{Matmul{hidden, x, weight.transpose(0, 1), bias}, {out, hidden, kind}});
     EXPECT_TRUE(is_close(hidden, values_of(true_hidden)));
-    EXPECT_TRUE(is_close(out, values_of(true_out)));
+    const double power = kind == ActivationKind::relu2 ? 2 : 1;  // A square doubles its input's rounding.
+    EXPECT_TRUE(is_close(values_of(out), values_of(true_out), power * rounding_tolerance(dtype())));
   }
 }
 
 TEST_P(Fused, MatmulAndActivationsGradient) {
-  for (const ActivationKind kind : {ActivationKind::gelu, ActivationKind::swiglu}) {
+  for (const ActivationKind kind : {ActivationKind::gelu, ActivationKind::swiglu, ActivationKind::relu2}) {
     const int64_t width = side() * inputs_per_output(kind);
     const Tensor dy = random({side(), kDepth}, 1), weight = random({kDepth, side()}, 2, 0.1F);
     const Tensor hidden = random({side(), width}, 3, 2);
@@ -67,22 +68,28 @@ TEST_P(Fused, MatmulAndCrossEntropy) {
   copy(x.select(0, 4), affine(weight.select(0, wanted[4]), 8));  // and one of 0
   const Tensor targets = Tensor::from(wanted, {rows});
 
-  const Tensor losses = poisoned({rows}, DType::f32, device()),
-               factors = poisoned({rows, 1}, DType::f32, device());
-  const Tensor d_logits = unwritten({rows, width}),
-               true_losses = Tensor::empty({rows}, DType::f32, Device::cpu);
-  Tensor logits = Tensor::empty({rows, width}, DType::f32, Device::cpu);
-  launch(Matmul{logits, exact(x), exact(weight).transpose(0, 1)});
-  logits = exact(cast(logits, dtype()));
-  launch(CrossEntropy{true_losses, logits, targets, classes});
-  launch(MatmulCrossEntropy{losses, d_logits, factors, x, weight, targets.to(device()), classes});
-  EXPECT_GT(values_of(true_losses)[3], 100);
-  const auto tamed = [](const Tensor& loss) {
-    return values_of(map(MapOp::log, affine(loss, 1, 1)));
-  };  // for row 3
-  EXPECT_TRUE(is_close(tamed(losses), tamed(true_losses), rounding_tolerance(DType::f32)));
-  EXPECT_TRUE(is_close(values_of(map(MapOp::multiply, exact(d_logits), exact(factors))), values_of(logits),
-                       rounding_tolerance(dtype())));
+  // Under the larger cap, too, row 3's exponentials are too large for the fused kernel's sums.
+  for (const float cap : {0.0F, 4.0F, 64.0F}) {
+    SCOPED_TRACE(cap);
+    const Tensor losses = poisoned({rows}, DType::f32, device()),
+                 factors = poisoned({rows, 1}, DType::f32, device());
+    const Tensor d_logits = unwritten({rows, width}),
+                 true_losses = Tensor::empty({rows}, DType::f32, Device::cpu);
+    Tensor logits = Tensor::empty({rows, width}, DType::f32, Device::cpu);
+    launch(Matmul{logits, exact(x), exact(weight).transpose(0, 1)});
+    logits = exact(cast(logits, dtype()));
+    launch(CrossEntropy{true_losses, logits, targets, classes, /*gradient=*/true, cap});
+    launch(MatmulCrossEntropy{losses, d_logits, factors, x, weight, targets.to(device()), classes, cap});
+    EXPECT_GT(values_of(true_losses)[3], cap > 0 ? 0.9 * cap : 100);
+    const auto tamed = [](const Tensor& loss) {
+      return values_of(map(MapOp::log, affine(loss, 1, 1)));
+    };  // for row 3
+    // A GPU's tanh may be off by 2^-11 of its value. Nearly all logits lie within 16.
+    const double error = dtype() == DType::f32 ? 0 : std::min(cap, 16.0F) * 0x1p-11;
+    EXPECT_TRUE(is_close(tamed(losses), tamed(true_losses), rounding_tolerance(DType::f32) + error));
+    EXPECT_TRUE(is_close(values_of(map(MapOp::multiply, exact(d_logits), exact(factors))), values_of(logits),
+                         rounding_tolerance(dtype()) + error));
+  }
 }
 
 TEST_P(Fused, RefusesAnActivationOfAnotherMatrix) {

@@ -3,6 +3,7 @@
 #include "kernels/activation.h"
 #include "kernels/embedding.h"
 #include "kernels/generate.h"
+#include "kernels/head_norm.h"
 #include "kernels/norm.h"
 #include "kernels/rotary.h"
 #include "kernels/softmax.h"
@@ -99,11 +100,13 @@ TEST_P(Rows, AddNorm) {
 }
 
 TEST_P(Rows, Activations) {
-  for (const ActivationKind kind : {ActivationKind::gelu, ActivationKind::swiglu, ActivationKind::relu}) {
-    const bool is_gated = kind == ActivationKind::swiglu;
-    const auto function = is_gated                       ? reference::silu
-                          : kind == ActivationKind::gelu ? reference::gelu
-                                                         : reference::relu;
+  using enum ActivationKind;
+  for (const ActivationKind kind : {gelu, swiglu, relu, relu2}) {
+    const bool is_gated = kind == swiglu;
+    const auto function = is_gated       ? reference::silu
+                          : kind == gelu ? reference::gelu
+                          : kind == relu ? reference::relu
+                                         : reference::relu2;
     for_each_shape([&] {
       const int64_t inputs = is_gated ? 2 * width : width;
       const Activate forward = {output({rows, width}), random({rows, inputs}, 4), kind};
@@ -156,30 +159,41 @@ TEST_P(Rows, Softmax) {
 }
 
 TEST_P(Rows, CrossEntropy) {
-  for_each_shape([&] {
-    const int64_t classes = width - width / 7;
-    std::vector<int32_t> targets(rows);
-    for (int64_t row = 0; row < rows; ++row)
-      targets[row] = static_cast<int32_t>(row % 4 == 2 ? -1 : (classes - 1 + row * 7919) % classes);
-    CrossEntropy kernel = {ones({rows}), random({rows, width}, 3), Tensor::from(targets, {rows}, device()),
-                           classes, false};
-    const Values logits = values_of(kernel.logits);
-    Values losses(rows);
-    Values gradient(logits.size());
-    for (int64_t row = 0; row < rows; ++row) {
-      if (targets[row] < 0) continue;
-      Values probabilities =
-          reference::softmax({logits.begin() + row * width, logits.begin() + row * width + classes});
-      losses[row] = -std::log(probabilities[targets[row]]--);
-      std::ranges::copy(probabilities, gradient.begin() + row * width);
-    }
-    for (const bool with_gradient : {false, true}) {
-      kernel.gradient = with_gradient;
-      launch(kernel);
-      EXPECT_TRUE(is_close(kernel.losses, losses));
-      EXPECT_TRUE(is_close(kernel.logits, with_gradient ? gradient : logits));
-    }
-  });
+  for (const float cap : {0.0F, 2.5F, 1e5F}) {
+    SCOPED_TRACE(cap);
+    for_each_shape([&] {
+      const int64_t classes = width - width / 7;
+      std::vector<int32_t> targets(rows);
+      for (int64_t row = 0; row < rows; ++row)
+        targets[row] = static_cast<int32_t>(row % 4 == 2 ? -1 : (classes - 1 + row * 7919) % classes);
+      CrossEntropy kernel = {
+          ones({rows}), random({rows, width}, 3), Tensor::from(targets, {rows}, device()), classes, false,
+          cap};
+      const Values logits = values_of(kernel.logits);
+      Values losses(rows);
+      Values gradient(logits.size());
+      for (int64_t row = 0; row < rows; ++row) {
+        if (targets[row] < 0) continue;
+        Values capped(logits.begin() + row * width, logits.begin() + row * width + classes);
+        for (double& logit : capped) logit = cap > 0 ? cap * std::tanh(logit / cap) : logit;
+        Values probabilities = reference::softmax(capped);
+        losses[row] = -std::log(probabilities[targets[row]]--);
+        for (int64_t i = 0; i < classes && cap > 0; ++i) probabilities[i] *= 1 - std::pow(capped[i] / cap, 2);
+        std::ranges::copy(probabilities, gradient.begin() + row * width);
+      }
+      // With 16-bit logits, a GPU's tanh may be off by this share, and so may each capped logit.
+      const double error = cap > 0 && dtype != DType::f32 ? 0x1p-11 : 0;
+      const double largest =
+          std::min<double>(cap, std::abs(std::ranges::max(logits, {}, [](double x) { return std::abs(x); })));
+      for (const bool with_gradient : {false, true}) {
+        kernel.gradient = with_gradient;
+        launch(kernel);
+        EXPECT_TRUE(is_close(values_of(kernel.losses), losses, rounding_tolerance(DType::f32) + 2 * error));
+        EXPECT_TRUE(is_close(values_of(kernel.logits), with_gradient ? gradient : logits,
+                             rounding_tolerance(dtype) + error * largest));
+      }
+    });
+  }
 }
 
 TEST_P(Rows, ATargetThatIsNoClassGivesNan) {
@@ -227,20 +241,77 @@ TEST_P(Rows, Rotary) {
                              generate({9, 2, half}, device(), Sinusoids{half}), 2};
       launch(kernel);
       const Values x = values_of(kernel.x);
-      Values out = x;
-      for (int64_t head = 0; head < 54; ++head) {
-        const int64_t position = head / 3 % 9;
-        for (int64_t i = 0; i < half && head % 3 < 2; ++i) {
-          const double angle = static_cast<double>(position) /
-                               std::pow(1e4, static_cast<double>(i) / static_cast<double>(half));
-          const int64_t at = head * size + i;
-          out[at] = x[at] * std::cos(angle) - x[at + half] * std::sin(angle);
-          out[at + half] = x[at + half] * std::cos(angle) + x[at] * std::sin(angle);
-        }
-      }
+      Values out;
+      for (int64_t head = 0; head < 54; ++head)
+        append(out, reference::rotated(row_of(x, head, size), head % 3 < 2 ? head / 3 % 9 : 0));
       EXPECT_TRUE(is_close(kernel.out, out));
     }
   }
+}
+
+// The heads are a part of packed projections, as in a model. The longest case is summed in several parts.
+TEST_P(Rows, HeadNorm) {
+  constexpr int64_t kBatch = 2, kHeads = 3;
+  for (const DType each : float_dtypes(device())) {
+    for (const Shape& sizes :
+         std::vector<Shape>{{1, 1}, {9, 2}, {5, 7}, {9, 18}, {67, 64}, {3, 100}, {2, 255}, {5, 256}}) {
+      for (const bool rotates : {false, true}) {
+        const int64_t length = sizes[0], size = sizes[1];
+        if (rotates && size % 2 == 1) continue;
+        dtype = each;
+        SCOPED_TRACE(message(dtype, sizes, rotates));
+        const Shape shape = {kBatch, kHeads, length, size}, packed = {kBatch, length, kHeads + 2, size};
+        const auto part = [](const Tensor& whole) { return whole.slice(2, 1, kHeads + 1).transpose(1, 2); };
+        const Tensor d_packed = output(packed);
+        const HeadNorm forward = {
+            output(shape), part(random(packed, 3)), random({size}),
+            rotates ? generate({length, 2, size / 2}, device(), Sinusoids{size / 2}) : Tensor()};
+        fill(forward.x.select(0, 1).select(0, 1).select(0, 0), 0);
+        const HeadNormBackward backward = {part(d_packed), ones({size}),   random(shape),
+                                           forward.x,      forward.weight, forward.sinusoids};
+        launch(forward);
+        launch(backward);
+
+        const Values x = values_of(forward.x), weight = values_of(forward.weight);
+        const Values d_out = values_of(backward.d_out), dx = values_of(backward.dx);
+        Values out, d_weight(size, 1);
+        for (int64_t row = 0; row < kBatch * kHeads * length; ++row) {
+          const int64_t position = rotates ? row % length : 0;
+          Values y = reference::normalized(row_of(x, row, size), false);
+          Values dy = reference::rotated(row_of(d_out, row, size), -position);
+          for (int64_t i = 0; i < size; ++i) {
+            d_weight[i] += dy[i] * y[i];
+            y[i] *= weight[i];
+            dy[i] *= weight[i];
+          }
+          append(out, reference::rotated(y, position));
+          // Row by row, as the head of zeros has a far larger gradient than the others.
+          ASSERT_TRUE(is_close(row_of(dx, row, size),
+                               reference::normalized_gradient(row_of(x, row, size), dy, false),
+                               rounding_tolerance(dtype)))
+              << "row " << row;
+        }
+        EXPECT_TRUE(is_close(forward.out, out));
+        EXPECT_TRUE(is_close(backward.d_weight, d_weight));
+        for (const int64_t beside : {int64_t{0}, kHeads + 1})
+          EXPECT_TRUE(std::ranges::all_of(values_of(d_packed.select(2, beside)),
+                                          [](double v) { return std::isnan(v); }));
+      }
+    }
+  }
+}
+
+TEST_P(Rows, RefusesHeadsThatItCannotNormAndABadCap) {
+  const auto norm = [](const Tensor& x, int64_t size, const Tensor& sinusoids = {}) {
+    return [=] { launch(HeadNorm{empty_like(x), x, ones({size}), sinusoids}); };
+  };
+  EXPECT_TRUE(is_refused(norm(ones({1, 1, 2, 257}), 257), {"qk_norm", "256"}));
+  EXPECT_TRUE(is_refused(norm(ones({1, 1, 2, 4}), 2), {"weight", "[4]"}));
+  EXPECT_TRUE(is_refused(norm(ones({1, 1, 2, 3}), 3, ones({2, 2, 1})), {"even"}));
+  EXPECT_TRUE(is_refused(norm(ones({1, 1, 2, 4}), 4, ones({3, 2, 2})), {"sinusoids"}));
+  EXPECT_TRUE(is_refused(norm(ones({1, 1, 4, 4}).transpose(2, 3), 4), {"contiguous last axis"}));
+  const CrossEntropy loss = {ones({1}), ones({1, 4}), Tensor::zeros({1}, DType::i32, device()), 4, true, -1};
+  EXPECT_TRUE(is_refused([&] { launch(loss); }, {"cap", "-1"}));
 }
 
 }  // namespace

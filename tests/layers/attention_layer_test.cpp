@@ -82,6 +82,31 @@ TEST_P(AttentionLayer, LightningSeesOnlyItsPastAndItsDocument) {
   }
 }
 
+// In self-attention and in cross-attention.
+TEST_P(AttentionLayer, WithQkNormTheSizeOfQueriesAndKeysDoesNotMatter) {
+  const auto output = [](const AttentionOptions& options, bool qk_norm, float factor) {
+    TransformerOptions model = one_layer(options);
+    model.given_head_size = 4, model.positions = PositionKind::rotary, model.qk_norm = qk_norm;
+    model.norm_epsilon = 1e-12;
+    Parameters parameters;
+    const Transformer body(parameters, model, {kLength}, "", /*crosses=*/true);
+    parameters.allocate(device(), DType::f32, 0);
+    for (const auto& [name, weight] : parameters.weights()) {
+      const bool is_cross = name.ends_with("cross.q.weight") || name.ends_with("cross.k.weight");
+      if (!is_cross && !name.ends_with("qkv.weight")) continue;
+      const Tensor rows =
+          is_cross ? weight : weight.slice(0, 0, (model.heads + model.kv_heads) * model.head_size());
+      copy(rows, affine(rows, factor));
+    }
+    const Tensor x = random_tensor({2, kLength, 12}, DType::f32, device(), 1);
+    return values_of(body(x, {}, random_tensor({2, 5, 12}, DType::f32, device(), 2)).value);
+  };
+  for (const char* kind : {"flash", "full", "neighborhood"}) {
+    EXPECT_TRUE(is_close(output({.kind = kind}, true, 8), output({.kind = kind}, true, 1), 1e-5)) << kind;
+    EXPECT_FALSE(is_close(output({.kind = kind}, false, 8), output({.kind = kind}, false, 1), 1e-2)) << kind;
+  }
+}
+
 TEST_P(AttentionLayer, LearnedDecayStartsAsAlibi) {
   const Values alibi = fresh_output({.kind = "lightning"}, 20);
   EXPECT_TRUE(is_close(fresh_output({.kind = "lightning", .decay = DecayKind::learned}, 20), alibi, 1e-5));

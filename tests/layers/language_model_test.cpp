@@ -71,6 +71,12 @@ std::vector<TransformerOptions> variants() {
     all.back().attention = {{},
                             {.kind = "lightning", .decay = i == 1 ? DecayKind::learned : DecayKind::alibi}};
   }
+  for (const int i : {1, 2}) {  // the modern block, with and without RoPE
+    TransformerOptions modern = all[i];
+    modern.qk_norm = modern.embedding_norm = true;
+    modern.activation = ActivationKind::relu2, modern.logit_cap = 2;
+    all.push_back(modern);
+  }
   return all;
 }
 
@@ -204,6 +210,20 @@ TEST_P(Language, GoesOnFromWhatItCarried) {
       EXPECT_TRUE(
           is_close(values_of(logits), values_of(subject.model.next_logits(tokens.slice(1, 0, end))), 1e-4));
     }
+  }
+}
+
+TEST_P(Language, ZeroInitZeroesWhatWritesToTheStreamAndAnUntiedHead) {
+  for (const bool is_tied : {false, true}) {
+    Parameters parameters;
+    const LanguageModel model(parameters, {.layers = 1, .tie_embeddings = is_tied, .zero_init = true}, 9, 9);
+    parameters.allocate(device(), DType::f32, 0);
+    std::string zeros;
+    for (const auto& [name, weight] : parameters.weights()) {
+      if (weight.rank() == 2 && values_of(weight) == Values(weight.count(), 0)) zeros += name + ' ';
+    }
+    EXPECT_EQ(zeros,
+              message("blocks.0.attention.out.weight blocks.0.mlp.down.weight ", is_tied ? "" : "head "));
   }
 }
 

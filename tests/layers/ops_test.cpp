@@ -37,6 +37,7 @@ TEST_P(Ops, Functions) {
   EXPECT_TRUE(is_right({{2, 6}}, [](const Inputs& x) { return activate(x[0], ActivationKind::gelu); }));
   EXPECT_TRUE(is_right({{2, 6}}, [](const Inputs& x) { return activate(x[0], ActivationKind::swiglu); }));
   EXPECT_TRUE(is_right({{2, 6}}, [](const Inputs& x) { return activate(x[0], ActivationKind::relu); }));
+  EXPECT_TRUE(is_right({{2, 6}}, [](const Inputs& x) { return activate(x[0], ActivationKind::relu2); }));
   EXPECT_TRUE(is_right({{3, 1}}, [](const Inputs& x) { return where(ids({1, 0}, {2}), x[0], 7); }));
   EXPECT_TRUE(is_right({{3, 7}}, [](const Inputs& x) { return dropout(x[0], some_dropout()); }));
 }
@@ -123,6 +124,19 @@ TEST_P(Ops, LinearCrossEntropyEqualsItsTwoHalves) {
     EXPECT_TRUE(is_close(linear_cross_entropy(x, weight, ids(targets, {6}), chunk).value, expected));
 }
 
+TEST_P(Ops, LinearCrossEntropyCapsTheLogits) {
+  static const std::vector<int32_t> targets = {0, 6, -1, 3, 3, 2};
+  static constexpr float kCap = 1.5F;
+  const auto loss = [](const Inputs& x) {
+    return linear_cross_entropy(x[0], x[1], ids(targets, {6}), 4, kCap);
+  };
+  EXPECT_TRUE(is_right({{6, 4}, {7, 4}}, loss));
+  const Inputs x = {random_tensor({6, 4}, DType::f32, device(), 1),
+                    random_tensor({7, 4}, DType::f32, device(), 2)};
+  const Var capped = tanh(linear(x[0], x[1], {}) * (1 / kCap)) * kCap;
+  EXPECT_TRUE(is_close(loss(x).value, values_of(cross_entropy(capped, ids(targets, {6})).value)));
+}
+
 // On a GPU the first two chunks are large enough for Hopper's fused kernel, and the classes need padding.
 TEST_P(Ops, LinearCrossEntropyOfManyClassesHasTheGradientsOfItsHalves) {
   const bool is_cpu = device() == Device::cpu;
@@ -151,6 +165,17 @@ TEST_P(Ops, LinearCrossEntropyOfManyClassesHasTheGradientsOfItsHalves) {
 TEST_P(Ops, Rotate) {
   EXPECT_TRUE(is_right({{1, 3, 2, 5}}, [](const Inputs& x) {
     return rotate(x[0], generate({3, 2, 2}, device(), Sinusoids{2}), 1);
+  }));
+}
+
+TEST_P(Ops, HeadNorm) {
+  EXPECT_TRUE(is_right({{2, 3, 4, 6}, {6}}, [](const Inputs& x) {
+    const Heads heads = split_heads(x[0], 1);
+    const Tensor waves = generate({3, 2, 3}, device(), Sinusoids{3});
+    return head_norm(heads.q, x[1], waves) * head_norm(heads.k, x[1]) + heads.v;
+  }));
+  EXPECT_TRUE(is_right({{1, 2, 5, 3}, {5}}, [](const Inputs& x) {
+    return transpose(head_norm(transpose(x[0], 2, 3), x[1]), 2, 3);
   }));
 }
 

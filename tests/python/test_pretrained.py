@@ -261,7 +261,9 @@ def test_tiny_models(tmp_path, device, name):
 AS_QWEN2 = ["positions=rotary", "norm=rms", "activation=swiglu", "attention.window=4"]
 
 
-@pytest.mark.parametrize(("kind", "settings"), [("bytes", []), ("chars", []), ("chars", AS_QWEN2)])
+@pytest.mark.parametrize(
+    ("kind", "settings"), [("bytes", []), ("chars", []), ("chars", AS_QWEN2), ("bytes", ["activation=relu2"])]
+)
 def test_a_model_from_scratch_exports_with_its_tokenizer(tmp_path, kind, settings):
     train, text = Folder(tmp_path), "She'd say  it's\n今天 👍." * 9
     (tmp_path / "text.txt").write_text(text, encoding="utf-8")
@@ -278,7 +280,7 @@ def test_a_model_from_scratch_exports_with_its_tokenizer(tmp_path, kind, setting
         *settings,
     )
     train("export", "run", "exported", device=False)
-    loader = transformers.PreTrainedTokenizerFast if settings else transformers.AutoTokenizer
+    loader = transformers.PreTrainedTokenizerFast if settings == AS_QWEN2 else transformers.AutoTokenizer
     tokenizer = loader.from_pretrained(tmp_path / "exported")
     ids = tokenizer.encode(text)
     assert tokenizer.decode(ids) == text

@@ -56,6 +56,19 @@ inline double gelu(double x) {
 }
 inline double silu(double x) { return x / (1 + std::exp(-x)); }
 inline double relu(double x) { return std::max(x, 0.0); }
+inline double relu2(double x) { return relu(x) * relu(x); }
+
+// RoPE with a base of 10,000. The last element of an odd size stays.
+inline Row rotated(const Row& x, int64_t position) {
+  Row out = x;
+  for (size_t i = 0, half = x.size() / 2; i < half; ++i) {
+    const double angle =
+        static_cast<double>(position) / std::pow(1e4, static_cast<double>(i) / static_cast<double>(half));
+    out[i] = x[i] * std::cos(angle) - x[i + half] * std::sin(angle);
+    out[i + half] = x[i + half] * std::cos(angle) + x[i] * std::sin(angle);
+  }
+  return out;
+}
 
 inline double derivative(double (*function)(double), double x) {
   return (function(x + 1e-8) - function(x - 1e-8)) / 2e-8;

@@ -32,6 +32,7 @@ HEED_ON_EACH_DEVICE(Pretrained);
 TEST_P(Pretrained, AnExportComesBackTheSame) {
   const std::pair<const char*, Words> families[] = {
       {"gpt2", {"linear_bias=false", "activation=relu"}},
+      {"gpt2", {"activation=relu2", "zero_init=true"}},
       {"llama", kLlama + Words{"head_size=6", "kv_heads=1", "tie_embeddings=false", "out_bias=true",
                                "norm_epsilon=1e-3", "rotary_base=50", "rotary_factor=4",
                                "rotary_ramp_start=9", "rotary_ramp_end=40.5"}},
@@ -111,9 +112,12 @@ TEST(ModelFrom, KeepsWhatFitsAndNamesTheRest) {
   EXPECT_FALSE(box.has("out"));
 }
 
-TEST(Export, RefusesASoftcapAndSinks) {
-  for (const auto& [option, word] :
-       {std::pair{"attention.softcap=50", "its softcap"}, {"attention.sinks=true", "its sink"}}) {
+TEST(Export, RefusesWhatNoFamilyHas) {
+  for (const auto& [option, word] : {std::pair{"attention.softcap=50", "its softcap"},
+                                     {"attention.sinks=true", "its sink"},
+                                     {"qk_norm=true", "model.qk_norm"},
+                                     {"embedding_norm=true", "model.embedding_norm"},
+                                     {"logit_cap=15", "model.logit_cap"}}) {
     const Exported box(kLlama);
     ASSERT_TRUE(ends_with(box.run({"from.yaml", option}), 0));
     EXPECT_TRUE(ends_with(box.run({"export", "tuned", "out"}), 2, {word, "no counterpart"}));

@@ -102,7 +102,8 @@ class Fp8Training : public OnEachDevice {
 // 3%; the first layer's gradients have been through eight of each, and more in forward.
 TEST_P(Fp8Training, TheFirstStepsGradientsDifferOnlyByRounding) {
   config_.optimizer.clip = 0;
-  for (const ActivationKind activation : {ActivationKind::gelu, ActivationKind::swiglu}) {
+  for (const ActivationKind activation :
+       {ActivationKind::gelu, ActivationKind::swiglu, ActivationKind::relu2}) {
     config_.model.activation = activation;
     config_.model.linear_bias = activation == ActivationKind::gelu;
     const Trained exact = train(config_, hardware(false), 1), rounded = train(config_, hardware(true), 1);
@@ -121,6 +122,16 @@ TEST_P(Fp8Training, FollowsTheUsualLossesInPassesOfAnySize) {
     config_.train.micro_batch = pass_size;
     EXPECT_TRUE(is_close(train(config_, hardware(true), 8).losses, exact.losses, 0.01));
   }
+}
+
+// Its first gradients, and some of its first weights, are all 0, which gives the scales nothing to go by.
+TEST_P(Fp8Training, FollowsTheUsualLossesOfTheModernBlock) {
+  TransformerOptions& model = config_.model;
+  model.qk_norm = model.embedding_norm = model.zero_init = true;
+  model.activation = ActivationKind::relu2, model.logit_cap = 15, model.tie_embeddings = false;
+  const Trained exact = train(config_, hardware(false), 8);
+  ASSERT_LT(exact.losses.back(), exact.losses.front() - 0.1);
+  EXPECT_TRUE(is_close(train(config_, hardware(true), 8).losses, exact.losses, 0.01));
 }
 
 // With a scale of 1, these inputs would saturate and these weights would round to 0.

@@ -84,8 +84,10 @@ void read_gpt2(Fields& fields, HubModel& model) {
   options.norm_epsilon = fields.number("layer_norm_epsilon", 1e-5);
   // Plain "gelu" is the form with erf.
   const json activation =
-      fields.one_of("activation_function", {"gelu_new", "gelu_pytorch_tanh", "gelu_fast", "relu"});
-  options.activation = activation == "relu" ? ActivationKind::relu : ActivationKind::gelu;
+      fields.one_of("activation_function", {"gelu_new", "gelu_pytorch_tanh", "gelu_fast", "relu", "relu2"});
+  options.activation = activation == "relu"    ? ActivationKind::relu
+                       : activation == "relu2" ? ActivationKind::relu2
+                                               : ActivationKind::gelu;
   if (!fields.flag("scale_attn_weights", true)) options.attention[0].scale = 1;
   model.context = fields.count("n_positions", 1024);
   // transformers takes these as second names of the above.
@@ -181,6 +183,9 @@ std::string oddity_of(const AttentionOptions& attention) {
 
 void write_gpt2(const HubModel& model, json& config) {
   const TransformerOptions& options = model.options;
+  const char* activation = options.activation == ActivationKind::relu    ? "relu"
+                           : options.activation == ActivationKind::relu2 ? "relu2"
+                                                                         : "gelu_new";
   config.update({{"model_type", "gpt2"},
                  {"architectures", {"GPT2LMHeadModel"}},
                  {"n_layer", options.layers},
@@ -189,7 +194,7 @@ void write_gpt2(const HubModel& model, json& config) {
                  {"n_inner", options.mlp_width},
                  {"n_positions", model.context},
                  {"layer_norm_epsilon", options.norm_epsilon},
-                 {"activation_function", options.activation == ActivationKind::relu ? "relu" : "gelu_new"},
+                 {"activation_function", activation},
                  {"scale_attn_weights", !options.attention[0].scale},
                  {"embd_pdrop", options.dropout},
                  {"resid_pdrop", options.dropout},
@@ -262,6 +267,9 @@ HubModel counterpart_of(const TransformerOptions& options, int64_t vocabulary, i
     require(condition, "cannot export: ", what...,
             " has no counterpart in Hugging Face's GPT-2, Llama or Qwen2");
   };
+  need(!options.qk_norm, "model.qk_norm");
+  need(!options.embedding_norm, "model.embedding_norm");
+  need(!options.logit_cap, "model.logit_cap");
   const bool is_gpt2 = options.positions == PositionKind::learned;
   const bool fits_qwen = !is_gpt2 && !options.linear_bias && !options.has_out_bias();
   std::vector<int64_t> window;

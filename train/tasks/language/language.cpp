@@ -305,6 +305,7 @@ config::Keys keys(Config& config) {
           key("data.vocabulary", text.vocabulary, Optional<Count>{{1, 1 << 24}}, kStructural),
           key("data.separator", text.separator, Optional<Token>{}, kInherited),
           key("model.tie_embeddings", config.model.tie_embeddings, Flag{}),
+          key("model.logit_cap", config.model.logit_cap, Optional<Number>{{1e-3, 1e6}}),
           key("train.total_tokens", config.train.total_tokens, Optional<Count>{{1, int64_t{1} << 53}},
               kResumable),
           key("predict.tokens", predict.tokens, Count{0, 1 << 24}, kIncidental),
