@@ -6,6 +6,7 @@ set(config_folder ${CMAKE_INSTALL_LIBDIR}/cmake/heed)
 # A library from CUDA's or conda's prefix is still found once the program has left the build folder.
 set_target_properties(train PROPERTIES INSTALL_RPATH_USE_LINK_PATH ON)
 install(TARGETS train)
+install(PROGRAMS tools/convert.py TYPE BIN RENAME heed-convert)
 foreach(name core kernels layers data train)
   set_target_properties(heed_${name} PROPERTIES EXPORT_NAME ${name})
   install(TARGETS heed_${name} EXPORT heed INCLUDES DESTINATION ${CMAKE_INSTALL_INCLUDEDIR}/heed)

@@ -13,6 +13,9 @@
 
 namespace heed {
 
+// The version of the rules by which data is read, split and ordered. A run keeps the one that it began with.
+inline constexpr int64_t kDataRules = 2;
+
 enum class Split : uint8_t { train, validation, test };
 inline constexpr std::array kSplits = {Split::train, Split::validation, Split::test};
 

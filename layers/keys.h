@@ -49,6 +49,7 @@ inline constexpr Traits kPerRank = 1 << 5;     // ranks may differ in it
 inline constexpr Traits kDataFiles = 1 << 6;   // its paths are judged by their content, so they may move
 inline constexpr Traits kTiedToData = 1 << 7;  // a new data.path drops it
 inline constexpr Traits kSplitsData = 1 << 8;  // it decides which examples are held out
+inline constexpr Traits kSticky = 1 << 9;      // where the config leaves it open, a stored run keeps its own
 inline constexpr Traits kIncidental = kResumable | kUnnamed;  // it changes only speed, rounding or output
 inline constexpr Traits kOfModel = kInherited | kStructural;
 

@@ -15,6 +15,7 @@ quietly cmake --install "$build" --prefix "$scratch/first"
 mv first "moved prefix"
 prefix="$scratch/moved prefix"
 "$prefix/bin/train" --version
+[[ -x $prefix/bin/heed-convert ]] || fail "heed-convert was not installed"
 if grep -rF "$root/" "$prefix"/lib*/{,*/}cmake 2>/dev/null | grep .; then fail "the package names the source tree"; fi
 
 for internal in train/step/engine.h train/run/folder.h data/table/table.h kernels/attention/softmax/hopper.cuh; do

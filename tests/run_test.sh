@@ -21,7 +21,7 @@ tool bin/python3 true
 tool bin/nvcc 'echo compute_80 compute_86 compute_90'
 tool bin/nvidia-smi 'printf "9.0\n9.0\n"'
 mkdir -p include/{yaml-cpp,fmt,nlohmann,CLI}
-touch include/{openblas_config.h,zlib.h,pcre2.h,utf8proc.h,jpeglib.h,png.h,yaml-cpp/yaml.h,fmt/format.h,nlohmann/json.hpp,CLI/CLI.hpp}
+touch include/{openblas_config.h,zlib.h,zstd.h,pcre2.h,utf8proc.h,jpeglib.h,png.h,yaml-cpp/yaml.h,fmt/format.h,nlohmann/json.hpp,CLI/CLI.hpp}
 export PATH=$scratch/bin:$PATH CUDA_HOME=$scratch CPATH=$scratch/include HEED_CMAKE_ARGS=
 cat >"$project/CMakeLists.txt" <<'END'
 cmake_minimum_required(VERSION 3.25)

@@ -56,3 +56,5 @@ endif()
 
 add_executable(train main.cpp)
 target_link_libraries(train PRIVATE heed_train)
+# train names the converter that lies beside it.
+configure_file(../tools/convert.py ${CMAKE_RUNTIME_OUTPUT_DIRECTORY}/heed-convert COPYONLY)

@@ -58,7 +58,7 @@ bool Array::starts_one(const MappedFile& file) {
 
 Array Array::open(const std::string& path) {
   const MappedFile file = MappedFile::open(path);
-  Array array(file.is_gzip() ? file.gunzipped() : file);
+  Array array(file.is_gzip() ? file.unpacked() : file);
   require(starts_one(array.contents_), path, " is neither a .npy nor an IDX file",
           file.part(0, 2) == "PK" ? "; unzip it, and name the .npy files that it holds" : "");
   starts_idx(array.contents_.part(0, 4)) ? array.read_idx_header() : array.read_npy_header();

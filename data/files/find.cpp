@@ -163,7 +163,9 @@ std::vector<FoundFile> find_files(const Search& search) {
     const size_t expected = found.size() + files.size();
     for (std::string& file : files) {
       if (search.paths.size() == 1 || seen.insert(fs::path(file).lexically_normal()).second)
-        found.push_back({.path = std::move(file), .named = named});
+        found.push_back({.path = std::move(file),
+                         .named = named,
+                         .entry = static_cast<int32_t>(&path - search.paths.data())});
     }
     if (found.size() < expected) note(message(search.key, ": ", path, " repeats a file, which is read once"));
     const fs::path folder = named ? start.parent_path() : start;

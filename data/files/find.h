@@ -22,6 +22,7 @@ struct FoundFile {
   std::string path;    // A std::filesystem::path takes 50 bytes more for each of its parts.
   std::string name;    // from the folder that all the searched paths share, so that it survives a move
   bool named = false;  // given by its own name, and not met in a folder or by a glob
+  int32_t entry = 0;   // which of the searched paths gave it
 };
 
 struct Search {

@@ -3,6 +3,7 @@
 #include <sys/mman.h>
 #include <sys/stat.h>
 #include <zlib.h>
+#include <zstd.h>
 
 #include <algorithm>
 #include <atomic>
@@ -78,7 +79,7 @@ std::shared_ptr<const char> map(const std::string& path, int descriptor, int64_t
           }};
 }
 
-// Calls take(bytes) for each block of the gzip members that follow each other in `packed`.
+// Calls take(bytes) for each block of the gzip members that follow each other in `packed`, until it says no.
 template <class Take>
 void inflate_blocks(const MappedFile& packed, const Take& take) {
   z_stream stream = {};
@@ -98,11 +99,33 @@ void inflate_blocks(const MappedFile& packed, const Take& take) {
     const int status = inflate(&stream, Z_NO_FLUSH);
     require(status == Z_OK || status == Z_STREAM_END, packed.path(), " is a gzip file that is ",
             status == Z_BUF_ERROR ? "cut short" : "damaged", "; fetch or pack it again");
-    take(std::string_view(output).substr(0, output.size() - stream.avail_out));
+    if (!take(std::string_view(output).substr(0, output.size() - stream.avail_out))) return;
     if (status != Z_STREAM_END) continue;
     if (stream.avail_in == 0 && offset == packed.size()) return;
     inflateReset(&stream);
   }
+}
+
+// Likewise for the frames of zstd.
+template <class Take>
+void unzstd_blocks(const MappedFile& packed, const Take& take) {
+  const std::unique_ptr<ZSTD_DCtx, size_t (*)(ZSTD_DCtx*)> stream(ZSTD_createDCtx(), ZSTD_freeDCtx);
+  if (!stream) throw OutOfMemory("out of memory for zstd");
+  ZSTD_DCtx_setParameter(stream.get(), ZSTD_d_windowLogMax, 31);  // as `zstd --long=31` needs
+  std::string output(kBlock, '\0');
+  size_t missing = 0;  // 0 at the end of a frame
+  for (int64_t offset = 0; offset < packed.size(); offset += kBlock) {
+    const std::string input = packed.part(offset, kBlock);
+    // zstd holds back a frame's last byte until it has given out all of the frame.
+    for (ZSTD_inBuffer in = {input.data(), input.size(), 0}; in.pos < in.size;) {
+      ZSTD_outBuffer out = {output.data(), output.size(), 0};
+      missing = ZSTD_decompressStream(stream.get(), &out, &in);
+      require(ZSTD_isError(missing) == 0, packed.path(), " is a zstd file that is damaged (",
+              ZSTD_getErrorName(missing), "); fetch or pack it again");
+      if (!take(std::string_view(output).substr(0, out.pos))) return;
+    }
+  }
+  require(missing == 0, packed.path(), " is a zstd file that is cut short; fetch or pack it again");
 }
 
 }  // namespace
@@ -156,13 +179,28 @@ uint32_t MappedFile::checksum(int64_t whole_up_to) const {
 
 bool MappedFile::is_gzip() const { return part(0, 3) == "\x1f\x8b\x08"; }
 
+// pzstd starts with a frame that is to be skipped, which has any of 16 numbers.
+bool MappedFile::is_zstd() const {
+  uint32_t magic = 0;
+  if (size_ >= 4) read(0, 4, &magic);
+  return magic == ZSTD_MAGICNUMBER || (magic & ZSTD_MAGIC_SKIPPABLE_MASK) == ZSTD_MAGIC_SKIPPABLE_START;
+}
+
 // Unpacking twice finds the size first, so that nothing is allocated in vain or grown by doubling.
-MappedFile MappedFile::gunzipped() const {
+MappedFile MappedFile::unpacked(int64_t enough) const {
+  const auto for_each_block = [&](const auto& take) {
+    int64_t taken = 0;
+    const auto wants_more = [&](std::string_view block) {
+      take(block);
+      return (taken += std::ssize(block)) < enough;
+    };
+    is_gzip() ? inflate_blocks(*this, wants_more) : unzstd_blocks(*this, wants_more);
+  };
   constexpr int64_t kAlwaysFits = 1 << 24;  // spares most small files the look at the system
   thread_local int64_t since_look = 0;
   int64_t room = -1;
   int64_t size = 0;
-  inflate_blocks(*this, [&](std::string_view block) {
+  for_each_block([&](std::string_view block) {
     size += std::ssize(block);
     if (room < 0) {
       since_look += std::ssize(block);
@@ -170,12 +208,12 @@ MappedFile MappedFile::gunzipped() const {
       since_look = 0;
       room = std::max<int64_t>(available_memory(Device::cpu) - 2 * kAlwaysFits, 0);  // until the next look
     }
-    require(size <= room, path_, " unpacks to more than the ", room,
-            " bytes of free memory; unpack it with gunzip, and it will be read from the disk");
+    require(size <= room, path_, " unpacks to more than the ", room, " bytes of free memory; unpack it with ",
+            is_gzip() ? "gunzip" : "unzstd", ", and it will be read from the disk");
   });
   std::string bytes;
   bytes.reserve(size);
-  inflate_blocks(*this, [&](std::string_view block) { bytes += block; });
+  for_each_block([&](std::string_view block) { bytes += block; });
   return {path_, std::move(bytes)};
 }
 

@@ -28,7 +28,9 @@ class MappedFile {
   uint32_t checksum(int64_t whole_up_to) const;
 
   bool is_gzip() const;
-  MappedFile gunzipped() const;  // in memory
+  bool is_zstd() const;
+  // Of either, in memory. It may stop once it has `enough` bytes.
+  MappedFile unpacked(int64_t enough = INT64_MAX) const;
 
  private:
   MappedFile() = default;

@@ -51,6 +51,7 @@ struct Bpe {
   std::vector<int32_t> prefix, suffix;                   // around each text
 
   std::vector<std::string> spellings;  // by id
+  std::vector<int32_t> special;        // added tokens that mark something, and spell no text
   std::string file;                    // the text that all this was read from
 
   static uint64_t pair_of(uint64_t left, uint64_t right) { return left << 32 | right; }

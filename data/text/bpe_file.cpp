@@ -138,6 +138,7 @@ void read_added_tokens(const json& tokens, Bpe& bpe) {
     if (content.empty()) continue;
     const int32_t id = id_of(token.at("id"));
     spell(bpe, id, content);
+    if (is_set(token, "special")) bpe.special.push_back(id);
     const bool is_normalized = is_set(token, "normalized");
     const std::string sought = is_normalized ? bpe.normalized(content) : content;
     (is_normalized ? bpe.added_after_normalization : bpe.added_before_normalization)[sought[0]].emplace_back(

@@ -2,9 +2,11 @@
 
 #include <algorithm>
 #include <limits>
+#include <set>
 
 #include "core/device.h"
 #include "core/log.h"
+#include "data/files/output_file.h"
 
 namespace heed {
 namespace {
@@ -27,64 +29,81 @@ Cuts cuts_of(int64_t tokens, const CorpusOptions& options) {
   return {head(options.validation_share + options.test_share), head(options.test_share)};
 }
 
-void cut_tail(BySplit<Tokens>& tokens, const CorpusOptions& options, Cuts cuts) {
-  if (options.validation_share > 0) tokens.validation = tokens.train.slice(cuts.train_end, cuts.test_begin);
-  if (options.test_share > 0) tokens.test = tokens.train.slice(cuts.test_begin, tokens.train.size());
-  tokens.train = tokens.train.slice(0, cuts.train_end);
-}
-
-MappedFile as_utf8(const MappedFile& file) {
-  std::string text;
-  const auto take = [&](std::u32string_view block) {
-    for (const char32_t character : block) append_utf8(text, character);
+// Adds a source's tokens to a split. Of a training source, the tail goes to the splits that take a share.
+void add_source(Corpus& corpus, Split split, const std::string& name, const Tokens& tokens, Cuts cuts,
+                const CorpusOptions& options) {
+  const auto add = [&](Split to, int64_t begin, int64_t end) {
+    corpus.tokens[to].append(tokens.slice(begin, end));
+    corpus.sources[to].push_back({name, end - begin});
   };
-  for (const std::string& warning : read_characters({&file, 1}, take)) warn(warning);
-  return {file.path(), std::move(text)};
+  if (split != Split::train) return add(split, 0, tokens.size());
+  add(Split::train, 0, cuts.train_end);
+  if (options.validation_share > 0) add(Split::validation, cuts.train_end, cuts.test_begin);
+  if (options.test_share > 0) add(Split::test, cuts.test_begin, tokens.size());
 }
 
-// Leaves a file as the reader for `kind` takes it: BPE wants UTF-8, and only it knows JSON Lines.
-void prepare_text(MappedFile& file, Kind kind, const CorpusOptions& options) {
-  const bool has_records = is_json_lines(file, options.field);
-  if ((has_records || kind == Kind::bpe) && is_utf16(file.part(0, 4096))) file = as_utf8(file);
-  if (!has_records || kind == Kind::bpe) return;
-  require(
-      file.size() < (1 << 24) || 2 * file.size() <= available_memory(Device::cpu), file.path(),
-      " is too large for the free memory; set data.tokenizer to a tokenizer.json, which works from the disk");
-  std::string text;
-  read_records(file, 0, file.size(), *options.field,
-               [&](std::string_view record) { text.append(record).append(options.record_end); });
-  file = {file.path(), std::move(text)};
+Corpus empty_corpus(const Vocabulary& vocabulary) {
+  const Tokens none(vocabulary.size);
+  return {vocabulary, {none, none, none}};
+}
+
+Corpus join_sources(const Sources& sources, const Vocabulary& vocabulary, const CorpusOptions& options,
+                    const std::function<Tokens(std::span<const CorpusFile>)>& read) {
+  Corpus corpus = empty_corpus(vocabulary);
+  for (const Split split : kSplits) {
+    for (const auto& [name, files] : sources.of[split]) {
+      const Tokens tokens = read(files);
+      add_source(corpus, split, name, tokens, cuts_of(tokens.size(), options), options);
+    }
+  }
+  return corpus;
+}
+
+// For bytes and characters: each file's text, or its records' texts.
+std::vector<MappedFile> plain_texts(std::span<const CorpusFile> files, const CorpusOptions& options) {
+  std::vector<MappedFile> texts;
+  for (const CorpusFile& each : files) {
+    MappedFile& file = texts.emplace_back(text_of(each, options));
+    if (!each.has_records()) continue;
+    require(file.size() < (1 << 24) || 2 * file.size() <= available_memory(Device::cpu), file.path(),
+            " is too large for the free memory; set data.tokenizer to a tokenizer.json, which works from the "
+            "disk");
+    std::string text;
+    read_records(file, 0, file.size(), options.field.value_or(""),
+                 [&](std::string_view record) { text.append(record).append(options.record_end); });
+    file = {file.path(), std::move(text)};
+  }
+  return texts;
 }
 
 Corpus read_bpe_tokens(const Sources& sources, const CorpusOptions& options) {
-  Corpus corpus;
-  corpus.vocabulary = options.trained.value_or(Vocabulary());
   Tally returns;
-  for (const Split split : kSplits) {
-    corpus.tokens[split] = tokenize(sources.files[split], corpus.vocabulary, options.field);
-    for (const MappedFile& file : sources.files[split]) {
-      if (file.part(0, 4096).find('\r') != std::string::npos && !is_json_lines(file, options.field))
-        returns.add(file.path());
+  Corpus corpus = join_sources(sources, options.trained.value_or(Vocabulary()), options, [&](auto files) {
+    for (const CorpusFile& file : files) {
+      const std::string start = file.has_records() ? "" : start_of(file.contents, 4096);
+      if (start.find('\r') != std::string::npos && !is_utf16(start)) returns.add(file.contents.path());
     }
-  }
+    return tokenize(files, options);
+  });
   if (returns)
     warn(returns.places() + ": CRLF and CR line ends are kept, and give other tokens than line feeds");
   return corpus;
 }
 
 Corpus read_bytes(const Sources& sources, const CorpusOptions& options) {
-  Corpus corpus;
-  corpus.vocabulary = options.trained.value_or(Vocabulary{.size = options.model_vocabulary.value_or(256)});
-  require(corpus.vocabulary.size >= 256, "model.from has no tokenizer.json, and its ", corpus.vocabulary.size,
+  const Vocabulary vocabulary =
+      options.trained.value_or(Vocabulary{.size = options.model_vocabulary.value_or(256)});
+  require(vocabulary.size >= 256, "model.from has no tokenizer.json, and its ", vocabulary.size,
           " tokens are too few for bytes; name one in data.tokenizer, or give token shards");
   Tally utf16;
-  for (const Split split : kSplits) {
-    corpus.tokens[split] = Tokens(corpus.vocabulary.size);
-    for (const MappedFile& file : sources.files[split]) {
+  Corpus corpus = join_sources(sources, vocabulary, options, [&](auto files) {
+    Tokens tokens(vocabulary.size);
+    for (const MappedFile& file : plain_texts(files, options)) {
       if (is_utf16(file.part(0, 4096))) utf16.add(file.path());
-      corpus.tokens[split].append({.contents = file, .count = file.size()});
+      tokens.append({.contents = file, .count = file.size()});
     }
-  }
+    return tokens;
+  });
   if (utf16) {
     warn(utf16.places() +
          ": UTF-16 is read byte by byte, zeros and all; save it as UTF-8, or set data.tokenizer to chars");
@@ -93,21 +112,21 @@ Corpus read_bytes(const Sources& sources, const CorpusOptions& options) {
 }
 
 Corpus read_shards(const Sources& sources, const CorpusOptions& options) {
-  const MappedFile& first = sources.files.train.front();
+  const MappedFile& first = sources.first().contents;
   const int64_t implied = read_shard(first).vocabulary;
-  Corpus corpus;
   const int64_t size = options.model_vocabulary.value_or(options.shard_vocabulary.value_or(implied));
-  corpus.vocabulary = options.trained.value_or(Vocabulary{Kind::ids, size});
-  for (const Split split : kSplits) {
-    corpus.tokens[split] = Tokens(corpus.vocabulary.size);
-    for (const MappedFile& file : sources.files[split]) {
-      Shard shard = read_shard(file);
-      require(shard.vocabulary == implied, file.path(), " and ", first.path(),
+  const Vocabulary vocabulary = options.trained.value_or(Vocabulary{Kind::ids, size});
+  Corpus corpus = join_sources(sources, vocabulary, options, [&](auto files) {
+    Tokens tokens(vocabulary.size);
+    for (const CorpusFile& file : files) {
+      Shard shard = read_shard(file.contents);
+      require(shard.vocabulary == implied, file.contents.path(), " and ", first.path(),
               " are shards of different versions, so of different tokenizers; give shards of one version");
-      corpus.tokens[split].append(std::move(shard.tokens));
+      tokens.append(std::move(shard.tokens));
     }
-    corpus.tokens[split].check(kTokensCheckedEarly);
-  }
+    return tokens;
+  });
+  for (const Split split : kSplits) corpus.tokens[split].check(kTokensCheckedEarly);
   return corpus;
 }
 
@@ -175,51 +194,77 @@ Tokens encode(Split split, std::span<const MappedFile> files, const Census& cens
   return tokens;
 }
 
+// Characters are cut before their vocabulary is taken from the training parts.
 Corpus read_chars(const Sources& sources, const CorpusOptions& options) {
-  const Census census(sources.files.train);
-  Cuts cuts = cuts_of(census.count, options);
-  const std::u32string characters = census.characters_before(cuts.train_end);
-  Corpus corpus;
-  corpus.vocabulary = options.trained.value_or(Vocabulary{Kind::chars, std::ssize(characters), characters});
-  corpus.tokens.train = encode(Split::train, sources.files.train, census, corpus.vocabulary, cuts);
-  corpus.left_out = census.count - corpus.tokens.train.size();
-  for (const Split split : {Split::validation, Split::test}) {
-    Cuts none = {};
-    const std::vector<MappedFile>& files = sources.files[split];
-    const Census own(files);
-    corpus.tokens[split] = encode(split, files, own, corpus.vocabulary, none);
-    corpus.left_out += own.count - corpus.tokens[split].size();
+  struct Counted {
+    Split split;
+    std::string name;
+    std::vector<MappedFile> files;
+    Census census{files};
+  };
+  std::vector<Counted> all;
+  std::set<char32_t> seen;
+  for (const Split split : kSplits) {
+    for (const auto& [name, files] : sources.of[split]) {
+      all.push_back({split, name, plain_texts(files, options)});
+      const Census& census = all.back().census;
+      if (split != Split::train) continue;
+      std::ranges::copy(census.characters_before(cuts_of(census.count, options).train_end),
+                        std::inserter(seen, seen.end()));
+    }
   }
-  cut_tail(corpus.tokens, options, cuts);
+  Corpus corpus = empty_corpus(
+      options.trained.value_or(Vocabulary{Kind::chars, std::ssize(seen), {seen.begin(), seen.end()}}));
+  for (const auto& [split, name, files, census] : all) {
+    Cuts cuts = cuts_of(census.count, options);
+    const Tokens tokens = encode(split, files, census, corpus.vocabulary, cuts);
+    corpus.left_out += census.count - tokens.size();
+    add_source(corpus, split, name, tokens, cuts, options);
+  }
   return corpus;
+}
+
+// A folder looks like many sources, but is one.
+void note_held_out_files(std::span<const CorpusFile> files, double share) {
+  double left = 0;
+  for (const CorpusFile& file : files) left += share * static_cast<double>(file.contents.size());
+  auto first = files.end() - 1;
+  for (; first != files.begin() && (left -= static_cast<double>(first->contents.size())) > 0;) --first;
+  note(message("The held-out share is the end of data.path, and begins in or near ", first->contents.path(),
+               ". A list in data.path holds out a share of each entry"));
+}
+
+// The same files give other examples when they are grouped into other sources.
+FileStamp stamp_of_grouping(const std::vector<SourceFiles>& sources) {
+  std::string counts;
+  for (const SourceFiles& source : sources) counts += message(source.files.size(), ' ');
+  return {Split::train, "the grouping of files into sources", std::ssize(sources), checksum(counts)};
 }
 
 }  // namespace
 
 Corpus read_corpus(const CorpusOptions& options) {
-  Sources sources = open_sources(options.sources);
-  const std::string path = sources.files.train.front().path();
-  const Kind kind = options.trained ? options.trained->kind : options.tokenizer;
+  Sources sources = open_sources(options);
+  const std::string& path = sources.first().contents.path();
+  const bool shards = sources.first().form == CorpusFile::Form::shard;
+  const Kind kind = options.kind();
   if (options.trained) {
-    require(kind == Kind::bpe || sources.shards == (kind == Kind::ids), path,
-            sources.shards ? " is" : " is not",
-            " a token shard; give what the model was trained on: ", sources.shards ? "text" : "token shards");
-  } else if (sources.shards) {
+    require(kind == Kind::bpe || shards == (kind == Kind::ids), path, shards ? " is" : " is not",
+            " a token shard; give what the model was trained on: ", shards ? "text" : "token shards");
+  } else if (shards) {
     require(kind != Kind::chars, path,
             " is a token shard, which has no characters; leave data.tokenizer out");
   } else if (options.shard_vocabulary) {
     warn("data.vocabulary is for token shards, and has no effect on text");
   }
-  for (const Split split : kSplits) {
-    for (MappedFile& file : sources.files[split]) {
-      if (!sources.shards) prepare_text(file, kind, options);
-    }
-  }
   const auto read_text = kind == Kind::bpe ? read_bpe_tokens : kind == Kind::chars ? read_chars : read_bytes;
-  Corpus corpus = (sources.shards ? read_shards : read_text)(sources, options);
-  // Characters are cut before their vocabulary is taken from the training part.
-  if (kind != Kind::chars) cut_tail(corpus.tokens, options, cuts_of(corpus.tokens.train.size(), options));
+  Corpus corpus = (shards ? read_shards : read_text)(sources, options);
   corpus.stamps = std::move(sources.stamps);
+  const std::vector<SourceFiles>& training = sources.of.train;
+  const double share = options.validation_share + options.test_share;
+  if (training.size() > 1) corpus.grouping = stamp_of_grouping(training);
+  if (share > 0 && options.sources.apart && training.size() == 1 && training[0].files.size() > 1)
+    note_held_out_files(training[0].files, share);
   return corpus;
 }
 

@@ -1,4 +1,4 @@
-// From a corpus's files, of text, JSON Lines or token shards, to its tokens.
+// From a corpus's files, of text, JSON or token shards, to its tokens.
 #pragma once
 
 #include <optional>
@@ -17,17 +17,76 @@ struct SourceOptions {
   BySplit<std::vector<std::string>> paths;  // a held-out split may have none
   std::string download;
   std::string output;  // the run's folder
+  bool apart = true;   // whether each path is a source of its own, or all of a split's are one
 };
 
-// The files, unpacked. Either all are token shards, or all are text.
-struct Sources {
-  BySplit<std::vector<MappedFile>> files;
+struct CorpusOptions {
+  SourceOptions sources;
+  // Shares of each training source's tail, validation before test. A split with files of its own has none.
+  double validation_share = 0;
+  double test_share = 0;
+  Vocabulary::Kind tokenizer = Vocabulary::Kind::bytes;  // of text
+  std::optional<int64_t> shard_vocabulary;
+  std::optional<Vocabulary> trained;  // a checkpoint's or a tokenizer.json's, which overrides the two above
+  std::optional<int64_t> model_vocabulary;    // of a pretrained model that came without a tokenizer
+  std::optional<std::string> field = "text";  // of JSON; without it, JSON is plain text
+  std::string record_end = "\n";              // follows each of its texts, as bytes or characters
+  int64_t rules = kDataRules;
+
+  Vocabulary::Kind kind() const { return trained ? trained->kind : tokenizer; }
+};
+
+struct Corpus {
+  Vocabulary vocabulary;
+  BySplit<Tokens> tokens;
+  BySplit<std::vector<TokenSource>> sources;  // which those are joined from, empty ones included
+  int64_t left_out = 0;                       // characters that the vocabulary lacks
   std::vector<FileStamp> stamps;
-  bool shards = false;
+  std::optional<FileStamp> grouping;  // of the training files, if they make several sources
+
+  int64_t size() const {
+    return tokens.train.size() + tokens.validation.size() + tokens.test.size() + left_out;
+  }
+};
+
+// Reads text, JSON or token shards, joined in order with nothing between the files.
+Corpus read_corpus(const CorpusOptions& options);
+
+// sources.cpp finds the files, and tells what they hold.
+
+struct CorpusFile {
+  // json_values are an array, or objects that span lines. other_json is named so, but starts with no text.
+  enum class Form : uint8_t { text, json_lines, json_values, other_json, shard };
+
+  MappedFile contents;  // Text in zstd stays packed until it is needed.
+  Form form = Form::text;
+
+  bool has_records() const { return form == Form::json_lines || form == Form::json_values; }
+};
+
+struct SourceFiles {
+  std::string name;
+  std::vector<CorpusFile> files;
+};
+
+// Either all files are token shards, or none is.
+struct Sources {
+  BySplit<std::vector<SourceFiles>> of;
+  std::vector<FileStamp> stamps;
+
+  const CorpusFile& first() const;  // of the training files
 };
 
 // Skips binary files met in folders, and keeps held-out files out of training.
-Sources open_sources(const SourceOptions& options);
+Sources open_sources(const CorpusOptions& options);
+
+// The first bytes of a file that may be in zstd.
+std::string start_of(const MappedFile& file, int64_t bytes);
+
+// The file unpacked, and with its records as JSON Lines. They are in UTF-8, and so is any text for a BPE.
+MappedFile text_of(const CorpusFile& file, const CorpusOptions& options);
+
+// characters.cpp decodes them.
 
 // Whether a file that starts so has a UTF-16 byte order mark, and is not other bytes that only look like one.
 bool is_utf16(std::string_view start);
@@ -38,9 +97,14 @@ using TakeCharacters = std::function<void(std::u32string_view)>;
 // each line ending in a line feed and U+FFFD for what is invalid. Returns a warning for each kind of change.
 std::vector<std::string> read_characters(std::span<const MappedFile> files, const TakeCharacters& take);
 
-// JSON Lines have an object on each line, with its text under `field`. The name decides, less any .gz:
-// .jsonl, .ndjson, or .json if its first line is such an object. Without a `field`, no file is one.
-bool is_json_lines(const MappedFile& file, const std::optional<std::string>& field);
+// records.cpp reads JSON. A record is an object with its text under `field`, or in an array also a string.
+
+// Whether the text's first line is a record. Only `leniently` may it have what Python adds to JSON.
+bool starts_with_record_line(std::string_view text, const std::string& field, bool leniently = true);
+// Why the text's first value, or the first in its array, is no record. Empty if it is one.
+std::string fault_of_first_record(std::string_view text, const std::string& field);
+// Of an array of records, or records that follow each other.
+MappedFile as_json_lines(const MappedFile& file, const std::string& field);
 
 // The first place from `offset` on that follows a line feed, or the end of the file.
 int64_t next_line(const MappedFile& file, int64_t offset);
@@ -52,36 +116,8 @@ void read_records(const MappedFile& file, int64_t begin, int64_t end, const std:
 // "file:line" of the byte at `offset`.
 std::string place_in(const MappedFile& file, int64_t offset);
 
-struct CorpusOptions {
-  SourceOptions sources;
-  // Shares of the training files' tail, validation before test. A split with files of its own has none.
-  double validation_share = 0;
-  double test_share = 0;
-  Vocabulary::Kind tokenizer = Vocabulary::Kind::bytes;  // of text
-  std::optional<int64_t> shard_vocabulary;
-  std::optional<Vocabulary> trained;  // a checkpoint's or a tokenizer.json's, which overrides the two above
-  std::optional<int64_t> model_vocabulary;    // of a pretrained model that came without a tokenizer
-  std::optional<std::string> field = "text";  // of JSON Lines
-  std::string record_end = "\n";              // follows each of their texts, as bytes or characters
-};
-
-struct Corpus {
-  Vocabulary vocabulary;
-  BySplit<Tokens> tokens;
-  int64_t left_out = 0;  // characters that the vocabulary lacks
-  std::vector<FileStamp> stamps;
-
-  int64_t size() const {
-    return tokens.train.size() + tokens.validation.size() + tokens.test.size() + left_out;
-  }
-};
-
-// Reads text, JSON Lines or token shards, joined in order with nothing between the files.
-Corpus read_corpus(const CorpusOptions& options);
-
-// The tokens of text and JSON Lines files in UTF-8, by the vocabulary's BPE: made on all cores the first
-// time, and from then on taken from the cache. Without a `field`, every file is text.
-Tokens tokenize(std::span<const MappedFile> files, const Vocabulary& vocabulary,
-                const std::optional<std::string>& field);
+// The files' tokens by the BPE of options.trained: made on all cores the first time, and from then on taken
+// from the cache.
+Tokens tokenize(std::span<const CorpusFile> files, const CorpusOptions& options);
 
 }  // namespace heed

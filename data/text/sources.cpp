@@ -1,27 +1,32 @@
-#include "data/text/corpus.h"
-
+// Decides which of the files that were found are data, and in what form.
 #include <algorithm>
+#include <cerrno>
 
+#include "core/device.h"
 #include "core/error.h"
 #include "core/log.h"
-#include "data/files/decoder.h"
 #include "data/files/find.h"
-#include "data/files/json.h"
+#include "data/text/corpus.h"
 
 namespace heed {
 namespace {
 
+namespace fs = std::filesystem;
+using Form = CorpusFile::Form;
+
 constexpr int64_t kSniffedBytes = 8192;
+constexpr int64_t kLongestFirstRecord = 1 << 24;
 // Larger files are fingerprinted by samples. Shards are not edited by hand, and come by the hundred.
 constexpr int64_t kTextSummedWhole = int64_t{1} << 30;
 constexpr int64_t kShardSummedWhole = int64_t{1} << 25;
 
 // The name of a format that wraps its text, or null.
 const char* wrapper_of(std::string_view start) {
-  constexpr std::pair<std::string_view, const char*> kMagic[] = {
-      {"PK\x03\x04", "zip or Office"}, {"\xfd\x37zXZ", "xz"},
-      {"\x28\xb5\x2f\xfd", "zstd"},    {"7z\xbc\xaf", "7z"},
-      {"PAR1\x15", "Parquet"},         {"%PDF-", "PDF"}};
+  constexpr std::pair<std::string_view, const char*> kMagic[] = {{"PK\x03\x04", "zip or Office"},
+                                                                 {"\xfd\x37zXZ", "xz"},
+                                                                 {"7z\xbc\xaf", "7z"},
+                                                                 {"PAR1\x15", "Parquet"},
+                                                                 {"%PDF-", "PDF"}};
   for (const auto& [magic, name] : kMagic) {
     if (start.starts_with(magic)) return name;
   }
@@ -29,162 +34,262 @@ const char* wrapper_of(std::string_view start) {
   return start.size() > 263 && start.substr(257, 5) == "ustar" && start[99] == '\0' ? "tar" : nullptr;
 }
 
-void open_split(Split split, const std::vector<FoundFile>& found, Sources& sources) {
-  Tally skipped;
-  for (const FoundFile& file : found) {
-    MappedFile contents = MappedFile::open(file.path);
-    if (contents.is_gzip()) contents = contents.gunzipped();
-    const bool shard = is_shard(contents);
-    const std::string start = contents.part(0, kSniffedBytes);
-    const char* wrapper = wrapper_of(start);
-    if (wrapper != nullptr || (!shard && start.find('\0') != std::string::npos && !is_utf16(start))) {
-      if (!file.named) {
-        skipped.add(contents.path());
-        continue;
-      }
-      if (wrapper != nullptr) refuse(contents.path(), " is a ", wrapper, " file; extract its text first");
-      warn(contents.path() +
-           " holds zero bytes: it is neither plain text nor a token shard, but is read as text");
-    }
+// In lower case, less any .gz or .zst.
+std::string extension_of(const std::string& path) {
+  fs::path name = lowercase(path);
+  if (is_among(name.extension().native(), {".gz", ".zst", ".zstd"})) name = name.stem();
+  return name.extension();
+}
 
-    if (sources.stamps.empty()) sources.shards = shard;
-    if (shard != sources.shards) {
-      const std::string& first = sources.stamps.front().name;
-      refuse(shard ? contents.path() : first, " is a token shard but ", shard ? first : contents.path(),
-             " is not; give only text, or only shards with a glob such as *.bin");
+// Parquet, or Arrow as a file or as the stream that Hugging Face's `datasets` saves.
+bool is_columnar(const std::string& path, std::string_view start) {
+  return start.starts_with("PAR1\x15") || start.starts_with(std::string_view("ARROW1\0", 7)) ||
+         (start.starts_with("\xff\xff\xff\xff") && extension_of(path) == ".arrow");
+}
+
+// What a published data set says about itself.
+bool is_dataset_card(const std::string& path) {
+  const fs::path name = lowercase(fs::path(path).filename());
+  return is_among(name.stem().native(), {"readme", "license", "licence"}) ||
+         is_among(name.native(),
+                  {"dataset_info.json", "dataset_infos.json", "dataset_dict.json", "state.json"});
+}
+
+MappedFile as_utf8(const MappedFile& file, bool warns) {
+  std::string text;
+  const auto take = [&](std::u32string_view block) {
+    for (const char32_t character : block) append_utf8(text, character);
+  };
+  for (const std::string& warning : read_characters({&file, 1}, take)) {
+    if (warns) warn(warning);
+  }
+  return {file.path(), std::move(text)};
+}
+
+// Opens the files of one source, and then judges them together.
+class SourceReader {
+ public:
+  SourceReader(Split split, const CorpusOptions& options, Tally& skipped)
+      : split_(split), options_(options), skipped_(skipped), is_corrected_(options.rules >= 2) {}
+
+  void open(const FoundFile& file) {
+    MappedFile contents = MappedFile::open(file.path);
+    if (contents.is_gzip()) contents = contents.unpacked();
+    if (contents.is_zstd() && !is_corrected_ && !file.named) return skipped_.add(file.path);
+    const std::string start = start_of(contents, kSniffedBytes);
+    if (is_shard({file.path, start})) {
+      opened_.push_back({&file, {contents.is_zstd() ? contents.unpacked() : contents, Form::shard}});
+      return;
     }
-    sources.stamps.push_back(
-        {split, file.name, contents.size(), contents.checksum(shard ? kShardSummedWhole : kTextSummedWhole)});
-    sources.files[split].push_back(std::move(contents));
+    const char* wrapper = wrapper_of(start);
+    const bool columnar = is_columnar(file.path, start) && (is_corrected_ || wrapper != nullptr);
+    if (columnar && file.named) refuse_columnar(file.path, file.path);
+    if (wrapper != nullptr || (start.find('\0') != std::string::npos && !is_utf16(start))) {
+      if (!file.named) return skip(contents, columnar);
+      if (wrapper != nullptr) refuse(file.path, " is a ", wrapper, " file; extract its text first");
+      warn(file.path + " holds zero bytes: it is neither plain text nor a token shard, but is read as text");
+    }
+    require(!is_corrected_ || !start.starts_with("version https://git-lfs.github.com/spec/"), file.path,
+            " only points to its content in Git LFS; fetch that with `git lfs pull`");
+    opened_.push_back({&file, {contents, form_of(contents, start)}});
+  }
+
+  // `path` is what the user gave.
+  std::vector<CorpusFile> finish(const std::string& path, std::vector<FileStamp>& stamps) {
+    if (is_corrected_) {
+      refuse_what_stands_in_for_data(path);
+      leave_out_what_describes_data();
+    }
+    if (misnamed_)
+      warn(misnamed_.places() +
+           ": read as plain text, with its syntax and all its fields; heed takes the texts out of JSON that "
+           "is named .jsonl or .json");
+    std::vector<CorpusFile> files;
+    for (auto& [found, file] : opened_) {
+      const bool shard = file.form == Form::shard;
+      stamps.push_back({split_, found->name, file.contents.size(),
+                        file.contents.checksum(shard ? kShardSummedWhole : kTextSummedWhole)});
+      files.push_back(std::move(file));
+    }
+    return files;
+  }
+
+ private:
+  struct Opened {
+    const FoundFile* found;
+    CorpusFile file;
+
+    // As a README or a file of settings, which lie beside the data.
+    bool may_be_aside() const {
+      if (found->named) return false;
+      return file.form == Form::other_json ||
+             (file.form == Form::text && (is_dataset_card(found->path) || file.contents.size() == 0));
+    }
+    bool is_plain_data() const { return file.form == Form::text && !may_be_aside(); }
+  };
+
+  void skip(const MappedFile& file, bool columnar) {
+    skipped_.add(file.path());
+    if (first_binary_.empty()) first_binary_ = file.path();
+    if (columnar && first_columnar_.empty()) first_columnar_ = file.path();
+    if (columnar) columnar_bytes_ += file.size();
+  }
+
+  // Enough of the file to hold its first record.
+  std::string head_of(const MappedFile& file) const {
+    std::string head = start_of(file, kLongestFirstRecord);
+    const bool decodes = is_corrected_ || options_.kind() == Vocabulary::Kind::bpe;
+    if (decodes && is_utf16(head)) head = std::string(as_utf8({file.path(), head}, /*warns=*/false).bytes());
+    return head;
+  }
+
+  Form form_of(const MappedFile& file, std::string_view start) {
+    if (!options_.field) return Form::text;
+    const std::string extension = extension_of(file.path()), &field = *options_.field;
+    if (is_among(extension, {".jsonl", ".ndjson"})) {
+      const bool is_array =
+          trimmed(start).starts_with('[') && fault_of_first_record(head_of(file), field).empty();
+      return is_array ? Form::json_values : Form::json_lines;
+    }
+    if (extension != ".json") {
+      if (is_among(extension, {".csv", ".tsv"}) || starts_with_record_line(start, field))
+        misnamed_.add(file.path());
+      return Form::text;
+    }
+    const std::string head = head_of(file);
+    if (starts_with_record_line(head, field, is_corrected_)) return Form::json_lines;
+    if (!is_corrected_) return Form::text;
+    return fault_of_first_record(head, field).empty() ? Form::json_values : Form::other_json;
+  }
+
+  [[noreturn]] void refuse_columnar(const std::string& file, const std::string& path) const {
+    const fs::path beside = fs::path(program_invocation_name).parent_path() / "heed-convert";
+    // The converter takes a glob too. Its output is named after the last folder or file that is spelt out.
+    const size_t wildcard = path.find_first_of("*?[");
+    const fs::path spelt = wildcard == std::string::npos ? path : path.substr(0, path.rfind('/', wildcard));
+    const std::string output = shell_word((spelt.parent_path() / spelt.stem()).string() + "-jsonl");
+    const std::string field = options_.field.value_or("text");
+    refuse(file, " is a Parquet or Arrow file, which heed does not read. Convert it, and set ",
+           key_of(split_), " to ", output, ":\n  ",
+           shell_word(fs::exists(beside) ? beside.native() : beside.filename().native()), ' ',
+           shell_word(path), ' ', output, field == "text" ? "" : " --field " + shell_word(field));
+  }
+
+  void refuse_what_stands_in_for_data(const std::string& path) const {
+    int64_t bytes = 0;
+    for (const Opened& each : opened_) bytes += each.file.contents.size();
+    const bool has_no_data = std::ranges::all_of(opened_, &Opened::may_be_aside);
+    if (columnar_bytes_ > 0 && (has_no_data || columnar_bytes_ > bytes))
+      refuse_columnar(first_columnar_, path);
+    for (const Opened& each : opened_) {
+      const bool is_meant = each.found->named || (has_no_data && !is_dataset_card(each.found->path));
+      if (each.file.form == Form::other_json && is_meant)
+        refuse(each.found->path, ": the first record ",
+               fault_of_first_record(head_of(each.file.contents), options_.field.value_or("")));
+    }
+    if (has_no_data && !opened_.empty() && !first_binary_.empty()) {
+      refuse(key_of(split_), ": ", path, " holds binary files such as ", first_binary_,
+             ", and no text but the like of ", opened_[0].found->name,
+             "; extract their text first, or name that file itself");
+    }
+  }
+
+  // Among other plain text they are text too, as in a folder of source code.
+  void leave_out_what_describes_data() {
+    if (std::ranges::any_of(opened_, &Opened::is_plain_data) ||
+        std::ranges::all_of(opened_, &Opened::may_be_aside))
+      return;
+    Tally aside;
+    std::erase_if(opened_, [&](const Opened& each) {
+      if (each.may_be_aside()) aside.add(each.found->path);
+      return each.may_be_aside();
+    });
+    if (aside) note(message(key_of(split_), ": skipped as holding no records or tokens: ", aside.places()));
+  }
+
+  Split split_;
+  const CorpusOptions& options_;
+  Tally& skipped_;
+  bool is_corrected_;
+  std::vector<Opened> opened_;
+  Tally misnamed_;
+  std::string first_binary_, first_columnar_;
+  int64_t columnar_bytes_ = 0;
+};
+
+void require_same_kind(const CorpusFile& a, const CorpusFile& b) {
+  const bool is_a = a.form == Form::shard;
+  require(is_a == (b.form == Form::shard), (is_a ? a : b).contents.path(), " is a token shard but ",
+          (is_a ? b : a).contents.path(),
+          " is not; give only text, or only shards with a glob such as *.bin");
+}
+
+// Each path from the folder that they all share.
+std::vector<std::string> source_names(std::vector<std::string> paths) {
+  if (paths.empty()) return paths;
+  const auto [least, most] = std::ranges::minmax(paths);
+  const size_t shared = least.rfind('/', std::ranges::mismatch(least, most).in1 - least.begin() - 1) + 1;
+  for (std::string& path : paths) path = printable(path.substr(shared));
+  return paths;
+}
+
+void open_split(Split split, const std::vector<FoundFile>& found, const CorpusOptions& options,
+                Sources& sources) {
+  const std::vector<std::string>& paths = options.sources.paths[split];
+  const std::vector<std::string> names = source_names(paths);
+  const size_t before = sources.stamps.size();
+  Tally skipped;
+  auto file = found.begin();
+  for (int64_t entry = 0; entry < std::ssize(paths) && (entry == 0 || options.sources.apart); ++entry) {
+    SourceReader reader(split, options, skipped);
+    for (; file != found.end() && (file->entry == entry || !options.sources.apart); ++file)
+      reader.open(*file);
+    sources.of[split].push_back({names[entry], reader.finish(paths[entry], sources.stamps)});
   }
   if (!skipped) return;
-  require(!sources.files[split].empty(), key_of(split), " gives only binary files (", skipped.places(),
+  require(sources.stamps.size() > before, key_of(split), " gives only binary files (", skipped.places(),
           "); give it text or token shards");
   note(message(key_of(split), ": skipped as binary: ", skipped.places()));
 }
 
-// Returns whether the file had other line ends than line feeds.
-bool read_file(const MappedFile& file, const TakeCharacters& take, Tally& invalid) {
-  constexpr int64_t kBlock = 1 << 16;
-  constexpr size_t kLongestCharacter = 4;  // bytes
-  constexpr char32_t kByteOrderMark = 0xFEFF;
-  constexpr char kNeverUtf8 = '\xff';  // stands for invalid UTF-16 too, so that its line is found below
-  const std::string start = file.part(0, kBlock);
-  const Encoding if_utf16 = start.starts_with('\xfe') ? Encoding::utf16_big : Encoding::utf16_little;
-  Decoder decoder(is_utf16(start) ? if_utf16 : Encoding::bytes, {{kNeverUtf8}, {kNeverUtf8}});
-  std::string text;
-  std::u32string characters;
-  for (int64_t offset = 0, line = 1; offset < file.size(); offset += kBlock) {
-    text += decoder.decode(file.part(offset, kBlock));
-    const bool is_last = offset + kBlock >= file.size();
-    if (is_last) text.append(decoder.unfinished_units(), kNeverUtf8);
-    std::string_view rest = text;
-    for (characters.clear(); rest.size() >= (is_last ? 1 : kLongestCharacter);) {
-      const auto [character, bytes, valid] = decode_utf8(rest);
-      rest.remove_prefix(bytes);
-      if (!valid) invalid.add(file.path(), ':', line);
-      if (character == '\n') ++line;
-      if (character != kByteOrderMark) characters += character;
-    }
-    take(characters);
-    text.erase(0, text.size() - rest.size());
-  }
-  return decoder.has_met_returns();
-}
-
-using nlohmann::json;
-
-constexpr int64_t kSearched = 1 << 12;  // bytes at a time, for a line feed
-
-std::string fault_of(const json& record, const std::string& field) {
-  if (record.is_discarded()) return "is not valid JSON in UTF-8";
-  if (!record.is_object()) return "is not a JSON object";
-  if (record.contains(field))
-    return message("has ", record[field].type_name(), " under '", field, "', not a string");
-  std::string others;
-  for (const auto& [name, value] : record.get_ref<const json::object_t&>()) {
-    if (value.is_string() && others.size() < 100)
-      others += message(others.empty() ? ", but has '" : ", '", name.substr(0, 40), "'");
-  }
-  return message("has no field '", field, "'", others);
-}
-
 }  // namespace
 
-Sources open_sources(const SourceOptions& options) {
+const CorpusFile& Sources::first() const {
+  return std::ranges::find_if(of.train, [](const SourceFiles& source) { return !source.files.empty(); })
+      ->files[0];
+}
+
+Sources open_sources(const CorpusOptions& options) {
+  const SourceOptions& where = options.sources;
   BySplit<std::vector<FoundFile>> found;
   for (const Split split : kSplits) {
-    if (split != Split::train && options.paths[split].empty()) continue;
-    found[split] = find_files({key_of(split), options.paths[split], options.download, options.output});
+    if (split != Split::train && where.paths[split].empty()) continue;
+    found[split] = find_files({key_of(split), where.paths[split], where.download, where.output});
   }
   leave_out_held_out(found, [](const FoundFile& file) { return file.path; });
   Sources sources;
-  for (const Split split : kSplits) open_split(split, found[split], sources);
+  for (const Split split : kSplits) open_split(split, found[split], options, sources);
+  const CorpusFile& first = sources.first();
+  for (const Split split : kSplits) {
+    for (const SourceFiles& source : sources.of[split]) {
+      for (const CorpusFile& file : source.files) require_same_kind(first, file);
+    }
+  }
   return sources;
 }
 
-// Real UTF-16 has a zero byte in each space and line end. UTF-32 has the same mark, then two zeros.
-bool is_utf16(std::string_view start) {
-  using namespace std::string_view_literals;
-  return (start.starts_with("\xff\xfe") || start.starts_with("\xfe\xff")) &&
-         start.find('\0') != std::string_view::npos && !start.starts_with("\xff\xfe\0\0"sv);
+std::string start_of(const MappedFile& file, int64_t bytes) {
+  return (file.is_zstd() ? file.unpacked(bytes) : file).part(0, bytes);
 }
 
-std::vector<std::string> read_characters(std::span<const MappedFile> files, const TakeCharacters& take) {
-  Tally invalid, line_ends;
-  for (const MappedFile& file : files) {
-    if (read_file(file, take, invalid)) line_ends.add(file.path());
-  }
-  std::vector<std::string> warnings;
-  if (invalid) {
-    warnings.push_back(message(invalid.places(), ": bytes that are not valid UTF-8 are read as U+FFFD; ",
-                               "save the text as UTF-8, or set data.tokenizer to bytes"));
-  }
-  if (line_ends) warnings.push_back(line_ends.places() + ": CRLF and CR line ends are read as line feeds");
-  return warnings;
-}
-
-bool is_json_lines(const MappedFile& file, const std::optional<std::string>& field) {
-  if (!field) return false;
-  std::string name = lowercase(file.path());
-  if (name.ends_with(".gz")) name.resize(name.size() - 3);
-  if (!name.ends_with(".json")) return name.ends_with(".jsonl") || name.ends_with(".ndjson");
-  constexpr int64_t kLongestSniffed = 1 << 24;
-  const std::string line = file.part(0, std::min(next_line(file, 1), kLongestSniffed));
-  if (json_excess(line) != nullptr) return false;
-  const json first = json::parse(line, nullptr, /*allow_exceptions=*/false);
-  return first.contains(*field) && first[*field].is_string();
-}
-
-int64_t next_line(const MappedFile& file, int64_t offset) {
-  for (int64_t at = offset - 1; at < file.size(); at += kSearched) {
-    if (const size_t end = file.part(at, kSearched).find('\n'); end != std::string::npos)
-      return at + static_cast<int64_t>(end) + 1;
-  }
-  return file.size();
-}
-
-void read_records(const MappedFile& file, int64_t begin, int64_t end, const std::string& field,
-                  const TakeText& take) {
-  for (int64_t next = begin; begin < end; begin = next) {
-    next = next_line(file, begin + 1);
-    const std::string line = file.part(begin, next - begin);
-    if (line.find_first_not_of(" \t\r\n") == std::string::npos) continue;
-    if (const char* excess = json_excess(line)) refuse(place_in(file, begin), ": the line ", excess);
-    const json record = json::parse(line, nullptr, /*allow_exceptions=*/false);
-    if (!record.contains(field) || !record[field].is_string()) {
-      refuse(place_in(file, begin), ": the line ", fault_of(record, field),
-             "; data.field names the field with the text, and null reads the file as plain text");
-    }
-    take(record[field].get_ref<const std::string&>());
-  }
-}
-
-std::string place_in(const MappedFile& file, int64_t offset) {
-  int64_t line = 1;
-  for (int64_t at = 0; at < offset; at += kSearched)
-    line += std::ranges::count(file.part(at, std::min(kSearched, offset - at)), '\n');
-  return message(file.path(), ':', line);
+MappedFile text_of(const CorpusFile& file, const CorpusOptions& options) {
+  MappedFile text = file.contents.is_zstd() ? file.contents.unpacked() : file.contents;
+  const bool wants_utf8 = file.has_records() || options.kind() == Vocabulary::Kind::bpe;
+  if (wants_utf8 && is_utf16(text.part(0, 4096))) text = as_utf8(text, /*warns=*/true);
+  if (file.form != Form::json_values) return text;
+  require(text.size() < (1 << 24) || 3 * text.size() <= available_memory(Device::cpu), text.path(),
+          " is too large for the free memory; save it as JSON Lines, with one record on each line");
+  return as_json_lines(text, options.field.value_or(""));
 }
 
 }  // namespace heed

@@ -1,5 +1,6 @@
 // Tokenizes files with a BPE, in parallel.
 #include <algorithm>
+#include <deque>
 #include <utility>
 
 #include "core/error.h"
@@ -117,23 +118,31 @@ void write_tokens(const std::vector<Piece>& files, const Bpe& bpe, int32_t recor
 
 }  // namespace
 
-Tokens tokenize(std::span<const MappedFile> files, const Vocabulary& vocabulary,
-                const std::optional<std::string>& field) {
+Tokens tokenize(std::span<const CorpusFile> files, const CorpusOptions& options) {
+  constexpr int64_t kUnpackedAtOnce = 1 << 28;  // bytes, so that memory does not grow with the corpus
+  const Vocabulary& vocabulary = options.trained.value();
   Tokens tokens(vocabulary.size);
   if (files.empty()) return tokens;
   const Bpe& bpe = *vocabulary.bpe;
+  const std::string field = options.field.value_or("");
   const int32_t record_end = vocabulary.start_token();
   const int64_t width = vocabulary.size <= 1 << 16 ? 2 : 4;
   std::string recipe = message(kRecipeVersion, ' ', width, ' ', bpe.file);
-  std::vector<Piece> whole_files;
-  for (const MappedFile& file : files) {
-    const bool has_records = is_json_lines(file, field);
-    whole_files.push_back({&file, 0, file.size(), has_records ? &*field : nullptr});
-    recipe += message('\n', file.size(), ' ', digest_of(file),
-                      has_records ? message(' ', record_end, ' ', *field) : "");
+  for (const CorpusFile& file : files) {
+    recipe += message('\n', file.contents.size(), ' ', digest_of(file.contents),
+                      file.has_records() ? message(' ', record_end, ' ', field) : "");
   }
   tokens.append(cached_shard(recipe, width, [&](const TakeText& write) {
-    write_tokens(whole_files, bpe, record_end, width, write);
+    for (auto file = files.begin(); file != files.end();) {
+      std::deque<MappedFile> texts;
+      std::vector<Piece> whole_files;
+      for (int64_t bytes = 0; file != files.end() && bytes < kUnpackedAtOnce; ++file) {
+        const MappedFile& text = texts.emplace_back(text_of(*file, options));
+        whole_files.push_back({&text, 0, text.size(), file->has_records() ? &field : nullptr});
+        bytes += text.size();
+      }
+      write_tokens(whole_files, bpe, record_end, width, write);
+    }
   }));
   return tokens;
 }

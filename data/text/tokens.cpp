@@ -32,6 +32,10 @@ void Tokens::append(TokenRun run) {
   runs_.push_back(std::move(run));
 }
 
+void Tokens::append(const Tokens& more) {
+  for (const TokenRun& run : more.runs_) append(run);
+}
+
 // Calls visit(run, first, count) for each run's share of the range.
 template <class Visit>
 void Tokens::for_each_overlap(int64_t begin, int64_t end, const Visit& visit) const {
@@ -102,6 +106,7 @@ void Windows::read(int64_t index, const Example& out) const {
 }
 
 void Windows::draw(const Draw& which, const Example& out) const {
+  if (order_ == Order::shuffled) return Dataset::draw(which, out);
   const int64_t offsets = tokens_.size() - context_;
   require(offsets > 0, tokens_.size(), " tokens hold no window with a context of ", context_);
   const RandomBits bits = philox(which.seed, which.step, random_site("window offset"), which.index);

@@ -26,6 +26,7 @@ class Tokens {
   explicit Tokens(int64_t vocabulary = 0) : vocabulary_(vocabulary) {}
 
   void append(TokenRun run);
+  void append(const Tokens& more);
   int64_t size() const { return ends_.empty() ? 0 : ends_.back(); }
   Tokens slice(int64_t begin, int64_t end) const;
 
@@ -44,17 +45,25 @@ class Tokens {
   std::vector<int64_t> ends_;
 };
 
+// One of the sources that follow each other in a split's tokens.
+struct TokenSource {
+  std::string name;
+  int64_t tokens;
+};
+
 // Gives each token the count of separators before it, so a separator belongs to the document that it closes.
 void number_documents(std::span<int32_t> documents, std::span<const int32_t> tokens, int32_t separator);
 
 // Examples for next-token prediction: inputs, targets and, with a separator, documents, all int32[context].
-// read() gives consecutive windows that score each token but the first once; draw() one at any offset.
+// read() gives consecutive windows that score each token but the first once.
 class Windows : public Dataset {
  public:
   static constexpr int32_t kUnscored = -1;
+  // What draw() gives: a window at any offset, or in each epoch each of read()'s once.
+  enum class Order : uint8_t { random, shuffled };
 
-  Windows(Tokens tokens, int64_t context, std::optional<int32_t> separator = {})
-      : tokens_(std::move(tokens)), context_(context), separator_(separator) {}
+  Windows(Tokens tokens, int64_t context, std::optional<int32_t> separator = {}, Order order = Order::random)
+      : tokens_(std::move(tokens)), context_(context), separator_(separator), order_(order) {}
 
   std::vector<Field> fields() const override { return fields_for(context_, separator_.has_value()); }
   int64_t size() const override;
@@ -70,6 +79,7 @@ class Windows : public Dataset {
   Tokens tokens_;
   int64_t context_;
   std::optional<int32_t> separator_;
+  Order order_;
 };
 
 // llm.c's token shards: 256 int32 of header (magic, version, count), then the ids. Tokenized text is cached

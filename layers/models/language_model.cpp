@@ -22,14 +22,15 @@ LanguageModel::LanguageModel(Parameters& parameters, const TransformerOptions& o
                                   {.deviation = options.zero_init ? 0 : kEmbeddingDeviation}, Role::output)) {
 }
 
-Score LanguageModel::score(const std::vector<Tensor>& batch, const Pass& pass) const {
+Score LanguageModel::score_into(const Tensor& losses, const std::vector<Tensor>& batch,
+                                const Pass& pass) const {
   const Tensor& targets = batch.at(1);
   const Tensor is_scored = Tensor::empty(targets.shape(), DType::f32, targets.device());
   launch(Map{.op = MapOp::less_equal, .out = is_scored, .b = targets});  // The missing operand reads as 0.
   Pass packed = pass;
   if (batch.size() > 2) packed.documents = batch[2];
   return {linear_cross_entropy(body_(embedding(*tokens_, batch[0]), packed), *head_, targets,
-                               /*chunk_rows=*/0, logit_cap_),
+                               /*chunk_rows=*/0, logit_cap_, losses),
           sum_to(is_scored, {})};
 }
 

@@ -13,7 +13,11 @@ class LanguageModel : public Model {
 
   // The batch is the inputs and the targets, both int32 [examples, length]. A negative target is not scored.
   // A third tensor like them, if there is one, holds the ids of packed documents.
-  Score score(const std::vector<Tensor>& batch, const Pass& pass) const override;
+  Score score(const std::vector<Tensor>& batch, const Pass& pass) const override {
+    return score_into({}, batch, pass);
+  }
+  // The same, with each target's loss written to `losses`: fp32 [examples × length].
+  Score score_into(const Tensor& losses, const std::vector<Tensor>& batch, const Pass& pass) const;
 
   // From int32 [examples, length] to the fp32 [examples, vocabulary] logits of the token that follows.
   // A model that has carried_tokens() can go on from what it has `carried`, to which it adds these tokens.

@@ -42,9 +42,9 @@ Normalized add_norm(const Var& residual, const Var& branch, const Var& weight, c
 
 // cross_entropy(linear(x, weight), targets), with the logits of only `chunk_rows` rows at a time.
 // By default those take at most 1.25 GiB on a GPU and 64 MiB on the CPU. A `cap` above 0 first turns each
-// logit into cap · tanh(logit / cap).
+// logit into cap · tanh(logit / cap). `row_losses`, fp32 [rows], gets the terms of the sum.
 Var linear_cross_entropy(const Var& x, const Var& weight, const Tensor& targets, int64_t chunk_rows = 0,
-                         float cap = 0);
+                         float cap = 0, const Tensor& row_losses = {});
 
 // RoPE, as kernels/rotary.h defines it.
 Var rotate(const Var& x, const Tensor& sinusoids, int64_t rotated_heads);

@@ -67,7 +67,7 @@ Var cross_entropy(const Var& logits, const Tensor& targets) {
 }
 
 Var linear_cross_entropy(const Var& x, const Var& weight, const Tensor& targets, int64_t chunk_rows,
-                         float cap) {
+                         float cap, const Tensor& row_losses) {
   const Tensor wanted = flat_targets(targets, x);
   const int64_t rows = wanted.count();
   const int64_t classes = weight.size(0);
@@ -81,7 +81,7 @@ Var linear_cross_entropy(const Var& x, const Var& weight, const Tensor& targets,
   const bool with_gradients = needs_backward({x.grad, weight.grad});
   const Tensor dx = with_gradients ? empty_like(inputs) : Tensor();
   const Tensor d_weight = with_gradients ? Tensor::empty(padded.shape(), DType::f32, device) : Tensor();
-  const Tensor losses = Tensor::empty({rows}, DType::f32, device);
+  const Tensor losses = row_losses ? row_losses : Tensor::empty({rows}, DType::f32, device);
   const Tensor buffer = Tensor::empty({chunk, padded.size(0)}, inputs.dtype(), device);
   const bool is_fused = MatmulCrossEntropy{.x = inputs.slice(0, 0, chunk), .weight = padded}.is_fused();
   const Tensor factors = is_fused ? Tensor::empty({rows, 1}, DType::f32, device) : Tensor();

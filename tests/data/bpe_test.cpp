@@ -7,7 +7,7 @@
 
 #include "core/text.h"
 #include "data/text/corpus.h"
-#include "support/scratch.h"
+#include "support/corpus.h"
 
 namespace heed::test {
 namespace {
@@ -191,6 +191,17 @@ TEST_F(Tokenizing, ReadsTextAsItIsSaved) {
   EXPECT_EQ(ids_of("empty.txt", ""), Ids());
 }
 
+TEST_F(Tokenizing, ZstdAndArraysAreUnpackedOnTheWay) {
+  EXPECT_EQ(ids_of("a.txt.zst", zstd_frame("a") + zstd_frame("a b")), (Ids{256, 258}));
+  const std::string array = zstd_frame(R"(["aa", "ab"])");
+  EXPECT_EQ(ids_of("a.json.zst", array), (Ids{256, 260, 259, 260}));
+  const std::string cut = zstd_frame(std::string(100'000, 'a')) + array.substr(0, 12);
+  EXPECT_NE(refusal_of([&] { ids_of("cut.zst", cut); }).find("cut short"), std::string::npos);
+  EXPECT_EQ(shards().size(), 2);
+  options.rules = 1;
+  EXPECT_EQ(ids_of("a.json.zst", array).size(), 10);
+}
+
 TEST_F(Tokenizing, JsonLinesGiveTheirTexts) {
   const std::string lines =
       "\xef\xbb\xbf"
@@ -199,7 +210,6 @@ TEST_F(Tokenizing, JsonLinesGiveTheirTexts) {
       R"({"text": "ab", "more": [{}]})";
   EXPECT_EQ(ids_of("a.jsonl", lines), (Ids{256, 260, 259, 260}));
   EXPECT_EQ(ids_of("a.json", lines), (Ids{256, 260, 259, 260}));
-  EXPECT_EQ(ids_of("b.json", "[1]"), (Ids{'[', '1', ']'}));
   for (const auto& [line, word] : {std::pair{R"({"body": "a"})", "'body'"},
                                    {R"({"text": 1})", "number"},
                                    {R"({"text": "a)", "not valid"}}) {
@@ -210,7 +220,7 @@ TEST_F(Tokenizing, JsonLinesGiveTheirTexts) {
   const std::string brackets(65, '[');
   EXPECT_NE(refusal_of([&] { ids_of("bad.jsonl", brackets); }).find("bad.jsonl:1: the line is nested"),
             std::string::npos);
-  EXPECT_EQ(shards().size(), 2);  // and no draft
+  EXPECT_EQ(shards().size(), 1);  // and no draft
   options.trained->separator = '\n';
   EXPECT_EQ(ids_of("a.jsonl", lines), (Ids{256, '\n', 259, '\n'}));
   options.trained.reset();

@@ -38,8 +38,15 @@ class Corpora : public WithDataFiles {
     EXPECT_TRUE(word.empty() ? said.empty() : said.find(word) != std::string::npos) << said;
   }
 
-  testing::AssertionResult refuses(const std::string& bytes, const std::vector<std::string>& words) {
-    return is_refused([&] { read_corpus(options_for(write("a.bin", bytes))); }, words);
+  testing::AssertionResult refuses(const std::string& bytes, const std::vector<std::string>& words,
+                                   const std::string& name = "a.bin") {
+    return is_refused([&] { read_corpus(options_for(write(name, bytes))); }, words);
+  }
+
+  static std::string read(const std::string& path, int64_t rules = kDataRules) {
+    CorpusOptions options = options_for(path);
+    options.rules = rules;
+    return text_of(read_corpus(options));
   }
 };
 
@@ -95,6 +102,100 @@ TEST_F(Corpora, GzipIsUnpacked) {
   EXPECT_TRUE(refuses(packed.substr(0, 14), {"a.bin", "cut short"}));
   EXPECT_TRUE(refuses(packed + "more", {"a.bin", "damaged"}));
   EXPECT_TRUE(refuses("PK\x03\x04...", {"a.bin", "zip"}));
+}
+
+TEST_F(Corpora, ZstdIsUnpacked) {
+  const std::string frame = zstd_frame("hi\n"), skipped = "\x50\x2a\x4d\x18\x02\0\0\0xy"s;
+  expect_read(Kind::bytes, frame, "hi\n", "");
+  expect_read(Kind::chars, skipped + frame + zstd_frame("") + skipped + frame, "hi\nhi\n", "");
+  // One block that repeats a byte 2¹⁷ times, which takes several calls to give out.
+  expect_read(Kind::bytes, frame.substr(0, 6) + "\x03\0\x10x"s, std::string(1 << 17, 'x'), "");
+  const std::string two = frame + frame;
+  for (size_t size = 4; size < two.size(); ++size) {
+    EXPECT_TRUE(size == frame.size() || refuses(two.substr(0, size), {"a.bin", "cut short"})) << size;
+  }
+  const std::string large = zstd_frame(std::string(100'000, 'x'));
+  EXPECT_TRUE(refuses(large + large.substr(0, 70'000), {"a.bin", "cut short"}));
+  EXPECT_TRUE(refuses(frame + "and more", {"a.bin", "damaged"}));
+  EXPECT_TRUE(refuses(zstd_frame("PK\x03\x04..."), {"a.bin", "zip"}));
+  EXPECT_EQ(read(write("a.bin.zst", zstd_frame(shard_of({7, 8})))), "78");
+  // A frame may end anywhere in a line.
+  EXPECT_EQ(read(write("d/a.jsonl.zst", zstd_frame(R"({"text": "o)") + zstd_frame("ne\"}\n"))), "one\n");
+  write("d/b.txt", "two");
+  EXPECT_EQ(read(at("d")), "one\ntwo");
+  EXPECT_EQ(read(at("d"), /*rules=*/1), "two");
+}
+
+TEST_F(Corpora, JsonGivesItsTextsInEveryUsualForm) {
+  const std::string array = "[\n  {\"id\": NaN, \"text\": \"a\"},\n  {\"text\": \"b,]\"}\n]\n";
+  std::string utf16 = "\xff\xfe";
+  for (const char letter : array) utf16 += {letter, '\0'};
+  for (const std::string& saved : {array, "\xef\xbb\xbf" + array, utf16, zstd_frame(array),
+                                   R"(["a", "b,]"])"s, "{\n\"text\": \"a\"\n}\n{\n\"text\": \"b,]\"\n}"s,
+                                   "\n{\"text\": \"a\", \"n\": [NaN, -Infinity]}\n{\"text\": \"b,]\"}"s}) {
+    EXPECT_EQ(read(write("a.json", saved)), "a\nb,]\n") << saved;
+    EXPECT_EQ(read(at("a.json"), /*rules=*/1), saved == zstd_frame(array) ? array : saved);
+  }
+  EXPECT_EQ(read(write("a.jsonl", array)), "a\nb,]\n");
+  EXPECT_EQ(read(write("a.jsonl", R"({"n": Infinity, "text": "\"NaN\\ \ud83d\ude00\ud83d \\ud83d\uDE00"})")),
+            "\"NaN\\ 😀� \\ud83d�\n");
+  expect_read(Kind::bytes, R"({"text": "a"})", R"({"text": "a"})", "plain text");
+}
+
+TEST_F(Corpora, RefusesJsonWithoutTexts) {
+  EXPECT_TRUE(refuses(R"({"text": NaN})", {"a.jsonl:1", "NaN"}, "a.jsonl"));
+  for (const auto& [saved, word] : {std::pair(R"([{"body": "a"}])", "'body'"),
+                                    {"{\"body\": \"a\"}\n{\"body\": \"b\"}", "'body'"},
+                                    {R"({"text": {"0": "a", "1": "b"}})", "object under 'text'"},
+                                    {"[\"a\",\n\n 3]", "a.json:3"},
+                                    {"[\"a\",\n\"b\"", "a.json:2"},
+                                    {"[\"a\",", "not valid"},
+                                    {R"(["a" "b"])", "not valid"}}) {
+    EXPECT_TRUE(refuses(saved, {"a.json", word, "data.field"}, "d/a.json")) << saved;
+    EXPECT_TRUE(is_refused([&] { read(at("d")); }, {"a.json", "data.field"})) << saved;
+  }
+}
+
+TEST_F(Corpora, WhatDescribesDataIsNotTrainedOnInItsPlace) {
+  const std::string card = "# A data set, described at length\n";
+  for (const auto& [name, bytes, word] :
+       {std::tuple("parquet/data/0.parquet", "PAR1\x15\0"s, "heed-convert"),
+        {"arrow/0.arrow", "\xff\xff\xff\xff\0"s, "heed-convert"},
+        {"xz/0.jsonl.xz", "\xfd\x37zXZ\0"s, "extract"},
+        {"lfs/0.parquet", "version https://git-lfs.github.com/spec/v1\n"s, "git lfs pull"}}) {
+    const std::string folder = std::filesystem::path(name).begin()->string();
+    write(name, bytes);
+    write(folder + "/README.md", card);
+    EXPECT_TRUE(is_refused([&] { read(at(folder)); }, {name, word}));
+    EXPECT_TRUE(read(at(folder), /*rules=*/1).find(card) != std::string::npos);
+  }
+  write("parquet/load.py", "1");
+  write("parquet/data/1.parquet", "PAR1\x15" + std::string(100, '\0'));
+  EXPECT_TRUE(is_refused([&] { read(at("parquet")); },
+                         {"heed-convert " + at("parquet") + ' ' + at("parquet-jsonl")}));
+
+  write("d/README.md", card);
+  write("d/_SUCCESS", "");
+  write("d/meta.json", "{}");
+  write("d/train.jsonl", R"({"text": "one"})");
+  EXPECT_NE(messages_of([&] { EXPECT_EQ(read(at("d")), "one\n"); }).find("README.md"), std::string::npos);
+  write("d/z.py", "code");  // Now it is a folder of all kinds of text.
+  EXPECT_EQ(read(at("d")), card + "{}one\ncode");
+}
+
+TEST_F(Corpora, EachSourceGivesItsShare) {
+  for (const Kind kind : {Kind::bytes, Kind::chars}) {
+    CorpusOptions options = options_for(write("d/a.txt", "abcdabcd"), kind, 0.25);
+    options.sources.paths.train.push_back(write("e/b.txt", "xyyx"));
+    options.test_share = 0.25;
+    const Corpus corpus = read_corpus(options);
+    EXPECT_EQ(text_of(corpus), "abcdxy");
+    EXPECT_EQ(text_of(corpus, Split::validation), "aby");
+    EXPECT_EQ(text_of(corpus, Split::test), "cdx");
+    ASSERT_EQ(corpus.sources.test.size(), 2);
+    EXPECT_EQ(corpus.sources.test[1].name, "e/b.txt");
+    EXPECT_EQ(corpus.sources.test[1].tokens, 1);
+  }
 }
 
 TEST_F(Corpora, AFolderIsJoinedWithoutItsBinaryOrHeldOutFiles) {

@@ -32,6 +32,13 @@ inline std::string shard_of(const std::vector<uint32_t>& ids, uint32_t version =
   return bytes;
 }
 
+// A zstd frame that holds `text`, of at most 128 KiB, as one raw block.
+inline std::string zstd_frame(const std::string& text) {
+  const size_t block = text.size() << 3 | 1;
+  return std::string("\x28\xb5\x2f\xfd\0\x38", 6) + std::string(reinterpret_cast<const char*>(&block), 3) +
+         text;
+}
+
 // What `action` says on standard error.
 template <class Action>
 std::string messages_of(const Action& action) {

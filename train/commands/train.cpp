@@ -16,6 +16,7 @@
 #include "train/ranks/placement.h"
 #include "train/report/report.h"
 #include "train/run/pretrained/pretrained.h"
+#include "train/run/sticky.h"
 
 namespace heed {
 namespace {
@@ -116,6 +117,7 @@ void announce_stop(const Arguments& arguments, const RunFolder& folder, int64_t 
 int train_in(const ProcessGroup& group, const Arguments& typed) {
   Config config = config_with_folder(typed);
   const Arguments arguments = for_this_attempt(typed, group, config);
+  keep_sticky_keys(config, arguments.target, arguments.overrides, arguments.overwrite, group);
   const Hardware hardware = take_hardware(group, config, arguments);
   const auto folder = group.is_leader() ? std::make_unique<RunFolder>(config.run.dir) : nullptr;
   const std::unique_ptr<Task> task = prepare_training(config);
@@ -197,6 +199,7 @@ int train_command(const Arguments& arguments) {
 int check_command(const Arguments& arguments) {
   using nlohmann::ordered_json;
   Config config = load_config(arguments.target, arguments.overrides);
+  keep_sticky_keys(config, arguments.target, arguments.overrides);
   const Hardware hardware = choose_hardware(config.run);
   const std::unique_ptr<Task> task = prepare_training(config);
   const MemoryPlan plan = plan_memory(config, hardware, task->model_spec(), Purpose::training);

@@ -9,6 +9,7 @@
 #include <string>
 #include <vector>
 
+#include "data/dataset.h"
 #include "layers/keys.h"
 #include "layers/options.h"
 
@@ -45,6 +46,7 @@ struct DataConfig {
   HeldOut validation = {.fraction = 0.1};
   HeldOut test;
   int64_t workers = 4;
+  int64_t rules = kDataRules;
 };
 
 // Multiples of the learning rate, by a parameter's role.

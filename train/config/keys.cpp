@@ -223,6 +223,7 @@ Keys keys_of(Config& config) {
   }
   add({
       key("data.workers", data.workers, Count{0, 256}, kIncidental | kPerRank),
+      key("data.rules", data.rules, Count{1, kDataRules}, kSticky | kSplitsData),
 
       key("model.layers", model.layers, Count{1, 1024}, kOfWeights),
       key("model.width", model.width, Count{1, kMaxWidth}, kOfWeights),

@@ -141,6 +141,11 @@ LoadedConfig read_config(const fs::path& file, const std::vector<std::string>& o
   return result;
 }
 
+LoadedConfig read_stored_config(const fs::path& file, std::vector<std::string> overrides) {
+  if (!read_settings(file).contains("data.rules")) overrides.insert(overrides.begin(), "data.rules=1");
+  return read_config(file, overrides);
+}
+
 std::string file_name_safe(const std::string& text) {
   std::string safe;
   bool gap = false;

@@ -23,6 +23,9 @@ struct LoadedConfig {
 LoadedConfig read_config(const std::filesystem::path& file, const std::vector<std::string>& overrides = {},
                          const std::function<Config(const Config&)>& config_of_source = {});
 
+// Of a checkpoint. One of format 1 has no data.rules, and means the first.
+LoadedConfig read_stored_config(const std::filesystem::path& file, std::vector<std::string> overrides = {});
+
 // Loading this text gives `config` again. `steps` is written as null where it follows from another key.
 std::string config_yaml(const Config& config);
 nlohmann::ordered_json config_json(const Config& config);

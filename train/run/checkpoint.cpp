@@ -14,7 +14,7 @@ namespace {
 namespace fs = std::filesystem;
 using Json = nlohmann::ordered_json;
 
-constexpr int kFormat = 1;
+constexpr int kFormat = 2;
 constexpr const char* kManifest = "checkpoint.json";
 constexpr const char* kConfig = "config.yaml";
 constexpr const char* kState = "state.json";
@@ -155,6 +155,16 @@ std::optional<TrainingState> state_in(const fs::path& folder) try {
   return std::nullopt;
 }
 
+std::optional<Config> config_in(const fs::path& folder) try {
+  const Json::json_pointer sum(message("/files/", kConfig, "/crc32"));
+  const Json manifest = read_manifest(folder / kManifest);
+  if (!manifest.contains(sum) || manifest[sum] != checksum(map_file(folder / kConfig).bytes()))
+    return std::nullopt;
+  return read_stored_config(folder / kConfig).config;
+} catch (const InputError&) {
+  return std::nullopt;
+}
+
 Checkpoint::Checkpoint(fs::path folder, Purpose purpose) : folder_(std::move(folder)), purpose_(purpose) {
   Json listed = with_retries([this] { return map_files(); });
   for (const auto& [name, file] : files_) {
@@ -183,7 +193,7 @@ Json Checkpoint::map_files() {
 }
 
 LoadedConfig Checkpoint::config(const std::vector<std::string>& overrides) const {
-  return with_retries([&] { return read_config(folder_ / kConfig, overrides); });
+  return with_retries([&] { return read_stored_config(folder_ / kConfig, overrides); });
 }
 
 TrainingState Checkpoint::state() const try {

@@ -44,6 +44,7 @@ std::filesystem::path older_of(const std::filesystem::path& folder);
 bool has_manifest(const std::filesystem::path& folder);
 // What a checkpoint says of itself, if that can be read. Nothing else of it is checked.
 std::optional<TrainingState> state_in(const std::filesystem::path& folder);
+std::optional<Config> config_in(const std::filesystem::path& folder);
 
 struct DamagedCheckpoint : InputError {
   using InputError::InputError;

@@ -149,7 +149,7 @@ Evaluation Engine::evaluate(const Dataset& data) {
     for (size_t i = 0; i < sums.size(); ++i) sums[i] += host_totals_.data<float>()[i];
   }
   sums = group_.sum(std::move(sums));
-  return {sums[0] / sums[1], static_cast<int64_t>(sums[1]), {sums.begin() + 2, sums.end()}};
+  return {sums[0] / sums[1], static_cast<int64_t>(sums[1]), {sums.begin() + 2, sums.end()}, &data};
 }
 
 void Engine::with_model(const std::function<void(const LoadedModel&)>& work) {

@@ -20,7 +20,8 @@ struct ModelSpec {
 struct Evaluation {
   double loss = 0;  // the mean
   int64_t count = 0;
-  std::vector<double> sums;  // Score::sums, over the whole split
+  std::vector<double> sums;       // Score::sums, over the whole split
+  const Dataset* data = nullptr;  // what was scored
 };
 
 // The model that build_model made, with trained weights, lent to its task for predictions and figures.

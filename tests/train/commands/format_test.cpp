@@ -34,5 +34,65 @@ TEST(Format1, KeepsOpening) {
   }
 }
 
+// Its config has epochs, three sources, a JSON array, and a folder with a README, Parquet and zstd. heed 0.1
+// stopped the run at step 8, and expected.json has what it gave without the stop.
+class Format1Text : public testing::Test {
+ protected:
+  Format1Text() { fs::copy("tests/format1/text", box.path(), fs::copy_options::recursive); }
+
+  void expect_old_losses(const std::string& run) const {
+    for (const char* split : {"train", "validation"}) {
+      const std::vector<double> losses = box.column(run, split, "loss"),
+                                old = box.read_json("expected.json")[split];
+      ASSERT_EQ(losses.size(), old.size()) << split;
+      for (size_t i = 0; i < old.size(); ++i) EXPECT_NEAR(losses[i], old[i], 1e-4) << split << ' ' << i;
+    }
+  }
+
+  Sandbox box;
+};
+
+TEST_F(Format1Text, ResumesUnderTheOldRulesEvenFromANewCheckpoint) {
+  EXPECT_EQ(box.result({"check", "text.yaml"})["config"]["data"]["order"], "random");
+  ASSERT_TRUE(ends_with(box.run({"text.yaml", "--stop-after", "11"}), 0, {"Resuming after step 8"}));
+  EXPECT_NE(box.read("run/last/config.yaml").find("rules: 1"), std::string::npos);
+  ASSERT_TRUE(ends_with(box.run({"text.yaml"}), 0, {"Resuming after step 11"}));
+  expect_old_losses("run");
+  ASSERT_TRUE(ends_with(box.run({"text.yaml", "--rewind", "0"}), 0));
+  expect_old_losses("run");
+}
+
+TEST_F(Format1Text, ResumesFromItsOwnConfig) {
+  ASSERT_TRUE(ends_with(box.run({"run/config.yaml", "data.path=[a.txt, b.json, more]"}), 0, {"Resuming"}));
+  expect_old_losses("run");
+}
+
+TEST_F(Format1Text, ResumesOnSeveralRanks) {
+  ASSERT_TRUE(ends_with(box.start_ranks(3, {"text.yaml"}).wait(), 0, {"Resuming after step 8"}));
+  expect_old_losses("run");
+}
+
+TEST_F(Format1Text, IsScoredUnderTheOldRules) {
+  for (const auto& [name, words] :
+       {std::pair("scored", Words{"--split", "validation", "data.path=[a.txt, b.json, more]"}),
+        {"scored_json", {"data.path=b.json"}}}) {
+    const json now = box.result(Words{"eval", "run"} + words), old = box.read_json("expected.json")[name];
+    EXPECT_EQ(now["tokens"], old["tokens"]);
+    EXPECT_NEAR(now["loss"].get<double>(), old["loss"].get<double>(), 1e-5);
+  }
+}
+
+TEST_F(Format1Text, OnlyANewRunGetsTheNewRules) {
+  EXPECT_TRUE(
+      ends_with(box.run({"text.yaml", "rules=2", "path=a.txt"}), 2, {"data.rules was 1 and is now 2"}));
+  EXPECT_TRUE(ends_with(box.run({"text.yaml", "run.dir=new"}), 2, {"d.parquet", "heed-convert"}));
+  ASSERT_TRUE(ends_with(box.run({"text.yaml", "run.dir=new", "data.rules=1"}), 0));
+  expect_old_losses("new");
+  fs::remove(box.path() / "more/d.parquet");
+  EXPECT_EQ(box.result({"text.yaml", "--overwrite"})["validation"]["sources"].size(), 3);
+  for (const char* line : {"rules: 2", "order: shuffled"})
+    EXPECT_NE(box.read("run/last/config.yaml").find(line), std::string::npos);
+}
+
 }  // namespace
 }  // namespace heed::test

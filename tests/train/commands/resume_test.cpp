@@ -221,10 +221,10 @@ TEST(Damage, ANewerFormatIsRefused) {
   const Sandbox box;
   ASSERT_TRUE(ends_with(box.train(stop_after(10)), 0));
   json manifest = box.read_json("run/last/checkpoint.json");
-  EXPECT_EQ(manifest["format"], 1);
-  manifest["format"] = 2;
+  EXPECT_EQ(manifest["format"], 2);
+  manifest["format"] = 3;
   box.write("run/last/checkpoint.json", manifest.dump());
-  expect_refused(box, {}, {"format 2", "newer heed"});
+  expect_refused(box, {}, {"format 3", "newer heed"});
 }
 
 TEST(StoppedRun, NamesTheFlagsToDropAndKeepsItsSpeedThroughALateResume) {

@@ -43,9 +43,9 @@ TEST_F(ConfigWrite, JsonKeepsTheTypes) {
 
 TEST_F(ConfigWrite, OnlyKeysThatChangeTheResultMakeAnotherRun) {
   const Config before = load("", {"test=here"});
-  EXPECT_TRUE(run_differences(
-                  before, load("", {"test=[there]", "path=moved", "dir=b", "device=cpu", "workers=0",
-                                    "recompute=on", "micro_batch=1", "epochs=3", "log_every=1", "tokens=1"}))
+  EXPECT_TRUE(run_differences(before, load("", {"test=[there]", "path=moved", "dir=b", "device=cpu",
+                                                "workers=0", "recompute=on", "micro_batch=1", "epochs=3",
+                                                "order=random", "log_every=1", "tokens=1"}))
                   .empty());
   Words found;
   for (const auto& [key, was, is] : run_differences(before, load("", {"test=0.2", "batch=4"}))) {

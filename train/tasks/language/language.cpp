@@ -1,11 +1,11 @@
 // The task that predicts each next token of a text.
 #include <algorithm>
-#include <cmath>
 #include <sstream>
 
 #include "core/log.h"
 #include "data/files/output_file.h"
 #include "data/text/bpe.h"
+#include "data/text/by_source.h"
 #include "data/text/corpus.h"
 #include "data/text/tokens.h"
 #include "train/config/keys.h"
@@ -55,6 +55,26 @@ struct Token {
   }
 };
 
+struct Weights {
+  static std::string expected() {
+    return "a list of weights that are 0 or more and not all 0, such as [3, 1], or null";
+  }
+  static std::optional<std::vector<double>> read(const config::Value& value) {
+    std::vector<double> weights;
+    if (value.kind == config::Value::Kind::null) return weights;
+    for (const config::Value& item : value.as_list())
+      weights.push_back(config::kNonNegative.read(item).value_or(-1));
+    if (weights.empty() || std::ranges::min(weights) < 0 || std::ranges::max(weights) == 0)
+      return std::nullopt;
+    return weights;
+  }
+  static config::Value write(const std::vector<double>& weights) {
+    config::Value list{.kind = config::Value::Kind::list};
+    for (const double weight : weights) list.items.push_back(config::Number::write(weight));
+    return weights.empty() ? config::Value{} : list;
+  }
+};
+
 int32_t separator_id(const TokenName& name, const Vocabulary& vocabulary) {
   if (const auto* id = std::get_if<int64_t>(&name)) {
     require(*id < vocabulary.size, "data.separator is the id ", *id, ", but the ids go up to ",
@@ -86,10 +106,13 @@ void warn_if_absent(int32_t separator, const Tokens& tokens) {
 CorpusOptions corpus_options(const Config& config, const TaskRequest& request) {
   const DataConfig& data = config.data;
   const auto& text = config.own.get<TextOptions>();
-  CorpusOptions options = {.sources = {.paths = {.train = data.paths}, .output = config.run.dir},
+  CorpusOptions options = {.sources = {.paths = {.train = data.paths},
+                                       .output = config.run.dir,
+                                       .apart = data.rules >= 2 || !text.mixture.empty()},
                            .tokenizer = text.tokenizer == "chars" ? Kind::chars : Kind::bytes,
                            .shard_vocabulary = text.vocabulary,
-                           .field = text.field};
+                           .field = text.field,
+                           .rules = data.rules};
   if (text.separator) {
     const auto* id = std::get_if<int64_t>(&*text.separator);
     if (id == nullptr) options.record_end = std::get<std::string>(*text.separator);
@@ -97,6 +120,11 @@ CorpusOptions corpus_options(const Config& config, const TaskRequest& request) {
       options.record_end = std::string(1, static_cast<char>(*id));
   }
   if (request.reads == Reads::other_data) return options;
+  // Not with the config's other checks: a mixture means nothing to the data that `eval` is given.
+  require(request.reads != Reads::training_data || text.mixture.empty() ||
+              text.mixture.size() == data.paths.size(),
+          "data.mixture has a weight for each entry of data.path, but lists ", text.mixture.size(), " for ",
+          data.paths.size(), "; a folder or a glob is one entry");
   options.sources.download = data.download;
   options.sources.paths.validation = data.validation.paths;
   options.sources.paths.test = data.test.paths;
@@ -134,6 +162,7 @@ class LanguageTask : public Task {
       warn("model.from has no tokenizer.json, so the text is read as bytes; data.tokenizer can name one");
     if (request.reads == Reads::other_data) {
       std::swap(corpus_.tokens.train, corpus_.tokens.test);
+      std::swap(corpus_.sources.train, corpus_.sources.test);
       add_scored(Split::test, "data.path");
     } else if (request.reads == Reads::one_split) {
       add_scored(request.split, key_of(request.split));
@@ -147,10 +176,11 @@ class LanguageTask : public Task {
         config_.model.positions == PositionKind::learned || config_.model.has_learned_bias();
     return {.build_model =
                 [this, context = has_table ? trained_context_ : text_.context](Parameters& parameters) {
-                  return std::make_unique<LanguageModel>(parameters, config_.model, corpus_.vocabulary.size,
-                                                         context);
+                  return std::make_unique<ModelOfSources>(parameters, config_.model, corpus_.vocabulary.size,
+                                                          context, marks());
                 },
-            .fields = Windows::fields_for(text_.context, text_.separator.has_value())};
+            .fields = Windows::fields_for(text_.context, text_.separator.has_value()),
+            .sums = marks()};
   }
 
   const Dataset* dataset(Split split) const override { return datasets_[split].get(); }
@@ -162,17 +192,28 @@ class LanguageTask : public Task {
 
   ordered_json describe_data() const override {
     const auto& [train, validation, test] = corpus_.tokens;
-    return {{"files", corpus_.stamps.size()},
-            {"tokenizer", name_of(corpus_.vocabulary.kind)},
-            {"vocabulary", corpus_.vocabulary.size},
-            {"tokens", corpus_.size()},
-            {"train_tokens", train.size()},
-            {"validation_tokens", validation.size()},
-            {"test_tokens", test.size()}};
+    ordered_json data = {{"files", corpus_.stamps.size()},
+                         {"tokenizer", name_of(corpus_.vocabulary.kind)},
+                         {"vocabulary", corpus_.vocabulary.size},
+                         {"tokens", corpus_.size()},
+                         {"train_tokens", train.size()},
+                         {"validation_tokens", validation.size()},
+                         {"test_tokens", test.size()}};
+    for (const auto& [split, member] : {std::pair(Split::train, "train_tokens"),
+                                        {Split::validation, "validation_tokens"},
+                                        {Split::test, "test_tokens"}}) {
+      for (const auto& [name, tokens] : corpus_.sources[split]) {
+        if (corpus_.sources[split].size() > 1 && tokens > 0) data["sources"][name][member] = tokens;
+      }
+    }
+    return data;
   }
 
   std::vector<FileStamp> files() const override {
     std::vector<FileStamp> stamps = corpus_.stamps;
+    const DataConfig& data = config_.data;
+    if (corpus_.grouping && (!text_.mixture.empty() || data.validation.fraction + data.test.fraction > 0))
+      stamps.push_back(*corpus_.grouping);
     if (const auto& bpe = corpus_.vocabulary.bpe)
       stamps.push_back({Split::train, "the tokenizer", std::ssize(bpe->file), checksum(bpe->file)});
     return stamps;
@@ -186,8 +227,8 @@ class LanguageTask : public Task {
   }
 
   ordered_json metrics(const Evaluation& evaluation) const override {
-    return {
-        {"loss", evaluation.loss}, {"perplexity", std::exp(evaluation.loss)}, {"tokens", evaluation.count}};
+    return text_metrics(evaluation, corpus_,
+                        evaluation.data == dataset(Split::validation) ? Split::validation : Split::test);
   }
 
   std::string unit() const override { return "tokens"; }
@@ -270,16 +311,47 @@ class LanguageTask : public Task {
             total > train.size() ? message(" of ", total, " in all") : "", ", but data.context ", context,
             " needs at least ", context + 1, "; add text or lower data.context");
     if (corpus_.vocabulary.separator) warn_if_absent(*corpus_.vocabulary.separator, train);
-    for (const Split split : kSplits) {
+    datasets_.train = text_.mixture.empty() ? std::make_unique<Windows>(windows_of(train)) : mixture();
+    for (const Split split : {Split::validation, Split::test}) {
       if (has(split)) add_scored(split, key_of(split));
     }
+  }
+
+  Windows windows_of(const Tokens& tokens) const {
+    return {tokens, text_.context, corpus_.vocabulary.separator, text_.order};
+  }
+
+  std::unique_ptr<Dataset> mixture() const {
+    std::vector<Mixture::Part> parts;
+    int64_t begin = 0;
+    for (size_t i = 0; i < text_.mixture.size(); ++i) {
+      const int64_t tokens = corpus_.sources.train[i].tokens;
+      const double weight = text_.mixture[i];
+      require(weight == 0 || tokens > text_.context, "data.mixture: ", config_.data.paths[i], " gives ",
+              tokens, " training tokens of its own, but data.context ", text_.context, " needs at least ",
+              text_.context + 1, "; add text, or give it the weight 0");
+      if (weight > 0)
+        parts.push_back({windows_of(corpus_.tokens.train.slice(begin, begin + tokens)), weight});
+      begin += tokens;
+    }
+    return std::make_unique<Mixture>(std::move(parts));
+  }
+
+  // How many sources the scores of a held-out split may have to tell apart.
+  int64_t marks() const {
+    const int64_t most = std::max(std::ssize(corpus_.sources.validation), std::ssize(corpus_.sources.test));
+    return most > 1 ? most : 0;
   }
 
   void add_scored(Split split, const char* key) {
     const Tokens& tokens = corpus_.tokens[split];
     require(tokens.size() >= 2, key, " gives ", tokens.size(),
             " tokens, but a score needs at least 2; give it more text");
-    datasets_[split] = std::make_unique<Windows>(tokens, text_.context, corpus_.vocabulary.separator);
+    if (corpus_.sources[split].size() > 1) {
+      datasets_[split] = std::make_unique<MarkedWindows>(windows_of(tokens), corpus_.sources[split], marks());
+    } else {
+      datasets_[split] = std::make_unique<Windows>(windows_of(tokens));
+    }
   }
 
   Config config_;
@@ -287,13 +359,18 @@ class LanguageTask : public Task {
   int64_t trained_context_;
   ordered_json published_;  // see kPublishedFiles
   Corpus corpus_;
-  BySplit<std::unique_ptr<Windows>> datasets_;
+  BySplit<std::unique_ptr<Dataset>> datasets_;
 };
 
 config::Keys keys(Config& config) {
   using namespace config;
   auto& text = config.own.get<TextOptions>();
   auto& predict = config.own.get<PredictOptions>();
+  using Order = Windows::Order;
+  // An epoch promises all of the text.
+  const auto usual_order = [&config] {
+    return config.train.epochs && config.data.rules >= 2 ? Order::shuffled : Order::random;
+  };
   Keys all = held_out_keys(config.data);
   all.insert(
       all.end(),
@@ -304,6 +381,8 @@ config::Keys keys(Config& config) {
           key("data.field", text.field, Optional<FieldName>{}),
           key("data.vocabulary", text.vocabulary, Optional<Count>{{1, 1 << 24}}, kStructural),
           key("data.separator", text.separator, Optional<Token>{}, kInherited),
+          derived("data.order", text.order, Choice<Order>{{{"random", "shuffled"}}}, usual_order, kSticky),
+          key("data.mixture", text.mixture, Weights{}),
           key("model.tie_embeddings", config.model.tie_embeddings, Flag{}),
           key("model.logit_cap", config.model.logit_cap, Optional<Number>{{1e-3, 1e6}}),
           key("train.total_tokens", config.train.total_tokens, Optional<Count>{{1, int64_t{1} << 53}},

@@ -7,9 +7,11 @@
 #include <span>
 #include <variant>
 
+#include "data/text/tokens.h"
 #include "data/text/vocabulary.h"
 #include "layers/models/language_model.h"
 #include "train/config/config.h"
+#include "train/step/model_spec.h"
 
 namespace heed {
 
@@ -21,7 +23,9 @@ struct TextOptions {
   std::string tokenizer = "bytes";            // or chars, or the absolute path of a tokenizer.json
   std::optional<int64_t> vocabulary;          // of token shards
   std::optional<TokenName> separator;         // closes a document
-  std::optional<std::string> field = "text";  // of JSON Lines; without it they are plain text
+  std::optional<std::string> field = "text";  // of JSON; without it that is plain text
+  Windows::Order order = Windows::Order::random;
+  std::vector<double> mixture;  // a weight for each entry of data.path, or none
 };
 
 // How `predict`, and the sample at the end of training, generate text.
@@ -33,6 +37,22 @@ struct PredictOptions {
   bool stop = true;  // at the token that ends a text
   bool cache = true;
 };
+
+// In evaluation it also sums the loss of each of `marks` sources, where the examples are MarkedWindows.
+class ModelOfSources : public LanguageModel {
+ public:
+  ModelOfSources(Parameters& parameters, const TransformerOptions& options, int64_t vocabulary,
+                 int64_t context, int64_t marks)
+      : LanguageModel(parameters, options, vocabulary, context), marks_(marks) {}
+
+  Score score(const std::vector<Tensor>& batch, const Pass& pass) const override;
+
+ private:
+  int64_t marks_;
+};
+
+struct Corpus;
+nlohmann::ordered_json text_metrics(const Evaluation& evaluation, const Corpus& corpus, Split split);
 
 // The logits of the token that follows a text.
 using NextLogits = std::function<std::vector<float>(std::span<const int32_t>)>;

@@ -1,0 +1,172 @@
+// Takes the texts out of JSON Lines and JSON arrays.
+#include <algorithm>
+#include <sstream>
+
+#include "core/error.h"
+#include "data/files/json.h"
+#include "data/text/corpus.h"
+
+namespace heed {
+namespace {
+
+using nlohmann::json;
+
+constexpr int64_t kSearched = 1 << 12;  // bytes at a time, for a line feed
+constexpr const char* kFieldAdvice =
+    "; data.field names the field with the text, and null reads the file as plain text";
+
+// Whether the text starts with the escape of a UTF-16 surrogate whose second digit is among `digits`.
+bool starts_with_surrogate(std::string_view text, std::string_view digits) {
+  return text.size() >= 6 && (text.starts_with("\\ud") || text.starts_with("\\uD")) &&
+         digits.find(text[3]) != std::string_view::npos;
+}
+
+// Python writes NaN, Infinity and halves of surrogate pairs, which JSON lacks. They become null and U+FFFD.
+std::string as_strict_json(std::string_view text) {
+  constexpr std::string_view kHigh = "89abAB", kLow = "cdefCDEF";
+  std::string strict;
+  strict.reserve(text.size());
+  const auto keep = [&](size_t bytes) {
+    strict += text.substr(0, bytes);
+    text.remove_prefix(std::min(bytes, text.size()));
+  };
+  for (bool in_string = false; !text.empty();) {
+    if (!in_string && (consume(text, "NaN") || consume(text, "Infinity") || consume(text, "-Infinity"))) {
+      strict += "null";
+    } else if (text[0] != '\\') {
+      in_string ^= text[0] == '"';
+      keep(1);
+    } else if (starts_with_surrogate(text, kHigh) && starts_with_surrogate(text.substr(6), kLow)) {
+      keep(12);
+    } else if (starts_with_surrogate(text, kHigh) || starts_with_surrogate(text, kLow)) {
+      strict += "\\ufffd";
+      text.remove_prefix(6);
+    } else {
+      keep(2);
+    }
+  }
+  return strict;
+}
+
+json parse_line(std::string_view line, bool leniently) {
+  json record = json::parse(line, nullptr, /*allow_exceptions=*/false);
+  if (record.is_discarded() && leniently) record = json::parse(as_strict_json(line), nullptr, false);
+  return record;
+}
+
+// Empty for a record.
+std::string fault_of(const json& record, const std::string& field) {
+  if (record.is_discarded()) return "is not valid JSON in UTF-8";
+  if (!record.is_object()) return "is not a JSON object";
+  if (record.contains(field)) {
+    const json& text = record[field];
+    if (text.is_string()) return "";
+    return message("has ", text.is_null() ? "null or NaN" : text.type_name(), " under '", field,
+                   "', not a string");
+  }
+  std::string others;
+  for (const auto& [name, value] : record.get_ref<const json::object_t&>()) {
+    if (value.is_string() && others.size() < 100)
+      others += message(others.empty() ? ", but has '" : ", '", name.substr(0, 40), "'");
+  }
+  return message("has no field '", field, "'", others);
+}
+
+std::string_view without_mark(std::string_view text) {
+  consume(text, "\xef\xbb\xbf");
+  return text;
+}
+
+// Goes through an array, or through values that follow each other, with only one of them parsed at a time.
+class JsonValues {
+ public:
+  explicit JsonValues(std::string_view text) : in_(as_strict_json(without_mark(text))) {}
+
+  bool has_ended() { return (in_ >> std::ws).eof() && !in_array_; }
+  int64_t line() const { return 1 + std::ranges::count(in_.view().substr(0, start_), '\n'); }
+
+  // A string in an array comes as an object with `field`. What is not valid comes as discarded.
+  json next(const std::string& field) try {
+    in_array_ = in_array_ || skips('[');
+    (in_ >> std::ws).clear();
+    start_ = in_.tellg();
+    json value;
+    in_ >> value;
+    if (!in_array_) return value;
+    if (!value.is_string() && !value.is_object()) return value;
+    in_array_ = !skips(']');
+    if (in_array_ && !skips(',')) return json::value_t::discarded;
+    return value.is_string() ? json{{field, std::move(value)}} : value;
+  } catch (const json::exception&) {
+    return json::value_t::discarded;
+  }
+
+ private:
+  bool skips(char sign) { return (in_ >> std::ws).peek() == sign && in_.ignore(); }
+
+  std::istringstream in_;
+  std::streamoff start_ = 0;  // of the latest value
+  bool in_array_ = false;
+};
+
+}  // namespace
+
+bool starts_with_record_line(std::string_view text, const std::string& field, bool leniently) {
+  if (leniently) text = trimmed(without_mark(text));
+  const std::string_view line = text.substr(0, text.find('\n'));
+  return trimmed(without_mark(line)).starts_with('{') && json_excess(line) == nullptr &&
+         fault_of(parse_line(line, leniently), field).empty();
+}
+
+std::string fault_of_first_record(std::string_view text, const std::string& field) {
+  const char* excess = json_excess(text, /*limits_values=*/false);
+  const std::string fault = excess != nullptr ? excess : fault_of(JsonValues(text).next(field), field);
+  return fault.empty() ? "" : fault + kFieldAdvice;
+}
+
+MappedFile as_json_lines(const MappedFile& file, const std::string& field) {
+  JsonValues values = [&] {
+    const std::string text = file.part(0, file.size());
+    if (const char* excess = json_excess(text, /*limits_values=*/false)) refuse(file.path(), ' ', excess);
+    return JsonValues(text);
+  }();
+  std::string lines;
+  while (!values.has_ended()) {
+    json record = values.next(field);
+    if (const std::string fault = fault_of(record, field); !fault.empty())
+      refuse(file.path(), ':', values.line(), ": the record ", fault, kFieldAdvice);
+    lines.append(json{{field, std::move(record[field])}}.dump()).push_back('\n');
+  }
+  return {file.path(), std::move(lines)};
+}
+
+int64_t next_line(const MappedFile& file, int64_t offset) {
+  for (int64_t at = offset - 1; at < file.size(); at += kSearched) {
+    if (const size_t end = file.part(at, kSearched).find('\n'); end != std::string::npos)
+      return at + static_cast<int64_t>(end) + 1;
+  }
+  return file.size();
+}
+
+void read_records(const MappedFile& file, int64_t begin, int64_t end, const std::string& field,
+                  const TakeText& take) {
+  for (int64_t next = begin; begin < end; begin = next) {
+    next = next_line(file, begin + 1);
+    const std::string line = file.part(begin, next - begin);
+    if (line.find_first_not_of(" \t\r\n") == std::string::npos) continue;
+    if (const char* excess = json_excess(line)) refuse(place_in(file, begin), ": the line ", excess);
+    const json record = parse_line(line, /*leniently=*/true);
+    if (const std::string fault = fault_of(record, field); !fault.empty())
+      refuse(place_in(file, begin), ": the line ", fault, kFieldAdvice);
+    take(record[field].get_ref<const std::string&>());
+  }
+}
+
+std::string place_in(const MappedFile& file, int64_t offset) {
+  int64_t line = 1;
+  for (int64_t at = 0; at < offset; at += kSearched)
+    line += std::ranges::count(file.part(at, std::min(kSearched, offset - at)), '\n');
+  return message(file.path(), ':', line);
+}
+
+}  // namespace heed
