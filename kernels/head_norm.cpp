@@ -15,11 +15,15 @@ void require_heads_like(const char* name, const Tensor& y, const Tensor& x) {
           y.strides());
 }
 
+float mean_product(const float* a, const float* b, int64_t size) {
+  float sum = 0;
+#pragma omp simd reduction(+ : sum)
+  for (int64_t i = 0; i < size; ++i) sum += a[i] * b[i];
+  return sum / static_cast<float>(size);
+}
+
 float inverse_rms(const float* x, int64_t size, float epsilon) {
-  float squares = 0;
-#pragma omp simd reduction(+ : squares)
-  for (int64_t i = 0; i < size; ++i) squares += x[i] * x[i];
-  return 1 / std::sqrt(squares / static_cast<float>(size) + epsilon);
+  return 1 / std::sqrt(mean_product(x, x, size) + epsilon);
 }
 
 // RoPE in place, by a position's cosines and sines. A `direction` of -1 rotates back.
@@ -53,7 +57,7 @@ void HeadNorm::cpu() const {
   const int64_t heads = x.size(1), length = x.size(2), size = x.size(3);
   const Strided inputs(x), outputs(out);
   const auto *scale = weight.data<float>(), *table = sinusoids.data<float>();
-  vector_for(rows_of(x), rows_per_task(size), [&](int64_t begin, int64_t end) {
+  vector_for(rows_of(x), rows_per_task(size), [&, size](int64_t begin, int64_t end) {
     for (int64_t r = begin; r < end; ++r) {
       const HeadRow row(r, heads, length);
       const auto* in = row.in<float>(inputs);
@@ -80,24 +84,29 @@ void HeadNormBackward::cpu() const {
   const Strided inputs(x), arrived(d_out), results(dx);
   const auto *scale = weight.data<float>(), *table = sinusoids.data<float>();
   auto* sums = partial.data<float>();
-  vector_for(rows_of(x), grain, [&](int64_t begin, int64_t end) {
+  vector_for(rows_of(x), grain, [&, size](int64_t begin, int64_t end) {
     float* d_scale = sums + begin / grain * size;
     for (int64_t r = begin; r < end; ++r) {
       const HeadRow row(r, heads, length);
       const auto* in = row.in<float>(inputs);
       auto* d = row.in<float>(results);
+      // x has left the cache since forward, and the processor does not foresee these strides.
+      const HeadRow later(std::min(r + 8, end - 1), heads, length);
+      for (int64_t i = 0; i < size; i += 16) {
+        for (const Strided* one : {&inputs, &arrived, &results})
+          __builtin_prefetch(later.in<float>(*one) + i);
+      }
       std::copy_n(row.in<float>(arrived), size, d);
       if (table != nullptr) rotate_head(d, table + row.position * size, size / 2, -1);
       const float inverse = inverse_rms(in, size, epsilon);
-      float along_x = 0;
-#pragma omp simd reduction(+ : along_x)
+#pragma omp simd
       for (int64_t i = 0; i < size; ++i) {
         d_scale[i] += d[i] * in[i] * inverse;
-        along_x += d[i] * scale[i] * in[i];
+        d[i] *= scale[i];
       }
-      along_x *= inverse * inverse / static_cast<float>(size);
+      const float along_x = mean_product(d, in, size) * inverse * inverse;
 #pragma omp simd
-      for (int64_t i = 0; i < size; ++i) d[i] = inverse * (d[i] * scale[i] - in[i] * along_x);
+      for (int64_t i = 0; i < size; ++i) d[i] = inverse * (d[i] - in[i] * along_x);
     }
   });
   if (d_weight) add_column_sums(d_weight, partial);
