@@ -5,6 +5,7 @@ option(HEED_CUDA "Use the CUDA toolkit if there is one" ON)
 option(HEED_TRAINER "Build the trainer; without it libheed.so is built alone, and needs no package" ON)
 option(HEED_TESTS "Build the tests if GoogleTest is installed" ON)
 option(HEED_UNITY "Compile the files of a folder together, which halves a first build" ON)
+option(HEED_EMULATOR "Run the CUDA kernels on the CPU, to test them without a GPU" OFF)
 option(HEED_WERROR "Treat compiler warnings as errors" OFF)
 set(HEED_SANITIZE "" CACHE STRING "Value for -fsanitize, such as address,undefined or thread")
 
@@ -24,6 +25,12 @@ include(cmake/find_nvidia.cmake)
 include(cmake/folder.cmake)
 find_package(Threads REQUIRED)
 
+if(HEED_HAS_CUDA)
+  add_subdirectory(tests/emulator)
+  if(HEED_EMULATOR)
+    link_libraries($<BUILD_INTERFACE:emulator>)  # first, so that its functions stand in for CUDA's
+  endif()
+endif()
 add_subdirectory(core)
 add_subdirectory(kernels)
 if(NOT HEED_SANITIZE)  # Python cannot load a sanitized library
