@@ -48,15 +48,30 @@ std::string as_strict_json(std::string_view text) {
   return strict;
 }
 
-json parse_line(std::string_view line, bool leniently) {
-  json record = json::parse(line, nullptr, /*allow_exceptions=*/false);
-  if (record.is_discarded() && leniently) record = json::parse(as_strict_json(line), nullptr, false);
-  return record;
+// A value, or else why the text is none.
+struct Parsed {
+  json value;
+  std::string error;
+};
+
+// The library's own place is left out: it counts from the start of the record.
+Parsed not_valid(std::string_view error) {
+  if (const size_t cause = error.find(" - "); cause != std::string_view::npos) error.remove_prefix(cause + 3);
+  return {nullptr, message("is not valid JSON in UTF-8 (",
+                           cut_short(error.substr(0, error.find("; last read")), 120), ')')};
+}
+
+Parsed parse_line(std::string_view line, bool leniently) try {
+  json record = json::parse(line, nullptr, /*allow_exceptions=*/!leniently);
+  return {record.is_discarded() ? json::parse(as_strict_json(line)) : std::move(record)};
+} catch (const json::exception& error) {
+  return not_valid(error.what());
 }
 
 // Empty for a record.
-std::string fault_of(const json& record, const std::string& field) {
-  if (record.is_discarded()) return "is not valid JSON in UTF-8";
+std::string fault_of(const Parsed& parsed, const std::string& field) {
+  const json& record = parsed.value;
+  if (!parsed.error.empty()) return parsed.error;
   if (!record.is_object()) return "is not a JSON object";
   if (record.contains(field)) {
     const json& text = record[field];
@@ -85,20 +100,19 @@ class JsonValues {
   bool has_ended() { return (in_ >> std::ws).eof() && !in_array_; }
   int64_t line() const { return 1 + std::ranges::count(in_.view().substr(0, start_), '\n'); }
 
-  // A string in an array comes as an object with `field`. What is not valid comes as discarded.
-  json next(const std::string& field) try {
+  // A string in an array comes as an object with `field`.
+  Parsed next(const std::string& field) try {
     in_array_ = in_array_ || skips('[');
     (in_ >> std::ws).clear();
     start_ = in_.tellg();
     json value;
     in_ >> value;
-    if (!in_array_) return value;
-    if (!value.is_string() && !value.is_object()) return value;
+    if (!in_array_ || (!value.is_string() && !value.is_object())) return {std::move(value)};
     in_array_ = !skips(']');
-    if (in_array_ && !skips(',')) return json::value_t::discarded;
-    return value.is_string() ? json{{field, std::move(value)}} : value;
-  } catch (const json::exception&) {
-    return json::value_t::discarded;
+    if (in_array_ && !skips(',')) return not_valid("neither a comma nor the array's end follows it");
+    return {value.is_string() ? json{{field, std::move(value)}} : std::move(value)};
+  } catch (const json::exception& error) {
+    return not_valid(error.what());
   }
 
  private:
@@ -132,10 +146,10 @@ MappedFile as_json_lines(const MappedFile& file, const std::string& field) {
   }();
   std::string lines;
   while (!values.has_ended()) {
-    json record = values.next(field);
+    Parsed record = values.next(field);
     if (const std::string fault = fault_of(record, field); !fault.empty())
       refuse(file.path(), ':', values.line(), ": the record ", fault, kFieldAdvice);
-    lines.append(json{{field, std::move(record[field])}}.dump()).push_back('\n');
+    lines.append(json{{field, std::move(record.value[field])}}.dump()).push_back('\n');
   }
   return {file.path(), std::move(lines)};
 }
@@ -155,10 +169,10 @@ void read_records(const MappedFile& file, int64_t begin, int64_t end, const std:
     const std::string line = file.part(begin, next - begin);
     if (line.find_first_not_of(" \t\r\n") == std::string::npos) continue;
     if (const char* excess = json_excess(line)) refuse(place_in(file, begin), ": the line ", excess);
-    const json record = parse_line(line, /*leniently=*/true);
+    const Parsed record = parse_line(line, /*leniently=*/true);
     if (const std::string fault = fault_of(record, field); !fault.empty())
       refuse(place_in(file, begin), ": the line ", fault, kFieldAdvice);
-    take(record[field].get_ref<const std::string&>());
+    take(record.value[field].get_ref<const std::string&>());
   }
 }
 

@@ -1,6 +1,7 @@
 // Decides which of the files that were found are data, and in what form.
 #include <algorithm>
 #include <cerrno>
+#include <utility>
 
 #include "core/device.h"
 #include "core/error.h"
@@ -47,12 +48,29 @@ bool is_columnar(const std::string& path, std::string_view start) {
          (start.starts_with("\xff\xff\xff\xff") && extension_of(path) == ".arrow");
 }
 
+// What a clone without Git LFS has in place of a data file.
+bool points_to_data(const std::string& path, std::string_view start) {
+  return start.starts_with("version https://git-lfs.github.com/spec/") &&
+         is_among(extension_of(path),
+                  {"", ".txt", ".json", ".jsonl", ".ndjson", ".bin", ".parquet", ".arrow"});
+}
+
 // What a published data set says about itself.
 bool is_dataset_card(const std::string& path) {
   const fs::path name = lowercase(fs::path(path).filename());
   return is_among(name.stem().native(), {"readme", "license", "licence"}) ||
          is_among(name.native(),
                   {"dataset_info.json", "dataset_infos.json", "dataset_dict.json", "state.json"});
+}
+
+// Whether one of the name's runs of letters is among `words`.
+bool has_word(std::string name, std::initializer_list<std::string_view> words) {
+  name = lowercase(std::move(name));
+  std::ranges::replace_if(
+      name, [](char c) { return c < 'a' || c > 'z'; }, ' ');
+  return std::ranges::any_of(words, [padded = ' ' + name + ' '](std::string_view word) {
+    return padded.find(' ' + std::string(word) + ' ') != std::string::npos;
+  });
 }
 
 MappedFile as_utf8(const MappedFile& file, bool warns) {
@@ -89,7 +107,7 @@ class SourceReader {
       if (wrapper != nullptr) refuse(file.path, " is a ", wrapper, " file; extract its text first");
       warn(file.path + " holds zero bytes: it is neither plain text nor a token shard, but is read as text");
     }
-    require(!is_corrected_ || !start.starts_with("version https://git-lfs.github.com/spec/"), file.path,
+    require(!is_corrected_ || !points_to_data(file.path, start), file.path,
             " only points to its content in Git LFS; fetch that with `git lfs pull`");
     opened_.push_back({&file, {contents, form_of(contents, start)}});
   }
@@ -102,8 +120,9 @@ class SourceReader {
     }
     if (misnamed_)
       warn(misnamed_.places() +
-           ": read as plain text, with its syntax and all its fields; heed takes the texts out of JSON that "
-           "is named .jsonl or .json");
+           ": read as plain text, with its syntax and all its fields; to train on one field, save it as JSON "
+           "Lines in a file named .jsonl");
+    if (split_ == Split::train) warn_of_held_out_names();
     std::vector<CorpusFile> files;
     for (auto& [found, file] : opened_) {
       const bool shard = file.form == Form::shard;
@@ -162,6 +181,11 @@ class SourceReader {
     return fault_of_first_record(head, field).empty() ? Form::json_values : Form::other_json;
   }
 
+  std::string fault_in(const CorpusFile& file) const {
+    return message(file.contents.path(), ": the first record ",
+                   fault_of_first_record(head_of(file.contents), options_.field.value_or("")));
+  }
+
   [[noreturn]] void refuse_columnar(const std::string& file, const std::string& path) const {
     const fs::path beside = fs::path(program_invocation_name).parent_path() / "heed-convert";
     // The converter takes a glob too. Its output is named after the last folder or file that is spelt out.
@@ -169,8 +193,10 @@ class SourceReader {
     const fs::path spelt = wildcard == std::string::npos ? path : path.substr(0, path.rfind('/', wildcard));
     const std::string output = shell_word((spelt.parent_path() / spelt.stem()).string() + "-jsonl");
     const std::string field = options_.field.value_or("text");
-    refuse(file, " is a Parquet or Arrow file, which heed does not read. Convert it, and set ",
-           key_of(split_), " to ", output, ":\n  ",
+    refuse(file,
+           " is a Parquet or Arrow file, which heed does not read. Leave it out with a glob, or convert it "
+           "and name the result in ",
+           key_of(split_), ":\n  ",
            shell_word(fs::exists(beside) ? beside.native() : beside.filename().native()), ' ',
            shell_word(path), ' ', output, field == "text" ? "" : " --field " + shell_word(field));
   }
@@ -183,9 +209,7 @@ class SourceReader {
       refuse_columnar(first_columnar_, path);
     for (const Opened& each : opened_) {
       const bool is_meant = each.found->named || (has_no_data && !is_dataset_card(each.found->path));
-      if (each.file.form == Form::other_json && is_meant)
-        refuse(each.found->path, ": the first record ",
-               fault_of_first_record(head_of(each.file.contents), options_.field.value_or("")));
+      if (each.file.form == Form::other_json && is_meant) refuse(fault_in(each.file));
     }
     if (has_no_data && !opened_.empty() && !first_binary_.empty()) {
       refuse(key_of(split_), ": ", path, " holds binary files such as ", first_binary_,
@@ -199,12 +223,33 @@ class SourceReader {
     if (std::ranges::any_of(opened_, &Opened::is_plain_data) ||
         std::ranges::all_of(opened_, &Opened::may_be_aside))
       return;
-    Tally aside;
-    std::erase_if(opened_, [&](const Opened& each) {
-      if (each.may_be_aside()) aside.add(each.found->path);
-      return each.may_be_aside();
-    });
-    if (aside) note(message(key_of(split_), ": skipped as holding no records or tokens: ", aside.places()));
+    Tally cards;
+    bool has_warned = false;
+    for (const Opened& each : opened_) {
+      if (!each.may_be_aside() || each.file.contents.size() == 0) continue;
+      // JSON of another name may be data with a fault.
+      const bool is_doubtful = !is_dataset_card(each.found->path);
+      if (is_doubtful && !std::exchange(has_warned, true)) {
+        warn("skipped " + fault_in(each.file));
+      } else {
+        cards.add(each.found->path);
+      }
+    }
+    if (cards) note(message(key_of(split_), ": skipped as holding no records or tokens: ", cards.places()));
+    std::erase_if(opened_, std::mem_fn(&Opened::may_be_aside));
+  }
+
+  // A published data set has all its splits in one folder.
+  void warn_of_held_out_names() const {
+    const auto first_of = [&](std::initializer_list<std::string_view> words) {
+      return std::ranges::find_if(opened_, [&](const Opened& each) {
+        return !each.found->named && each.file.form != Form::text && has_word(each.found->name, words);
+      });
+    };
+    const auto held_out = first_of({"test", "val", "valid", "validation"});
+    if (held_out == opened_.end() || first_of({"train"}) == opened_.end()) return;
+    warn(message("data.path also trains on ", held_out->found->path,
+                 "; name such files in data.validation or data.test to hold them out"));
   }
 
   Split split_;

@@ -149,8 +149,8 @@ TEST_F(Corpora, RefusesJsonWithoutTexts) {
                                     {R"({"text": {"0": "a", "1": "b"}})", "object under 'text'"},
                                     {"[\"a\",\n\n 3]", "a.json:3"},
                                     {"[\"a\",\n\"b\"", "a.json:2"},
-                                    {"[\"a\",", "not valid"},
-                                    {R"(["a" "b"])", "not valid"}}) {
+                                    {"[\"a\",", "unexpected end of input"},
+                                    {R"(["a" "b"])", "comma"}}) {
     EXPECT_TRUE(refuses(saved, {"a.json", word, "data.field"}, "d/a.json")) << saved;
     EXPECT_TRUE(is_refused([&] { read(at("d")); }, {"a.json", "data.field"})) << saved;
   }
@@ -178,9 +178,21 @@ TEST_F(Corpora, WhatDescribesDataIsNotTrainedOnInItsPlace) {
   write("d/_SUCCESS", "");
   write("d/meta.json", "{}");
   write("d/train.jsonl", R"({"text": "one"})");
-  EXPECT_NE(messages_of([&] { EXPECT_EQ(read(at("d")), "one\n"); }).find("README.md"), std::string::npos);
+  const std::string said = messages_of([&] { EXPECT_EQ(read(at("d")), "one\n"); });
+  for (const char* word : {"README.md", "meta.json: the first record has no field 'text'"})
+    EXPECT_NE(said.find(word), std::string::npos) << said;
   write("d/z.py", "code");  // Now it is a folder of all kinds of text.
   EXPECT_EQ(read(at("d")), card + "{}one\ncode");
+}
+
+TEST_F(Corpora, WarnsOfTrainingOnASplitThatIsNamedAsHeldOut) {
+  for (const char* name : {"d/train-0.jsonl", "d/latest.jsonl", "d/Test-0.jsonl"})
+    write(name, R"({"text": "one"})");
+  CorpusOptions options = options_for(at("d"));
+  EXPECT_NE(messages_of([&] { read_corpus(options); }).find("also trains on " + at("d/Test-0")),
+            std::string::npos);
+  options.sources.paths.test = {at("d/Test*")};
+  EXPECT_EQ(messages_of([&] { read_corpus(options); }).find("also trains"), std::string::npos);
 }
 
 TEST_F(Corpora, EachSourceGivesItsShare) {

@@ -31,10 +31,11 @@ void keep_sticky_keys(Config& config, const std::filesystem::path& file,
     if (key.has(kSticky)) kept.items.emplace_back(key.write()).key = key.name;
   }
   kept = parse_yaml(group.from_leader(flow_yaml(kept)), std::make_shared<Source>(Source{config.run.dir}));
-  const Settings given = overlay(read_settings(file), read_overrides(overrides));
   for (const Key& key : keys_of(config)) {
-    const bool is_open = !given.contains(key.name) || given.at(key.name).kind == Value::Kind::null;
-    if (const Value* value = kept.find(key.name); value != nullptr && is_open) key.read(*value);
+    const Value* value = kept.find(key.name);
+    if (value == nullptr || flow_yaml(*value) == flow_yaml(key.write())) continue;
+    const Settings given = overlay(read_settings(file), read_overrides(overrides));
+    if (!given.contains(key.name) || given.at(key.name).kind == Value::Kind::null) key.read(*value);
   }
 }
 

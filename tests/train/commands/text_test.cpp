@@ -105,6 +105,21 @@ TEST_P(Text, BitsPerByteCountTheBytesThatTheTargetsSpell) {
           .contains("bits_per_byte"));
 }
 
+TEST_P(Text, ASpecialTokenSpellsNoBytes) {
+  box.write("tokenizer.json", R"({"pre_tokenizer": {"type": "ByteLevel", "add_prefix_space": false},
+      "added_tokens": [{"id": 2, "content": "<end>", "special": true}],
+      "model": {"type": "BPE", "vocab": {"a": 0, "aa": 1}, "merges": ["a a"]}})");
+  box.write("a.jsonl", repeated("{\"text\": \"aaa\"}\n", 100));
+  const Outcome outcome =
+      box.run({"tiny.yaml", "path=a.jsonl", "tokenizer=tokenizer.json", "separator=2", "steps=2"},
+              {.environment = {"HEED_CACHE=cache"}});
+  ASSERT_TRUE(ends_with(outcome, 0));
+  const json scores = json::parse(outcome.out)["validation"];
+  ASSERT_EQ(scores["tokens"], 29);  // Ten texts of aa, a and <end>, less the first token.
+  EXPECT_NEAR(scores["bits_per_byte"].get<double>(),
+              scores["loss"].get<double>() * 29 / 28 / std::numbers::ln2, 1e-9);
+}
+
 HEED_ON_EACH_DEVICE(Text);
 
 }  // namespace
