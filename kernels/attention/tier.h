@@ -14,7 +14,7 @@ namespace heed {
 
 // The tiers that a call gets, as `train check` shows them.
 struct AttentionKernel {
-  std::string name;           // forward's: cpu, narrow, hopper, cudnn, portable, split or plain
+  std::string name;           // forward's, or cpu
   std::string reason;         // why no faster one takes the call
   std::string backward = {};  // backward's, if it is another
 };

@@ -3,9 +3,8 @@
 // replaces the dense bias. From there the tensor cores take it for dq, and spare warps for d_bias.
 //
 // Warps      0      producer: one thread posts the tasks, and loads all tiles by TMA
-//            1-3    the bias's gradient, if one is asked for (hopper_bias.cuh). In a deterministic call, 1
-//            and 2
-//                   take turns at adding the consumers' parts to dq, in the order that a semaphore keeps.
+//            1-3    the bias's gradient, if one is asked for (hopper_bias.cuh). In a deterministic call,
+//                   1 and 2 take turns at adding the consumers' parts to dq, in a semaphore's order.
 //            4-11   two consumer warpgroups of 64 keys each, which add their parts to an fp32 dq by TMA
 // Barriers   queue, key_ring (k and v) and ring (all that a tile of queries brings) have a full and an empty
 //            mbarrier for each stage. `written` says that both warpgroups have stored a stage's d_scores, and
@@ -255,8 +254,8 @@ struct Backward {
     uint32_t kept[kQueries / 64];  // dropout's bit for row i and column j is 16 i + j % 16
   };
 
-  static constexpr bool kDrawsAhead =
-      kWidth <= 64;  // Wider heads have room for it only beside the first matmuls.
+  // Wider heads have room for it only beside the first matmuls.
+  static constexpr bool kDrawsAhead = kWidth <= 64;
 
   HEED_DEVICE void draw(Ahead& ahead, const Weights& weights) const {
     if (!kIsGeneral || !weights.p.dropout) return;

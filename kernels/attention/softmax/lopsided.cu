@@ -364,8 +364,8 @@ struct QueryWalk {
       for (int c = 0; c < FewKeysPlan::kMostChunks; ++c) {
         if (c * kChunk >= share.keys) break;
         const Fragment current = ahead;
-        ahead =
-            from[c + 1][side].load_transposed();  // past the last it is still in shared memory, and unused
+        // Past the last chunk this is still in shared memory, and unused.
+        ahead = from[c + 1][side].load_transposed();
         sums[c].template add_matmul<16>([&](int, int) { return current; },
                                         [&](int i, int) { return rows[i]; });
       }

@@ -43,14 +43,8 @@ std::string tf32_refusal(const AttentionCall& call, const AttentionBackward* bac
   if (target.gpu.shared_memory < 99 * 1024)
     return "the tensor-core tiles for fp32 need 99 KiB of shared memory";
   if (call.scale <= 0) return "the tensor-core kernels need a positive scale";
-  if (backward != nullptr && call.softcap != 0 && (backward->d_bias || backward->d_relative_bias))
-    return "the tensor-core kernels give a bias no gradient under a softcap";
   return call.q.count() == 0 || call.k.count() == 0 ? "there is nothing to multiply"
                                                     : long_mask_refusal(call);
-}
-
-int64_t tf32_scratch(const AttentionBackward& backward, const TierTarget& target) {
-  return portable_scratch(backward, target);
 }
 
 }  // namespace heed::flash

@@ -153,13 +153,22 @@ struct KeyWalk {
       const int index = i & (plan.stages - 1);
       await_copies();
       if (plan.stages == 2 && i + 1 < walk.count) fetch_queries(stage(index ^ 1), place(h, next.first));
+        // A softcap's slope lies between the scores' gradient and the dot products', so the biases then get a
+        // pass of their own.
 #pragma unroll 1
-      for (int column = 0; column < S::kColumns; column += kStep)
-        add_to_keys(stage(index), at, column, tile.is_mixed);
-      __syncthreads();  // d_scores is whole, and the stage is free.
-      if (plan.stages == 1 && i + 1 < walk.count) fetch_queries(stage(0), place(h, next.first));
-      if (g.dq) add_to_queries(at);
-      if (has_d_bias()) add_to_biases(at);
+      for (bool only_biases = has_d_bias() && p.softcap;; only_biases = false) {
+#pragma unroll 1
+        for (int column = 0; column < S::kColumns; column += kStep)
+          add_to_keys(stage(index), at, column, tile.is_mixed, only_biases);
+        __syncthreads();  // d_scores is whole, and after the last pass the stage is free.
+        if (!only_biases) {
+          if (plan.stages == 1 && i + 1 < walk.count) fetch_queries(stage(0), place(h, next.first));
+          if (g.dq) add_to_queries(at);
+        }
+        if (has_d_bias() && (only_biases || !p.softcap)) add_to_biases(at);
+        if (!only_biases) break;
+        __syncthreads();  // d_scores is free.
+      }
       tile = next;
     }
     if (!has_d_bias()) return;
@@ -222,7 +231,8 @@ struct KeyWalk {
   }
 
   // kStep queries' share of dk and dv, and their rows of d_scores.
-  HEED_DEVICE void add_to_keys(const Stage& from, const TilePlace& at, int column, bool is_mixed) {
+  HEED_DEVICE void add_to_keys(const Stage& from, const TilePlace& at, int column, bool is_mixed,
+                               bool only_biases) {
     Scores<T, S::kWarpRows, kStep, true> weights(p, at, row, column);
     Dots d_scores;
     const Reach reach = shared.spans.reach(row, S::kWarpRows);
@@ -254,7 +264,8 @@ struct KeyWalk {
       find_d_weights();  // now, as a softcap's slope is lost once the biases are added
       if (p.softcap) {
         apply_softcap(weights);
-        d_scores.for_each([&](float& value, int i, int j) { value *= Softcap::slope_at(weights(i, j)); });
+        if (!only_biases)
+          d_scores.for_each([&](float& value, int i, int j) { value *= Softcap::slope_at(weights(i, j)); });
       }
       weights.add_biases(from.bias, plan.stages_bias);
       if (is_mixed) weights.hide_masked(weights.read_mask());
@@ -267,13 +278,15 @@ struct KeyWalk {
     d_scores.for_each([&](float& value, int i, int j) { value *= weights(i, j); });
     if constexpr (!S::kIsLean) {
       if (p.dropout) apply_dropout(weights);
-      if (const int end = g.d_bias.table_sums && feature == 0 ? Biases::table_end(p, at) : 0; end != 0) {
+      const bool sums_ends = g.d_bias.table_sums && feature == 0 && (only_biases || !p.softcap);
+      if (const int end = sums_ends ? Biases::table_end(p, at) : 0; end != 0) {
         float sums[2] = {};
         d_scores.for_each([&](float value, int i, int) { sums[i % 2] += value; });
         ends.add(end > 0, sums[0] + sums[1]);
       }
     }
     share(d_scores, column);
+    if (only_biases) return;
     const auto add = [&](auto& sums, const Dots& x, const auto& rows) {
       add_weighted<kStep>(
           plan.matmuls, sums, [&](int r, int step) { return plan.matmuls.weights(x, r, step); }, rows, column,

@@ -149,7 +149,7 @@ constexpr std::array<Tier<Forward, Backward>, 9> kRows = {{
     {"cudnn", cudnn_refusal, cudnn_refusal, cudnn_scratch, cudnn_forward, cudnn_backward},
     {"portable", asked<portable_refusal>, asked<portable_refusal>, portable_scratch,
      if_cuda(portable_forward), if_cuda(portable_backward), /*is_fallback=*/true},
-    {"portable_fp32", asked<tf32_refusal>, asked<tf32_refusal>, tf32_scratch, if_cuda(tf32_forward),
+    {"portable_fp32", asked<tf32_refusal>, asked<tf32_refusal>, portable_scratch, if_cuda(tf32_forward),
      if_cuda(tf32_backward)},
     {"plain", takes_all, takes_all, plain_scratch, if_cuda(plain_forward), if_cuda(plain_backward),
      /*is_fallback=*/true},
@@ -164,9 +164,6 @@ std::string tensor_core_refusal(const AttentionCall& call, const Backward* backw
   if (std::string reason = target.tensor_core_refusal(call.q.dtype()); !reason.empty()) return reason;
   if (call.scale <= 0) return "the tensor-core kernels need a positive scale";
   if (backward != nullptr && needs_exact_output(call)) return kFewKeysRefusal;
-  // They have one tile for the gradients of the scores and of the dot products.
-  if (backward != nullptr && call.softcap != 0 && (backward->d_bias || backward->d_relative_bias))
-    return "the tensor-core kernels give a bias no gradient under a softcap";
   return call.q.count() == 0 || call.k.count() == 0 ? "there is nothing to multiply" : "";
 }
 

@@ -59,7 +59,6 @@ void wide_forward(const AttentionForward& forward);
 void wide_backward(const AttentionBackward& backward);
 
 Refusal tf32_refusal;
-ScratchBytes tf32_scratch;
 void tf32_forward(const AttentionForward& forward);
 void tf32_backward(const AttentionBackward& backward);
 

@@ -456,10 +456,10 @@ TEST_P(Attention, NamesItsKernelInADryRun) {
   Pool pool(Pool::Mode::dry);
   const AllocatorScope dry(pool);
   const Tensor x = Tensor::empty({2, 2, 128, 64}, DType::f32, device());
-  const AttentionKernel kernel = attention_kernel({x, x, x});
+  const AttentionKernel kernel = attention_kernel({.q = x, .k = x, .v = x, .scale = -1});
   EXPECT_EQ(kernel.name, device() == Device::cpu ? "cpu" : "plain");
   EXPECT_FALSE(kernel.reason.empty());
-  const Tensor half = Tensor::empty(x.shape(), DType::bf16, device());
+  const Tensor half = Tensor::empty({2, 2, 256, 64}, DType::bf16, device());
   const AttentionKernel fast = attention_kernel({half, half, half});
   EXPECT_EQ(fast.reason.empty(), fast.name == "hopper" || fast.name == "cudnn");
   EXPECT_EQ(fast.reason.find("declined"), std::string::npos) << fast.reason;

@@ -19,7 +19,7 @@ TEST(PortableTiers, Fp32NeedsTf32AndSharedMemory) {
   EXPECT_EQ(kernel_on(trial, 75, 65536).reason, "sm_75 has no tensor cores for fp32");
   trial.call.softcap = 2;
   trial.set_table(trial.random({2, 9}));
-  EXPECT_EQ(kernel_on(trial, 86, 101376).backward, "plain");
+  EXPECT_EQ(kernel_on(trial, 86, 101376).backward, "");
 }
 
 class Portable : public OnEachDevice {
@@ -68,6 +68,9 @@ TEST_P(Portable, ASoftcapComesBeforeTheBiases) {
     trial.call.bias = trial.random({140, 264});
     trial.call.mask = block_mask();
     trial.set_dropout(0.2F);
+    EXPECT_TRUE(trial.is_right());
+    trial.set_bias(trial.call.bias);
+    trial.set_table(trial.random({2, 9}));
     EXPECT_TRUE(trial.is_right());
   }
 }

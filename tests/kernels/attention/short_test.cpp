@@ -4,7 +4,7 @@
 namespace heed::test {
 namespace {
 
-class ShortAttention : public testing::Test {
+class ShortOnGpu : public testing::Test {
  protected:
   void SetUp() override {
     if (gpu_count() == 0 || gpu_info().arch < 75) GTEST_SKIP() << "no GPU with tensor cores";
@@ -23,7 +23,7 @@ class ShortAttention : public testing::Test {
   }
 };
 
-TEST_F(ShortAttention, EveryCountOfKeysInEveryLayout) {
+TEST_F(ShortOnGpu, EveryCountOfKeysInEveryLayout) {
   Dice dice(1);
   for (const int64_t keys : {1, 2, 8, 16, 17, 32, 33, 64, 65, 96, 97, 128}) {
     const Sizes sizes = {3,
@@ -41,7 +41,7 @@ TEST_F(ShortAttention, EveryCountOfKeysInEveryLayout) {
   }
 }
 
-TEST_F(ShortAttention, EveryBroadcastOfABiasOverALongBatch) {
+TEST_F(ShortOnGpu, EveryBroadcastOfABiasOverALongBatch) {
   constexpr int64_t kBatch = 2500;
   Trial trial = trial_of({kBatch, 3, 3, 5, 7, 16, 16});
   for (const Shape& shape :
@@ -51,7 +51,7 @@ TEST_F(ShortAttention, EveryBroadcastOfABiasOverALongBatch) {
   }
 }
 
-TEST_F(ShortAttention, ASequenceLeavesNothingToTheNext) {
+TEST_F(ShortOnGpu, ASequenceLeavesNothingToTheNext) {
   constexpr int64_t kBatch = 900, kLength = 18;
   Trial trial = trial_of({kBatch, 4, 2, kLength, kLength, 16, 16});
   Dice dice(2);
@@ -71,7 +71,7 @@ TEST_F(ShortAttention, ASequenceLeavesNothingToTheNext) {
   EXPECT_TRUE(trial.matches(expected));
 }
 
-TEST_F(ShortAttention, ASharedBiasHasTheSameGradientEveryTime) {
+TEST_F(ShortOnGpu, ASharedBiasHasTheSameGradientEveryTime) {
   Trial trial = trial_of({400, 6, 6, 49, 49, 32, 32});
   trial.set_bias(random_tensor({6, 49, 49}, DType::f32, Device::cuda, 3));
   trial.call.deterministic = true;
@@ -82,7 +82,7 @@ TEST_F(ShortAttention, ASharedBiasHasTheSameGradientEveryTime) {
 }
 
 // Backward over the first keys alone, from the output and the log-sum-exp of all of them.
-TEST_F(ShortAttention, BackwardTakesAnOutputThatOtherKeysShare) {
+TEST_F(ShortOnGpu, BackwardTakesAnOutputThatOtherKeysShare) {
   constexpr int64_t kOwn = 20;
   const Trial whole = trial_of({5, 2, 2, 30, 24, 40, 40});
   whole.run();

@@ -24,6 +24,9 @@ void d_lse(Trial& t) { t.d_lse = Tensor::zeros(t.lse.shape(), DType::f32, t.lse.
 void no_dq(Trial& t) { t.dq = {}; }
 void odd_out(Trial& t) { t.out = laid_out(t.out, Layout::odd_offset); }
 void odd_d_out(Trial& t) { t.d_out = laid_out(t.d_out, Layout::odd_offset); }
+void mask(Trial& t) { t.call.mask = Tensor::from<uint8_t>({1}, {1}, t.lse.device()); }
+void softcap(Trial& t) { t.call.softcap = 2; }
+void capped_table(Trial& t) { softcap(t), table(t); }
 void deterministic_table(Trial& t) { deterministic(t), table(t); }
 
 struct Case {
@@ -44,32 +47,47 @@ struct Case {
 const std::vector<Case> kCases = {
     {"narrow", "narrow", sizes(42, 42, 4), DType::f32, dropout},
     {"narrow", "narrow", sizes(128, 128, 8)},
-    {"narrow", "plain", sizes(42, 8, 8)},
-    {"narrow", "plain", sizes(42, 42, 4), DType::f32, odd_d_out},
+    {"narrow", "short", sizes(42, 8, 8)},
+    {"narrow", "portable_fp32", sizes(42, 42, 4), DType::f32, odd_d_out},
+    {"short", "short", sizes(49, 49, 32), DType::bf16, bias},
+    {"short", "short", sizes(5, 5, 20), DType::f16, capped_table, "", /*arch=*/75},
+    {"short", "short", sizes(64, 128, 64), DType::bf16, d_lse},
+    {"lopsided", "lopsided", sizes(256, 77, 64)},
+    {"lopsided", "lopsided", sizes(256, 8, 64), DType::bf16, dropout, "", /*arch=*/86},
+    {"lopsided", "cudnn", sizes(4, 512, 64)},
+    {"lopsided", "hopper", sizes(128, 1024, 64)},
     {"hopper", "hopper", sizes(129, 129, 8)},
+    {"hopper", "hopper", sizes(256, 256, 80)},
     {"hopper", "hopper", sizes(256, 256, 128)},
     {"hopper", "hopper", sizes(256, 256, 64), DType::f16, dropout},
+    {"hopper", "hopper", sizes(256, 256, 128), DType::bf16, dropout},
     {"hopper", "hopper", sizes(256, 256, 64), DType::bf16, deterministic},
+    {"hopper", "hopper", sizes(256, 256, 128), DType::bf16, deterministic},
     {"hopper", "hopper", sizes(256, 256, 64), DType::bf16, bias},
+    {"hopper", "hopper", sizes(256, 252, 64), DType::bf16, bias},
     {"hopper", "hopper", sizes(256, 256, 32), DType::bf16, table},
+    {"hopper", "hopper", sizes(256, 256, 64), DType::bf16, key_lengths},
+    {"hopper", "hopper", sizes(256, 256, 64), DType::bf16, mask},
+    {"hopper", "hopper", sizes(256, 256, 64), DType::bf16, softcap},
     {"hopper", "hopper", sizes(256, 256, 64), DType::bf16, odd_d_out},
     {"hopper", "hopper", sizes(64, 64, 64), DType::bf16, as_it_is, "hopper"},
-    {"hopper", "cudnn", sizes(256, 256, 128), DType::bf16, deterministic},
     {"hopper", "portable", sizes(256, 256, 64), DType::bf16, deterministic_table},
     {"hopper", "portable", sizes(256, 256, 64), DType::bf16, no_dq},
-    {"cudnn", "cudnn", sizes(64, 128, 64)},
+    {"hopper", "portable", sizes(256, 256, 64), DType::bf16, capped_table},
+    {"hopper_wide", "hopper_wide", {2, 2, 2, 192, 192, 192, 128}},
+    {"hopper_wide", "hopper_wide", sizes(192, 192, 256), DType::f16, dropout},
+    {"cudnn", "cudnn", sizes(96, 256, 64)},
     {"cudnn", "cudnn", sizes(256, 256, 64), DType::bf16, odd_out},
     {"cudnn", "cudnn", sizes(256, 256, 64), DType::bf16, as_it_is, "cudnn"},
-    {"cudnn", "portable", sizes(64, 128, 64), DType::bf16, d_lse},
-    {"portable", "portable", sizes(256, 256, 128), DType::bf16, dropout},
-    {"portable", "portable", sizes(256, 256, 64), DType::bf16, key_lengths},
-    {"portable", "portable", sizes(256, 252, 64), DType::bf16, bias},
+    {"cudnn", "portable", sizes(96, 256, 64), DType::bf16, d_lse},
+    {"portable", "portable", sizes(192, 192, 256), DType::bf16, table},
     {"portable", "portable", sizes(256, 256, 20)},
     {"portable", "portable", sizes(128, 128, 8), DType::bf16, as_it_is, "portable"},
-    {"portable", "portable", sizes(256, 256, 64), DType::bf16, as_it_is, "", /*arch=*/86},
+    {"portable", "portable", sizes(256, 256, 64), DType::bf16, mask, "", /*arch=*/86},
     {"portable", "portable", sizes(256, 256, 64), DType::f16, as_it_is, "", /*arch=*/75},
-    {"portable", "plain", sizes(256, 8, 64), DType::bf16, dropout},
-    {"plain", "plain", sizes(256, 256, 64), DType::f32},
+    {"portable", "plain", sizes(256, 8, 20), DType::bf16, dropout},
+    {"portable_fp32", "portable_fp32", sizes(256, 256, 64), DType::f32},
+    {"plain", "plain", sizes(256, 256, 64), DType::f32, as_it_is, "", /*arch=*/75},
     {"plain", "plain", sizes(256, 256, 64), DType::bf16, negative_scale},
     {"plain", "plain", sizes(256, 256, 64), DType::bf16, as_it_is, "plain"},
     {"plain", "plain", sizes(256, 256, 64), DType::bf16, as_it_is, "", /*arch=*/75},
@@ -122,7 +140,7 @@ TEST(FlashTiers, AReportNamesBackwardOnlyIfItDiffers) {
 }
 
 TEST(FlashTiers, AFallbackSaysWhy) {
-  const Trial trial(sizes(16, 16, 256), DType::f16, Device::cpu);
+  const Trial trial(sizes(160, 160, 256), DType::f16, Device::cpu);
   const auto reason = [&](const TierTarget& target) {
     return flash::report(trial.call, false, target).reason;
   };
@@ -145,11 +163,14 @@ TEST(FlashTiers, ScratchIsThatOfTheChosenTier) {
   EXPECT_EQ(scratch(sizes(130, 8, 72), "hopper"), kBytes * 130 * 72);  // plain's fp32 output
 }
 
-// A tier's main kernels are named after it.
+// Most tiers' main kernels are named after them.
 bool names_a_kernel_of(const std::string& tier, const std::string& kernels) {
+  const auto has = [&](const std::string& name) { return kernels.find(name) != std::string::npos; };
+  if (tier == "lopsided") return has("few_keys_") || has("split_keys_kernel");
+  if (tier == "hopper_wide") return has("wide_kernel");
   return std::ranges::any_of(
       std::array{"_forward_kernel", "_backward_kernel", "_ordered_kernel", "_dk_dv_kernel", "_generated"},
-      [&](const char* rest) { return kernels.find(tier + rest) != std::string::npos; });
+      [&](const char* rest) { return has(tier + rest); });
 }
 
 using FlashTiersOnAGpu = OnEachDevice;
