@@ -58,7 +58,7 @@ __device__ __forceinline__ float rough_tanh(float x) {
 struct RoughCap {
   float cap, inverse;
 
-  __device__ explicit RoughCap(float limit) : cap(limit), inverse(__fdividef(1, limit)) {}
+  __device__ explicit RoughCap(float limit) : cap(limit) { inverse = __fdividef(1, limit); }
   __device__ float of(float x) const { return cap * rough_tanh(x * inverse); }
   __device__ float apply(float& x) const {
     const float tanh = rough_tanh(x * inverse);
