@@ -9,6 +9,5 @@ data:
   validation: 0.1
   context: 256
 model: {layers: 6, heads: 6, width: 384, dropout: 0.2, linear_bias: false, attention: flash}
-# The rate falls to a tenth of lr.
-optimizer: {lr: 1e-3, warmup: 100, schedule: cosine, betas: [0.9, 0.99], weight_decay: 0.1, clip: 1}
+# nanoGPT's optimizer is heed's default: AdamW, at a rate of 1e-3 that falls to a tenth along a cosine.
 train: {steps: 5000, batch: 64}

@@ -30,6 +30,14 @@ void announce_resume(const Config& config, const TrainingState& state) {
                    learning_rate(config.optimizer, state.step + 1, steps)));
 }
 
+// A config that was written for another recipe may pin a rate that does not suit this one.
+void announce_departures(const Config& config) {
+  std::string text;
+  for (const auto& [key, usual, own] : departures_from_recipe(config))
+    text += message(text.empty() ? "" : "; ", key, " is ", own, ", not ", usual);
+  if (!text.empty()) note(message("The config departs from recipe ", config.recipe, ": ", text));
+}
+
 // A validation shows no progress, so a long one looks like a hang.
 void warn_of_long_validations(const TrainConfig& train, const Dataset* validation) {
   constexpr int64_t kManyBatches = 1000, kBatchesInAStepsTime = 3;
@@ -145,6 +153,7 @@ int train_in(const ProcessGroup& group, const Arguments& typed) {
   note(fmt::format("Training {} parameters on {}: {} steps of {} examples, {} in a pass{}\nRun folder: {}",
                    plan.parameters, hardware.description, config.train.steps, config.train.batch,
                    plan.pass_size, plan.recompute ? ", recomputed" : "", config.run.dir));
+  announce_departures(config);
   warn_of_long_validations(config.train, task->dataset(Split::validation));
 
   std::string summary;
@@ -222,6 +231,7 @@ int check_command(const Arguments& arguments) {
     std::ranges::replace(path, '.', '/');
     recipe[name] = keys.at(ordered_json::json_pointer(path));
   }
+  announce_departures(config);
   note("Training would run on " + hardware.description);
   std::cout << json_text(ordered_json{{"config", keys},
                                       {"recipe", recipe},

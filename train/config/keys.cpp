@@ -155,6 +155,10 @@ std::vector<KnownKey> gather_known_keys() {
   return known;
 }
 
+Value recipe_value(const std::string& yaml) {
+  return parse_yaml(yaml, std::make_shared<Source>(Source{"the recipe", {}, false}));
+}
+
 Config resolve_with(const Settings& settings, const RecipeDefaults& defaults) {
   Config config;
   const auto read_if_set = [&](const Key& key) {
@@ -162,8 +166,7 @@ Config resolve_with(const Settings& settings, const RecipeDefaults& defaults) {
     if (setting != settings.end() && (!key.derive || setting->second.kind != Kind::null)) {
       read_key(key, setting->second);
     } else if (defaults.contains(key.name)) {
-      read_key(key,
-               parse_yaml(defaults.at(key.name), std::make_shared<Source>(Source{"the recipe", {}, false})));
+      read_key(key, recipe_value(defaults.at(key.name)));
       if (std::ranges::count(config.set_by_recipe, key.name) == 0) config.set_by_recipe.push_back(key.name);
     } else if (key.derive) {
       key.derive();
@@ -316,3 +319,17 @@ Value attention_value(std::vector<AttentionOptions> layers, const std::function<
 }
 
 }  // namespace heed::config
+
+namespace heed {
+
+std::vector<ConfigDifference> departures_from_recipe(const Config& config) {
+  if (config.recipe == kClassicRecipe) return {};
+  const RecipeDefaults defaults = Registry<TaskKind>::at(config.task).recipes.at(config.recipe)(config);
+  Config pure = config;
+  for (const config::Key& key : config::keys_of(pure)) {
+    if (defaults.contains(key.name)) config::read_key(key, config::recipe_value(defaults.at(key.name)));
+  }
+  return run_differences(pure, config);
+}
+
+}  // namespace heed

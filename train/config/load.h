@@ -41,6 +41,9 @@ struct ConfigDifference {
 std::vector<ConfigDifference> run_differences(const Config& before, const Config& after,
                                               config::Traits traits = config::kNoTraits);
 
+// The keys that are set to another value than the config's recipe gives them, which is their `before`.
+std::vector<ConfigDifference> departures_from_recipe(const Config& config);
+
 // The one of `words`, which is not empty, that is the fewest typing slips away from `word`.
 std::string nearest_word(std::string_view word, const std::vector<std::string>& words);
 

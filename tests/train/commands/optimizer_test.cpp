@@ -128,6 +128,20 @@ TEST(WsdSchedule, DecaysOverItsShareOfTheSteps) {
                        {0.04, 0.04, 0.04, 0.04, 0.04, 0.04, 0.03, 0.02, 0.01, 0}, 1e-12));
 }
 
+TEST_P(Optimizers, TheModernRecipeLearnsSoonerAndLeavesAPretrainedModelItsShape) {
+  const json classic = box_.result({"tiny.yaml"});
+  const Outcome modern = box_.train({"recipe=modern", "dir=modern"});
+  ASSERT_TRUE(ends_with(modern, 0, {"departs from recipe modern", "optimizer.lr is 0.01, not 0.02"}));
+  EXPECT_LT(json::parse(modern.out)["validation"]["loss"], classic["validation"]["loss"]);
+
+  box_.write("tune.yaml", "recipe: modern\ndata: {path: corpus.txt}\nmodel: {from: run}");
+  const json plan = box_.result({"check", "tune.yaml"});
+  EXPECT_EQ(plan["parameters"], classic["parameters"]);
+  EXPECT_EQ(plan["recipe"]["optimizer.lr"], 0.001);
+  EXPECT_EQ(plan["recipe"]["optimizer.rates.embedding"], plan["config"]["optimizer"]["rates"]["output"]);
+  EXPECT_FALSE(plan["recipe"].contains("model.norm"));
+}
+
 TEST(TotalTokens, GiveTheStepsAndMayGrowOnResume) {
   const Sandbox box;
   EXPECT_EQ(box.result({"tiny.yaml", "total_tokens=128"})["steps"], 2);  // of 4 × 16

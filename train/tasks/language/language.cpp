@@ -426,8 +426,12 @@ void check(const Config& config, const Origin& at) {
 }  // namespace
 
 TaskKind language_kind() {
-  return {
-      .name = "language", .make = make_task<LanguageTask>, .own_keys = keys, .check = check, .causal = true};
+  return {.name = "language",
+          .make = make_task<LanguageTask>,
+          .own_keys = keys,
+          .check = check,
+          .causal = true,
+          .recipes = {{"modern", modern_recipe}}};
 }
 
 }  // namespace heed

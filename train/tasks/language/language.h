@@ -54,6 +54,8 @@ class ModelOfSources : public LanguageModel {
 struct Corpus;
 nlohmann::ordered_json text_metrics(const Evaluation& evaluation, const Corpus& corpus, Split split);
 
+RecipeDefaults modern_recipe(const Config& config);
+
 // The logits of the token that follows a text.
 using NextLogits = std::function<std::vector<float>(std::span<const int32_t>)>;
 
