@@ -64,8 +64,8 @@ struct Matrix {
   }
 };
 
-void multiply(Attributes operation, const Matrix& a, const Matrix& b, const Matrix& out, uint64_t item,
-              float alpha, float beta) {
+void multiply(Attributes operation, const Matrix& a, const Matrix& b, const Matrix& c, const Matrix& out,
+              uint64_t item, float alpha, float beta) {
   for (const int scale : {CUBLASLT_MATMUL_DESC_A_SCALE_POINTER, CUBLASLT_MATMUL_DESC_B_SCALE_POINTER}) {
     if (operation[scale] != 0) alpha *= *reinterpret_cast<float*>(operation[scale]);
   }
@@ -81,7 +81,7 @@ void multiply(Attributes operation, const Matrix& a, const Matrix& b, const Matr
       for (size_t i = 0; i < sums.size(); ++i) sums[i] += left[k * a.rows + i] * factor;
     }
     for (uint64_t i = 0; i < out.rows; ++i) {
-      const float rest = (beta != 0 ? beta * out(item, i, j) : 0) + (bias.start != 0 ? bias(0, i, 0) : 0);
+      const float rest = (beta != 0 ? beta * c(item, i, j) : 0) + (bias.start != 0 ? bias(0, i, 0) : 0);
       const uint64_t bits = narrowed(alpha * sums[i] + rest, out.format);
       std::memcpy(out.place(item, i, j), &bits, out.bytes());
     }
@@ -134,20 +134,21 @@ cublasStatus_t cublasLtMatmulAlgoGetHeuristic(cublasLtHandle_t, cublasLtMatmulDe
   return CUBLAS_STATUS_SUCCESS;
 }
 
-// heed always has the result in place of c.
 cublasStatus_t cublasLtMatmul(cublasLtHandle_t, cublasLtMatmulDesc_t description, const void* alpha,
                               const void* a, cublasLtMatrixLayout_t a_layout, const void* b,
-                              cublasLtMatrixLayout_t b_layout, const void* beta, const void* /*c*/,
-                              cublasLtMatrixLayout_t, void* out, cublasLtMatrixLayout_t out_layout,
+                              cublasLtMatrixLayout_t b_layout, const void* beta, const void* c,
+                              cublasLtMatrixLayout_t c_layout, void* out, cublasLtMatrixLayout_t out_layout,
                               const cublasLtMatmulAlgo_t*, void*, size_t, cudaStream_t stream) {
   Attributes& operation = table(description);
   const Matrix left(a, table(a_layout), operation[CUBLASLT_MATMUL_DESC_TRANSA] == CUBLAS_OP_T);
   const Matrix right(b, table(b_layout), operation[CUBLASLT_MATMUL_DESC_TRANSB] == CUBLAS_OP_T);
+  const Matrix addend(c, table(c_layout), false);
   const Matrix result(out, table(out_layout), false);
   const uint64_t count = table(out_layout)[CUBLASLT_MATRIX_LAYOUT_BATCH_COUNT];
   const float scale = *static_cast<const float*>(alpha), kept = *static_cast<const float*>(beta);
   const cudaError_t status = enqueue(stream, "cublasLtMatmul", [=] {
-    for (uint64_t item = 0; item < count; ++item) multiply(operation, left, right, result, item, scale, kept);
+    for (uint64_t item = 0; item < count; ++item)
+      multiply(operation, left, right, addend, result, item, scale, kept);
   });
   return status == cudaSuccess ? CUBLAS_STATUS_SUCCESS : CUBLAS_STATUS_EXECUTION_FAILED;
 }
