@@ -389,7 +389,7 @@ TEST(Neighborhood, EachCallTakesItsTiers) {
   const AllocatorScope dry(pool);
   for (const Case& c : {Case{"portable / portable"},
                         {.tiers = "hopper / hopper", .window = 96},
-                        {.tiers = "hopper / portable", .window = 96, .dim = 128, .deterministic = true},
+                        {.tiers = "hopper / hopper", .window = 96, .dim = 128, .deterministic = true},
                         {.tiers = "portable / portable", .window = 95},
                         {.tiers = "portable / portable", .window = 96, .arch = 80},
                         {.tiers = "portable / portable", .window = 96, .first = "cudnn"},
