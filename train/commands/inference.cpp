@@ -60,7 +60,12 @@ TrainedModel open_model(const Arguments& arguments) {
 }  // namespace
 
 int eval_command(const Arguments& arguments) {
+  require(arguments.output != "", "--output '' must name a file");
   const TrainedModel model(arguments);
+  if (arguments.output) {
+    require_not_a_source("--output", *arguments.output, "", model.config);
+    require_output_file("--output", *arguments.output, Output::text);
+  }
   const bool other_data = model.is_overridden("data.path") && !arguments.split;
   const Split split = other_data || arguments.split == "test" ? Split::test : Split::validation;
   const auto assets = model.checkpoint.assets();
@@ -78,6 +83,8 @@ int eval_command(const Arguments& arguments) {
   note(message("Scoring step ", model.checkpoint.state().step, " on ",
                other_data ? "all of data.path" : "the " + arguments.split.value_or("validation") + " split",
                ", on ", model.hardware.description));
+  if (arguments.output)
+    engine.with_model([&](const LoadedModel& loaded) { task->eval_into(loaded, split, *arguments.output); });
   const Evaluation evaluation = engine.evaluate(*task->dataset(split));
   if (!std::isfinite(evaluation.loss)) {
     throw Error(

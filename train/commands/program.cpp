@@ -61,6 +61,8 @@ void add_training_options(CLI::App& app, Arguments& arguments) {
 void add_eval_options(CLI::App& app, Arguments& arguments) {
   app.add_option("--split", arguments.split, "The split to score: validation by default")
       ->check(CLI::IsMember({"validation", "test"}));
+  app.add_option("--output", arguments.output, "Also write each example's result to this file, as CSV")
+      ->type_name("FILE");
 }
 
 void add_predict_options(CLI::App& app, Arguments& arguments) {

@@ -32,6 +32,10 @@ ordered_json Task::describe_data() const {
           {"test_examples", size(Split::test)}};
 }
 
+void Task::eval_into(const LoadedModel& /*loaded*/, Split /*split*/, const std::string& /*output*/) const {
+  refuse("this run's task writes no result for each example; leave --output out, or see `train predict`");
+}
+
 void Task::predict(const LoadedModel& /*loaded*/, const std::string& /*input*/, std::ostream& /*out*/) const {
   refuse("this run's task makes no predictions; `train eval` scores it");
 }

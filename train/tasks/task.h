@@ -38,6 +38,10 @@ class Task {
   // What a loss is a mean over, in the plural.
   virtual std::string unit() const { return "examples"; }
 
+  // For `eval --output`: writes each example's result on `split` as CSV. The command has made sure that the
+  // file `output` may be replaced.
+  virtual void eval_into(const LoadedModel& loaded, Split split, const std::string& output) const;
+
   // Answers the user's INPUT, which may be empty. What it writes is safe on a terminal.
   virtual void predict(const LoadedModel& loaded, const std::string& input, std::ostream& out) const;
   // The same with --output. By default `output` is a file, which gets what predict() writes.
