@@ -1,5 +1,6 @@
 """The trainer beside transformers and tokenizers: on tiny random models, and on real ones in datasets/."""
 
+import csv
 import json
 import os
 import random
@@ -116,14 +117,19 @@ def loaded(folder):
     return model.eval()
 
 
-def loss_of(model, ids, context):
-    """Every token but the first, once, in consecutive windows."""
+def losses_of(model, ids, context):
+    """Of every token but the first, in consecutive windows."""
     ids = torch.tensor(ids)
-    total = 0
+    parts = []
     for start in range(0, len(ids) - 1, context):
         window = ids[start : start + context + 1]
-        total += functional.cross_entropy(model(window[None, :-1]).logits[0], window[1:], reduction="sum")
-    return total / (len(ids) - 1)
+        logits = model(window[None, :-1]).logits[0]
+        parts.append(functional.cross_entropy(logits, window[1:], reduction="none"))
+    return torch.cat(parts)
+
+
+def loss_of(model, ids, context):
+    return losses_of(model, ids, context).mean()
 
 
 def compare(train, folder, text, tokens, context, lr):
@@ -144,9 +150,14 @@ def compare(train, folder, text, tokens, context, lr):
 
     train(*start, "steps=1", "lr=0")
     with torch.no_grad():
-        expected = loss_of(model, ids, context).item()
-    loss = json.loads(train("eval", "run", *scored))["loss"]
+        each = losses_of(model, ids, context)
+    expected = each.mean().item()
+    loss = json.loads(train("eval", "run", *scored, "--output", "tokens.csv"))["loss"]
     assert loss == pytest.approx(expected, abs=1e-4)
+    with (train.path / "tokens.csv").open(encoding="utf-8", newline="") as file:
+        rows = list(csv.DictReader(file))
+    assert [int(row["id"]) for row in rows] == ids[1:]
+    assert [-float(row["log_probability"]) for row in rows] == pytest.approx(each.tolist(), abs=1e-3)
 
     prompt = torch.tensor([tokenizer.encode("She said:").ids])
     continued = model.generate(

@@ -25,6 +25,10 @@ struct Arguments {
   std::optional<std::string> split;
   std::optional<std::string> output;
   std::optional<int64_t> rewind;
+  std::vector<std::string> runs;  // of `report`
+  std::vector<std::string> best_over;
+  bool equal_parameters = false;
+  bool parallel = false;
 };
 
 int train_command(const Arguments& arguments);

@@ -1,11 +1,15 @@
 // `train eval` and `train predict`.
+#include "train/commands/inference.h"
+
 #include <algorithm>
 #include <cmath>
 #include <iostream>
+#include <set>
 
 #include "core/log.h"
-#include "data/files/json.h"
-#include "train/commands/commands.h"
+#include "core/text.h"
+#include "train/commands/compare/compare.h"
+#include "train/config/keys.h"
 #include "train/run/folder.h"
 #include "train/tasks/outputs.h"
 
@@ -57,10 +61,7 @@ TrainedModel open_model(const Arguments& arguments) {
   }
 }
 
-}  // namespace
-
-int eval_command(const Arguments& arguments) {
-  require(arguments.output != "", "--output '' must name a file");
+nlohmann::ordered_json score_run(const Arguments& arguments) {
   const TrainedModel model(arguments);
   if (arguments.output) {
     require_not_a_source("--output", *arguments.output, "", model.config);
@@ -90,7 +91,58 @@ int eval_command(const Arguments& arguments) {
     throw Error(
         message("the loss is ", evaluation.loss, " in ", model.hardware.precision, ", so there is no score"));
   }
-  std::cout << json_text(task->metrics(evaluation));
+  return task->metrics(evaluation);
+}
+
+bool sets_context(const std::string& word) {
+  return word.starts_with("context=") || word.starts_with("data.context=");
+}
+
+}  // namespace
+
+std::vector<int64_t> listed_contexts(const std::vector<std::string>& overrides) {
+  std::vector<int64_t> contexts;
+  const auto word = std::find_if(overrides.rbegin(), overrides.rend(), sets_context);
+  if (word == overrides.rend()) return contexts;
+  for (const std::string& text : split_values(word->substr(word->find('=') + 1))) {
+    const config::Value value = {.kind = config::Value::Kind::plain, .text = text};
+    const std::optional<int64_t> context = config::Count{1, config::kMaxContext}.read(value);
+    require(context.has_value(), "data.context lists '", config::shown(text),
+            "', but each must be a whole number from 1 to ", config::kMaxContext);
+    contexts.push_back(*context);
+  }
+  return contexts;
+}
+
+std::map<int64_t, nlohmann::ordered_json> scores_by_context(const Arguments& arguments) {
+  const std::vector<int64_t> contexts = listed_contexts(arguments.overrides);
+  std::map<int64_t, nlohmann::ordered_json> scores;
+  // The longest is the likeliest to be refused, so it goes first.
+  for (const int64_t context : std::set<int64_t, std::greater<>>(contexts.begin(), contexts.end())) {
+    Arguments one = arguments;
+    std::erase_if(one.overrides, sets_context);
+    one.overrides.push_back(message("data.context=", context));
+    scores[context] = score_run(one);
+  }
+  return scores;
+}
+
+int eval_command(const Arguments& arguments) {
+  require(arguments.output != "", "--output '' must name a file");
+  const auto lists_contexts = [](const std::string& word) {
+    return sets_context(word) && word.find(',') != std::string::npos;
+  };
+  if (std::ranges::none_of(arguments.overrides, lists_contexts)) {
+    std::cout << metrics_text(score_run(arguments));
+    return 0;
+  }
+  require(!arguments.output, "--output takes the results of one context, but data.context lists several");
+  auto list = nlohmann::ordered_json::array();
+  for (const auto& [context, scores] : scores_by_context(arguments)) {
+    list.push_back({{"context", context}});
+    list.back().update(scores);
+  }
+  std::cout << metrics_text(list);
   return 0;
 }
 

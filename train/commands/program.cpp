@@ -104,7 +104,9 @@ A first config needs only a task and its data:
      add_eval_options, eval_command, R"(
   train eval runs/books                    the validation split
   train eval runs/books --split test
-  train eval runs/books data.path=new.txt  all of other data)"},
+  train eval runs/books data.path=new.txt  all of other data
+  train eval runs/books context=256,1024   a score for each context
+  train eval runs/books --output t.csv     also each token's log-probability)"},
     {"predict", "RUN", true,
      "Continues a prompt, forecasts past the end of a CSV, or labels or encodes pictures.",
      add_predict_options, predict_command, R"(

@@ -32,6 +32,7 @@ struct RunConfig {
   Precision precision = Precision::automatic;
   bool deterministic = false;
   std::optional<int64_t> memory;  // bytes on the device; empty: all that are free
+  bool tensorboard = false;
 };
 
 // A held-out split: a share of data.path, or files of its own, or nothing.

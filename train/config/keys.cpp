@@ -219,6 +219,7 @@ Keys keys_of(Config& config) {
           Choice<Precision>{{{"auto", "fp32", "tf32", "bf16", "fp16", "fp8"}}}),
       key("run.deterministic", run.deterministic, Flag{}),
       key("run.memory", run.memory, Optional<Bytes>{}, kIncidental | kPerRank),
+      key("run.tensorboard", run.tensorboard, Flag{}, kIncidental | kPerRank),
   });
   if (task.reads_files) {
     add({key("data.path", data.paths, Paths{}, kDataFiles),

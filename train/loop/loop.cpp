@@ -166,6 +166,9 @@ bool Loop::record(const StepResult& result) {
              fmt::format("the loss is {:.5g} and the gradient's norm {:.5g}", result.loss, result.grad_norm));
   }
   state_.step = result.step;
+  // A checkpoint of format 1 has not counted, so its steps are taken to be like this one.
+  state_.seen += std::llround(result.count) * (state_.seen == 0 ? result.step : 1);
+  state_.seconds += result.milliseconds / 1000;
   if (report_) report_->count(result);
   step_times_.push_back(result.milliseconds);
   total_ms_ += result.milliseconds;
@@ -183,7 +186,9 @@ bool Loop::record(const StepResult& result) {
   return true;
 }
 
-void Loop::log(std::string_view split, const Json& values) {
+void Loop::log(std::string_view split, Json values) {
+  if (state_.seen > 0) values[task_.unit() + "_seen"] = state_.seen;
+  values["seconds"] = state_.seconds;
   if (folder_ != nullptr) folder_->log(state_.step, split, values);
 }
 
@@ -254,19 +259,19 @@ std::string Loop::finish() {
     test = task_.metrics(engine_.evaluate(*data));
     log("test", test);
   }
-  std::string summary =
-      json_text(Json{{"steps", state_.step},
-                     {"stopped_early", stopped_early},
-                     {"parameters", engine_.plan().parameters},
-                     {"device", message(hardware_.device)},
-                     {"ranks", group_.size},
-                     {"precision", hardware_.precision},
-                     {"step_ms", state_.step_ms},
-                     {"data_wait", state_.data_wait},
-                     {"peak_memory_bytes", std::max(state_.peak_memory_bytes, engine_.peak_memory_bytes())},
-                     {"best_step", state_.best_step},
-                     {"validation", state_.best_metrics},
-                     {"test", test}});
+  std::string summary = metrics_text(
+      Json{{"steps", state_.step},
+           {"stopped_early", stopped_early},
+           {"parameters", engine_.plan().parameters},
+           {"device", message(hardware_.device)},
+           {"ranks", group_.size},
+           {"precision", hardware_.precision},
+           {"step_ms", state_.step_ms},
+           {"data_wait", state_.data_wait},
+           {"peak_memory_bytes", std::max(state_.peak_memory_bytes, engine_.peak_memory_bytes())},
+           {"best_step", state_.best_step},
+           {"validation", state_.best_metrics},
+           {"test", test}});
   if (report_) report_->finish(best_, test);
   if (folder_ != nullptr)
     folder_->finish(snapshot(), summary);  // last, as no later command adds to a finished run

@@ -41,7 +41,7 @@ class Loop {
  private:
   bool is_validation_due(int64_t step) const;
   bool record(const StepResult& result);
-  void log(std::string_view split, const nlohmann::ordered_json& values);
+  void log(std::string_view split, nlohmann::ordered_json values);
   void validate();
   void save();
   void restore_best(bool was_rewound);

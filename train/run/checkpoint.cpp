@@ -35,6 +35,8 @@ void visit_members(State& state, const Visit& visit) {
   visit("step_ms", state.step_ms);
   visit("data_wait", state.data_wait);
   visit("peak_memory_bytes", state.peak_memory_bytes);
+  visit("seen", state.seen);
+  visit("seconds", state.seconds);
 }
 
 void write_files(const fs::path& folder, const Snapshot& snapshot, Purpose purpose) {
@@ -112,6 +114,8 @@ std::string TrainingState::text() const {
 TrainingState TrainingState::from_text(std::string_view text) try {
   Json stored = stored_json(text);
   stored.emplace("data_wait", 0);  // The first checkpoints had none.
+  stored.emplace("seen", 0);       // Format 1 lacks these two. The loop estimates the first.
+  stored.emplace("seconds", stored.at("step").get<double>() * stored.at("step_ms").get<double>() / 1000);
   TrainingState state;
   visit_members(state, [&]<class Member>(const char* name, Member& member) {
     if constexpr (std::is_same_v<Member, int64_t>) stored_count(stored.at(name), name, 0, INT64_MAX / 2);

@@ -24,6 +24,8 @@ struct TrainingState {         // NOLINT(bugprone-exception-escape): a null JSON
   double step_ms = 0;
   double data_wait = 0;  // the share of the steps' time
   int64_t peak_memory_bytes = 0;
+  int64_t seen = 0;    // of the task's unit, such as tokens
+  double seconds = 0;  // spent in steps
 
   std::string text() const;  // as JSON
   static TrainingState from_text(std::string_view text);

@@ -277,7 +277,7 @@ std::optional<std::string> RunFolder::summary() const {
   const fs::path file = location() / kSummaryFile;
   if (!fs::exists(file)) return std::nullopt;
   const auto summary = stored_json(MappedFile::open(file).bytes());
-  return summary.is_object() ? std::optional(json_text(summary)) : std::nullopt;
+  return summary.is_object() ? std::optional(metrics_text(summary)) : std::nullopt;
 }
 
 void RunFolder::write(const std::function<void(const fs::path&)>& work) {
@@ -308,6 +308,7 @@ void RunFolder::clear() {
       fs::remove_all(path);
     move_if_there(last, draft_of(last));
     fs::remove_all(draft_of(last));
+    drop_events(run);
     for (const char* name : {kReportFile, kMetrics, kRunConfig, kOverwriteMark}) fs::remove(run / name);
   });
 }
@@ -333,12 +334,15 @@ void RunFolder::begin(const Snapshot& snapshot, const StartingPoint& start) {
     fs::remove(run / kOverwriteMark);  // it does not cover the training that follows
     fs::remove(run / kSummaryFile);
     log_.emplace(run / kMetrics, snapshot.state.step);
+    // An event file that was left alone would disagree with the log.
+    if (snapshot.config.run.tensorboard || has_events(run)) events_.emplace(run, run / kMetrics);
     write_config(run, snapshot.config);
   });
 }
 
 void RunFolder::log(int64_t step, std::string_view split, const Json& values) {
   write([&](const fs::path& /*run*/) { log_.value().add(step, split, values); });
+  if (events_) write([&](const fs::path& /*run*/) { events_->add(log_line(step, split, values)); });
 }
 
 void RunFolder::save(const Snapshot& snapshot) {

@@ -7,6 +7,7 @@
 #include "train/run/checkpoint.h"
 #include "train/run/kept.h"
 #include "train/run/metrics_log.h"
+#include "train/run/tensorboard.h"
 
 namespace heed {
 
@@ -70,6 +71,7 @@ class RunFolder {
   std::filesystem::path path_;
   std::optional<HeldFolder> held_;
   std::optional<MetricsLog> log_;
+  std::optional<EventFile> events_;
 };
 
 void create_run_dir(const std::filesystem::path& folder);

@@ -1,8 +1,12 @@
 #include "train/run/metrics_log.h"
 
+#include <unistd.h>
+
 #include <cmath>
 #include <fstream>
+#include <sstream>
 
+#include "core/text.h"
 #include "data/files/json.h"
 
 namespace heed {
@@ -19,28 +23,53 @@ void read_log(const std::filesystem::path& path, uintmax_t begin, const TakeEntr
   }
 }
 
+void append_whole(OutputFile& file, std::string_view bytes) {
+  const off_t size = lseek(file.descriptor(), 0, SEEK_END);
+  try {
+    file.write(bytes);
+  } catch (const Error&) {
+    std::error_code ignored;
+    std::filesystem::resize_file(file.path(), size, ignored);
+    throw;
+  }
+}
+
+std::string metrics_text(const ordered_json& metrics) {
+  std::istringstream lines(json_text(metrics));
+  std::string text;
+  bool follows_number = false;
+  for (std::string line; std::getline(lines, line);) {
+    const std::string_view content = trimmed(line);
+    const bool is_number = is_digit(content[0]) || content[0] == '-';  // a member starts with its name
+    if (is_number || (follows_number && content[0] == ']')) {
+      text.pop_back();
+      line = message(is_number && text.ends_with(',') ? " " : "", content);
+    }
+    text += line + '\n';
+    follows_number = is_number;
+  }
+  return text;
+}
+
+ordered_json log_line(int64_t step, std::string_view split, const ordered_json& values) {
+  ordered_json line = {{"step", step}, {"split", split}};
+  line.update(values);
+  return line;
+}
+
 MetricsLog::MetricsLog(const std::filesystem::path& path, int64_t step)
     : file_(path, OutputFile::Mode::append) {
+  uintmax_t kept = 0;
   read_log(path, 0, [&](ordered_json& entry, uintmax_t end) {
     if (entry["step"] > step || entry["split"] == "test") return false;
-    bytes_ = end;
+    kept = end;
     return true;
   });
-  std::filesystem::resize_file(path, bytes_);
+  std::filesystem::resize_file(path, kept);
 }
 
 void MetricsLog::add(int64_t step, std::string_view split, const ordered_json& values) {
-  ordered_json line = {{"step", step}, {"split", split}};
-  line.update(values);
-  const std::string text = json_text(line, kOneLine);
-  try {
-    file_.write(text);
-  } catch (const Error&) {
-    std::error_code ignored;
-    std::filesystem::resize_file(file_.path(), bytes_, ignored);
-    throw;
-  }
-  bytes_ += text.size();
+  append_whole(file_, json_text(log_line(step, split, values), kOneLine));
 }
 
 std::vector<LoggedLoss> training_losses(const std::filesystem::path& log) {

@@ -13,6 +13,14 @@ namespace heed {
 using TakeEntry = std::function<bool(nlohmann::ordered_json& entry, uintmax_t end)>;
 void read_log(const std::filesystem::path& path, uintmax_t begin, const TakeEntry& take);
 
+// Adds to a file that was opened to append. A failure leaves no part of `bytes` in it.
+void append_whole(OutputFile& file, std::string_view bytes);
+
+// As json_text, but with each list of numbers on one line.
+std::string metrics_text(const nlohmann::ordered_json& metrics);
+
+nlohmann::ordered_json log_line(int64_t step, std::string_view split, const nlohmann::ordered_json& values);
+
 class MetricsLog {
  public:
   // Goes on after `step`. What a stopped process logged past it, a torn line and the test score are dropped.
@@ -24,7 +32,6 @@ class MetricsLog {
 
  private:
   OutputFile file_;
-  uintmax_t bytes_ = 0;
 };
 
 struct LoggedLoss {

@@ -54,6 +54,8 @@ class Task {
   virtual std::vector<Figure> figures(const LoadedModel& /*loaded*/, const Evaluation& /*validation*/) const {
     return {};
   }
+  // The label of an example's token in the report's attention maps, if tokens have names.
+  virtual std::string token_name(const Example& /*example*/, int64_t /*place*/) const { return ""; }
 };
 
 // What a task may need to know of model.from.

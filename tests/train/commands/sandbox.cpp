@@ -133,8 +133,10 @@ std::map<std::string, std::string> Sandbox::files(const std::string& folder) con
 std::vector<json> Sandbox::log(const std::string& run) const {
   std::ifstream in(path() / run / "metrics.jsonl");
   std::vector<json> lines;
-  for (std::string line; std::getline(in, line) && !in.eof();)
-    lines.emplace_back(json::parse(line)).erase("step_ms");
+  for (std::string line; std::getline(in, line) && !in.eof();) {
+    lines.push_back(json::parse(line));
+    for (const char* timing : {"step_ms", "seconds"}) lines.back().erase(timing);
+  }
   return lines;
 }
 

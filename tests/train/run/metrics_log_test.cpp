@@ -16,6 +16,11 @@ TEST(MetricsLog, KeepsAllDigits) {
   EXPECT_EQ(scratch.read("log"), "{\"step\":3,\"split\":\"train\",\"loss\":0.30000000000000004}\n");
 }
 
+TEST(MetricsText, PutsOnlyListsOfNumbersOnOneLine) {
+  EXPECT_EQ(metrics_text({{"a", {-1, 2.5}}, {"1", {"3"}}}),
+            "{\n  \"a\": [-1, 2.5],\n  \"1\": [\n    \"3\"\n  ]\n}\n");
+}
+
 TEST(MetricsLog, DropsWhatFollowsTheCheckpoint) {
   const Scratch scratch;
   const std::string kept = "{\"step\":1,\"split\":\"train\"}\n\n{\"step\":2,\"split\":\"validation\"}\n";

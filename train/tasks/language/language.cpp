@@ -11,6 +11,7 @@
 #include "train/config/keys.h"
 #include "train/config/types.h"
 #include "train/tasks/language/language.h"
+#include "train/tasks/outputs.h"
 #include "train/tasks/task.h"
 
 namespace heed {
@@ -180,7 +181,7 @@ class LanguageTask : public Task {
                                                           context, marks());
                 },
             .fields = Windows::fields_for(text_.context, text_.separator.has_value()),
-            .sums = marks()};
+            .sums = marks() + 2 * text_.context};
   }
 
   const Dataset* dataset(Split split) const override { return datasets_[split].get(); }
@@ -228,7 +229,15 @@ class LanguageTask : public Task {
 
   ordered_json metrics(const Evaluation& evaluation) const override {
     return text_metrics(evaluation, corpus_,
-                        evaluation.data == dataset(Split::validation) ? Split::validation : Split::test);
+                        evaluation.data == dataset(Split::validation) ? Split::validation : Split::test,
+                        text_.context);
+  }
+
+  void eval_into(const LoadedModel& loaded, Split split, const std::string& output) const override {
+    write_output(output, Output::text, [&](OutputFile& file) {
+      write_log_probabilities(loaded, windows_of(corpus_.tokens[split]), corpus_.vocabulary,
+                              [&](std::string_view lines) { file.write(lines); });
+    });
   }
 
   std::string unit() const override { return "tokens"; }
@@ -246,6 +255,10 @@ class LanguageTask : public Task {
     std::ostringstream text;
     continue_text(loaded, brief, "", text);
     return {{"A sample", text.str()}};
+  }
+
+  std::string token_name(const Example& example, int64_t place) const override {
+    return corpus_.vocabulary.decode(example[0].data<int32_t>()[place]);
   }
 
  private:

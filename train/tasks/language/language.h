@@ -38,7 +38,8 @@ struct PredictOptions {
   bool cache = true;
 };
 
-// In evaluation it also sums the loss of each of `marks` sources, where the examples are MarkedWindows.
+// In evaluation it also sums the loss of each of `marks` sources, where the examples are MarkedWindows; then
+// the loss at each position, and then the targets at each.
 class ModelOfSources : public LanguageModel {
  public:
   ModelOfSources(Parameters& parameters, const TransformerOptions& options, int64_t vocabulary,
@@ -52,7 +53,12 @@ class ModelOfSources : public LanguageModel {
 };
 
 struct Corpus;
-nlohmann::ordered_json text_metrics(const Evaluation& evaluation, const Corpus& corpus, Split split);
+nlohmann::ordered_json text_metrics(const Evaluation& evaluation, const Corpus& corpus, Split split,
+                                    int64_t context);
+
+// Writes a line of CSV for each target of `windows`.
+void write_log_probabilities(const LoadedModel& loaded, const Windows& windows, const Vocabulary& vocabulary,
+                             const TakeText& write);
 
 RecipeDefaults modern_recipe(const Config& config);
 

@@ -1,8 +1,13 @@
-// The scores of held-out text: of the whole, and of each source.
+// The scores of held-out text: of the whole, of each source, of each position and of each token.
+#include <fmt/format.h>
+
+#include <bit>
 #include <cmath>
 #include <nlohmann/json.hpp>
 #include <numbers>
+#include <numeric>
 
+#include "data/files/csv.h"
 #include "data/text/bpe.h"
 #include "data/text/corpus.h"
 #include "kernels/map.h"
@@ -46,22 +51,43 @@ ordered_json scores_of(double loss, int64_t tokens, int64_t bytes) {
   return scores;
 }
 
+// Over ranges of positions that end at 1, 2, 3, 4, 6, 8, 12 and so on, and so are alike in any context.
+ordered_json loss_by_position(std::span<const double> losses, std::span<const double> targets) {
+  ordered_json ranges;
+  for (size_t begin = 0, end = 0; begin < losses.size(); begin = end) {
+    end = std::min(losses.size(), begin + std::max<size_t>(1, std::bit_floor(begin) / 2));
+    const double tokens = std::reduce(targets.begin() + begin, targets.begin() + end);
+    if (tokens == 0) continue;
+    ranges["up_to"].push_back(end);
+    ranges["tokens"].push_back(std::llround(tokens));
+    ranges["loss"].push_back(std::reduce(losses.begin() + begin, losses.begin() + end) / tokens);
+  }
+  return ranges;
+}
+
 }  // namespace
 
 Score ModelOfSources::score(const std::vector<Tensor>& batch, const Pass& pass) const {
-  if (pass.is_training() || marks_ == 0) return LanguageModel::score(batch, pass);
+  if (pass.is_training()) return LanguageModel::score(batch, pass);
   const Tensor& targets = batch.at(1);
+  const int64_t length = targets.size(1);
   const bool is_marked = batch.back().dtype() == DType::f32;
-  const Tensor marks =
-      is_marked ? batch.back() : Tensor::zeros({targets.size(0), marks_}, DType::f32, targets.device());
-  const Tensor losses = Tensor::empty({targets.count()}, DType::f32, targets.device());
-  Score result = score_into(losses, {batch.begin(), batch.end() - (is_marked ? 1 : 0)}, pass);
-  const Tensor of_examples = sum_to(losses.view(targets.shape()), {targets.size(0), 1});
-  result.sums = sum_to(map(MapOp::multiply, marks, of_examples), {marks_});
+  const Tensor losses = Tensor::empty(targets.shape(), DType::f32, targets.device());
+  Score result =
+      score_into(losses.view({targets.count()}), {batch.begin(), batch.end() - (is_marked ? 1 : 0)}, pass);
+  result.sums = Tensor::zeros({marks_ + 2 * length}, DType::f32, targets.device());
+  if (is_marked) {
+    const Tensor of_examples = sum_to(losses, {targets.size(0), 1});
+    copy(result.sums.slice(0, 0, marks_), sum_to(map(MapOp::multiply, batch.back(), of_examples), {marks_}));
+  }
+  const Tensor is_scored = Tensor::empty(targets.shape(), DType::f32, targets.device());
+  launch(Map{.op = MapOp::less_equal, .out = is_scored, .b = targets});  // The missing operand reads as 0.
+  copy(result.sums.slice(0, marks_, marks_ + length), sum_to(losses, {length}));
+  copy(result.sums.slice(0, marks_ + length, marks_ + 2 * length), sum_to(is_scored, {length}));
   return result;
 }
 
-ordered_json text_metrics(const Evaluation& evaluation, const Corpus& corpus, Split split) {
+ordered_json text_metrics(const Evaluation& evaluation, const Corpus& corpus, Split split, int64_t context) {
   const std::vector<int64_t> bytes_by_id = bytes_of_tokens(corpus.vocabulary);
   const std::vector<TokenSource>& sources = corpus.sources[split];
   ordered_json by_source;
@@ -77,7 +103,39 @@ ordered_json text_metrics(const Evaluation& evaluation, const Corpus& corpus, Sp
   }
   ordered_json scores = scores_of(evaluation.loss, evaluation.count, all_bytes);
   if (!by_source.is_null()) scores["sources"] = by_source;
+  if (std::ssize(evaluation.sums) >= 2 * context) {
+    const std::span positions = std::span(evaluation.sums).last(2 * context);
+    scores["loss_by_position"] = loss_by_position(positions.first(context), positions.last(context));
+  }
   return scores;
+}
+
+void write_log_probabilities(const LoadedModel& loaded, const Windows& windows, const Vocabulary& vocabulary,
+                             const TakeText& write) {
+  const int64_t context = windows.fields()[0].shape[0],
+                pass_size = std::min(loaded.pass_size, windows.size());
+  const Batch batch = empty_batch(windows.fields(), pass_size, Device::cpu);
+  const Tensor losses = Tensor::empty({pass_size * context}, DType::f32, loaded.device);
+  write("index,position,id,token,log_probability\n");
+  for (int64_t first = 0; first < windows.size(); first += pass_size) {
+    for (int64_t row = 0; row < pass_size; ++row) {
+      const Example example = example_in(batch, row);
+      first + row < windows.size() ? windows.read(first + row, example) : windows.pad(example);
+    }
+    Batch on_device = batch;
+    for (Tensor& field : on_device) field = field.to(loaded.device);
+    loaded.as<LanguageModel>().score_into(losses, on_device, {.examples = pass_size});
+    const std::vector<float> values = losses.to_vector<float>();
+    std::string lines;
+    for (int64_t i = 0; i < std::ssize(values); ++i) {
+      const int32_t id = batch[1].data<int32_t>()[i];
+      if (id == Windows::kUnscored) continue;
+      const bool is_spelt = vocabulary.kind != Vocabulary::Kind::ids;
+      lines += fmt::format("{},{},{},{},{}\n", first * context + i + 1, i % context + 1, id,
+                           is_spelt ? csv_cell(vocabulary.decode(id)) : "", -values[i]);
+    }
+    write(lines);
+  }
 }
 
 }  // namespace heed
