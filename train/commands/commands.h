@@ -36,6 +36,7 @@ int check_command(const Arguments& arguments);
 int eval_command(const Arguments& arguments);
 int predict_command(const Arguments& arguments);
 int compare_command(const Arguments& arguments);
+int report_command(const Arguments& arguments);
 int export_command(const Arguments& arguments);
 
 struct Ending {

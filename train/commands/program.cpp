@@ -69,9 +69,31 @@ void add_predict_options(CLI::App& app, Arguments& arguments) {
   app.add_option("--output", arguments.output, "Write the result to this file")->type_name("FILE");
 }
 
+void add_best_over(CLI::App& app, Arguments& arguments) {
+  app.add_option("--best-over", arguments.best_over, "Keep only each row's best value of this key")
+      ->type_name("KEY")
+      ->allow_extra_args(false);
+}
+
+void add_report_options(CLI::App& app, Arguments& arguments) {
+  app.add_option("--output", arguments.output, "Write the page, its table and its charts to this folder")
+      ->type_name("DIR");
+  add_best_over(app, arguments);
+}
+
 void add_compare_options(CLI::App& app, Arguments& arguments) {
   add_gpu_options(app, arguments);
   app.add_flag("--overwrite", arguments.overwrite, "Start every run anew");
+  add_best_over(app, arguments);
+  const auto equal = [&arguments](const std::string& what) {
+    require(what == "parameters", "--equal takes the word parameters, not '", what, "'");
+    arguments.equal_parameters = true;
+  };
+  app.add_option_function<std::string>("--equal", equal,
+                                       "Set model.mlp_width so that all have the first's count")
+      ->type_name("parameters");
+  app.add_flag("--parallel", arguments.parallel,
+               "Train side by side: a run on each GPU, or on each --gpus N");
 }
 
 struct Command {
@@ -85,7 +107,7 @@ struct Command {
 };
 
 // The first has no name: it is meant when the first word names no other.
-constexpr std::array<Command, 6> kCommands = {{
+constexpr std::array<Command, 7> kCommands = {{
     {"", "CONFIG", false, "Trains, or resumes the run that is in run.dir.", add_training_options,
      train_command, R"(
   train books.yaml                         trains into runs/books; after an interruption it resumes
@@ -115,13 +137,18 @@ A first config needs only a task and its data:
   train predict runs/pets photos/
 
 An INPUT that looks like an option or key=value goes last, after --.)"},
-    {"compare", "CONFIG", false, "Trains a run for each value of key=a,b,c, then prints one table.",
+    {"compare", "CONFIG", false, "Trains a run for each combination of key=a,b,c, then prints one table.",
      add_compare_options, compare_command, R"(
-  train compare books.yaml model.attention=full,flash,lightning,neighborhood
+  train compare books.yaml 'model.attention=flash,{kind: flash, window: 16},lightning'
   train compare books.yaml optimizer.lr=1e-3,3e-3 run.seed=0,1,2       the mean over three seeds
-  train compare books.yaml 'model.attention=flash,{kind: flash, window: 32},[lightning, flash]'
+  train compare books.yaml attention=flash,lightning lr=1e-3,3e-3,1e-2 --best-over lr --equal parameters
 
-The same command resumes it. compare.json and report.html lie beside the runs.)"},
+The same command resumes it. compare.json, report.html, report.csv and figures/ lie beside the runs.)"},
+    {"report", "RUN...", false, "Makes one table and one page of runs that exist.", add_report_options,
+     report_command, R"(
+  train report runs/books runs/books-attention_lightning --output study
+  train report runs --best-over lr --output study         all runs in a folder
+  train report runs context=128,512 --output study        scores them again at each context)"},
     {"export", "RUN DIR", false, "Writes the best checkpoint of a language model as a Hugging Face folder.",
      nullptr, export_command, R"(
   train export runs/books books-model      for AutoModelForCausalLM.from_pretrained)"},
@@ -187,6 +214,10 @@ void read_operands(const Command& command, const CLI::App& app, const std::vecto
   require(!operands.empty() && !operands[0].empty(), command.target, " is missing. Usage: ", usage(command),
           "; --help says more");
   if (command.name.empty()) refuse_if_mistyped_command(operands[0]);
+  if (command.target.ends_with("...")) {
+    arguments.runs = operands;
+    return;
+  }
   const size_t most = command.takes_input || takes_folder(command) ? 2 : 1;
   if (operands.size() > most) {
     refuse("unexpected argument '", operands[most], "'. Usage: ", usage(command),

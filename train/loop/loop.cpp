@@ -169,7 +169,6 @@ bool Loop::record(const StepResult& result) {
   // A checkpoint of format 1 has not counted, so its steps are taken to be like this one.
   state_.seen += std::llround(result.count) * (state_.seen == 0 ? result.step : 1);
   state_.seconds += result.milliseconds / 1000;
-  if (report_) report_->count(result);
   step_times_.push_back(result.milliseconds);
   total_ms_ += result.milliseconds;
   waited_ms_ += result.waited_milliseconds;

@@ -16,83 +16,11 @@
 namespace heed {
 namespace {
 
-constexpr int64_t kMostPoints = 512;        // of one series
-constexpr int64_t kMostChartPoints = 8192;  // of all in a chart
 constexpr int64_t kMostNumberedCells = 16;  // on a side, like the next two
 constexpr int64_t kMostShadedCells = 128;
 constexpr int64_t kLongestSide = 768;
 constexpr size_t kLongestName = 120;
 constexpr size_t kMostListedCells = 10;
-constexpr int kColours = 8;
-
-// Maps values to pixels.
-struct Axis {
-  double first_pixel, last_pixel;
-  double low = INFINITY, high = -INFINITY;
-
-  void include(double value) {
-    low = std::min(low, value);
-    high = std::max(high, value);
-  }
-
-  // Gives room to a single value, or to none.
-  void widen() {
-    if (low > high) low = high = 0;
-    if (high - low > std::max(1e-30, std::abs(high) * 1e-5)) return;
-    const double margin = std::abs(high) > 1e-30 ? std::abs(high) / 10 : 1;
-    low -= margin;
-    high += margin;
-  }
-
-  double at(double value) const { return std::lerp(first_pixel, last_pixel, (value - low) / (high - low)); }
-
-  // Up to six multiples of 1, 2 or 5 times a power of ten.
-  std::vector<double> ticks() const {
-    const double least = (high - low) / 5, power = std::pow(10, std::floor(std::log10(least)));
-    const double step = power * (least > 5 * power ? 10 : least > 2 * power ? 5 : least > power ? 2 : 1);
-    std::vector<double> values;
-    for (int i = 0; i < 6 && (std::ceil(low / step) + i) * step <= high; ++i) {
-      values.push_back((std::ceil(low / step) + i) * step);
-    }
-    return values;
-  }
-};
-
-std::string tick_text(double value) {
-  const double size = std::abs(value);
-  if (size >= 1e6 && size < 1e10) return fmt::format("{:g}M", value / 1e6);
-  return size >= 1e4 && size < 1e6 ? fmt::format("{:g}k", value / 1e3) : fmt::format("{:g}", value);
-}
-
-// Each run of points becomes its mean.
-Series thinned(const Series& series, size_t most) {
-  const size_t count = std::min(series.x.size(), series.y.size()), run = (count + most - 1) / most;
-  Series result = {series.name};
-  for (size_t first = 0; first < count; first += run) {
-    double x = 0, y = 0, finite = 0;
-    for (size_t i = first; i < std::min(first + run, count); ++i) {
-      if (!std::isfinite(series.x[i] + series.y[i])) continue;
-      x += series.x[i];
-      y += series.y[i];
-      ++finite;
-    }
-    result.x.push_back(x / finite);
-    result.y.push_back(y / finite);
-  }
-  return result;
-}
-
-// Each stretch starts with a line of length 0, so that a lone point shows as a dot.
-std::string path_of(const Series& series, const Axis& x, const Axis& y) {
-  std::string path;
-  for (size_t i = 0; i < series.y.size(); ++i) {
-    if (!std::isfinite(series.y[i])) continue;
-    const std::string point =
-        fmt::format("{:.1f},{:.1f} ", x.at(series.x[i]), y.at(std::min(series.y[i], y.high)));
-    path += i > 0 && std::isfinite(series.y[i - 1]) ? point : message('M', point, point);
-  }
-  return path;
-}
 
 std::string img_element(const Image& image, std::string_view style = "") {
   const std::string png = encode_png(image);
@@ -107,8 +35,7 @@ double shade(double value, double largest) {
 
 std::string numbered_cells(const Matrix& matrix, double largest) {
   const auto heading = [&](int64_t i) {
-    return fmt::format(R"(<th title="{}"><span>{}</span>)", html_text(matrix.names.at(i), kLongestName),
-                       html_text(matrix.names.at(i), 14));
+    return "<th><span>" + html_text(matrix.names.at(i), kLongestName) + "</span>";
   };
   const bool are_short =
       std::ranges::all_of(matrix.names, [](const std::string& name) { return name.size() <= 3; });
@@ -177,22 +104,23 @@ pre { margin: 0; padding: 10px; border: 1px solid var(--rule); white-space: pre-
 img { width: 100%; max-height: 80vh; object-fit: contain; image-rendering: pixelated; }
 .framed { outline: 1px solid var(--rule); outline-offset: -1px; }
 table { border-collapse: collapse; font-variant-numeric: tabular-nums; overflow-wrap: normal; }
-th, td { padding: 4px 10px; text-align: right; border-bottom: 1px solid var(--rule); }
+th, td { padding: 4px 8px; text-align: right; border-bottom: 1px solid var(--rule); }
 th { color: var(--faint); font-weight: 400; } div tr > :first-child { text-align: left; padding-left: 0; }
 .cells { font-size: 12px; } .cells td, .cells th { padding: 4px 6px; border: 0; text-align: center; }
 .turned span { writing-mode: vertical-rl; } .turned th { vertical-align: bottom; }
-text { fill: var(--faint); font-size: 11px; }
-path { fill: none; stroke: currentColor; stroke-width: 1.6; stroke-linejoin: round; stroke-linecap: round; }
-path.rule { color: var(--rule); stroke-width: 1; } path.lone { stroke-width: 6; } path.dashed { stroke-dasharray: 4; }
-i { display: inline-block; width: 16px; margin: 0 4px 3px 8px; border-top: 3px solid; }
-i.dashed { border-top-style: dotted; }
-.c0 { color: #3a86e0; } .c1 { color: #e8792b; } .c2 { color: #1fa374; } .c3 { color: #d6569d; }
-.c4 { color: #9170e0; } .c5 { color: #b59a12; } .c6 { color: #e04b4b; } .c7 { color: #7d8a96; }
+td { white-space: nowrap; } div tr > :first-child { white-space: normal; min-width: 6em; overflow-wrap: anywhere; }
+small { display: block; color: var(--faint); }
+tr.best { font-weight: 700; background: rgba(58,134,224,0.14); }
+text { fill: var(--faint); } .rule { stroke: var(--rule); }
+.scale { display: block; }
+.scale b { display: inline-block; width: 80px; height: 9px; margin: 0 4px; background: linear-gradient(to right,
+  #3a86e000, #3a86e040 6%, #3a86e080 25%, #3a86e0bf 56%, #3a86e0); }
 </style>
 )";
 
 const char* width_of(const Figure& figure) {
-  if (const auto* matrix = std::get_if<Matrix>(&figure.content)) return matrix->names.empty() ? "narrow" : "";
+  if (const auto* matrix = std::get_if<Matrix>(&figure.content))
+    return matrix->names.empty() && matrix->tokens.empty() ? "narrow" : "";
   if (const auto* image = std::get_if<Image>(&figure.content)) {
     return image->width > 2 * image->height ? "wide" : "";
   }
@@ -217,57 +145,6 @@ std::string html_text(std::string_view text, size_t most) {
 // A browser drops the line feed that follows <pre>.
 std::string draw(const std::string& text) { return "<pre>\n" + html_text(text) + "</pre>"; }
 
-std::string draw(const Lines& lines) {
-  Axis x = {.first_pixel = 58, .last_pixel = 444}, y = {.first_pixel = 204, .last_pixel = 10};
-  std::vector<Series> all;
-  double top = -INFINITY;  // of the series that do not run away
-  for (const Series& series : lines.series) {
-    const Series& thin = all.emplace_back(
-        thinned(series, std::min(kMostPoints, ceil_div(kMostChartPoints, std::ssize(lines.series)))));
-    double own_top = -INFINITY;
-    for (size_t i = 0; i < thin.y.size(); ++i) {
-      if (!std::isfinite(thin.y[i])) continue;
-      x.include(thin.x[i]);
-      y.include(thin.y[i]);
-      own_top = std::max(own_top, thin.y[i]);
-    }
-    if (own_top <= lines.runaway) top = std::max(top, own_top);
-  }
-  if (std::isfinite(top)) y.high = top;
-  x.widen();
-  y.widen();
-
-  std::string svg = R"(<svg viewBox="0 0 460 242" role="img">)";
-  for (const double tick : y.ticks()) {
-    svg += fmt::format(
-        R"(<path class="rule" d="M58,{0:.1f}H444"/><text x="52" y="{0:.1f}" dy="4" text-anchor="end">{1}</text>)",
-        y.at(tick), tick_text(tick));
-  }
-  for (const double tick : x.ticks()) {
-    svg += fmt::format(
-        R"(<path class="rule" d="M{0:.1f},10V208"/><text x="{0:.1f}" y="221" text-anchor="middle">{1}</text>)",
-        x.at(tick), tick_text(tick));
-  }
-  svg += fmt::format(R"(<text x="251" y="238" text-anchor="middle">{}</text>)",
-                     html_text(lines.x_label, kLongestName));
-
-  std::vector<std::string> names;
-  std::string legend, cut_off;
-  for (const Series& series : all) {
-    const auto index = std::ranges::find(names, series.name) - names.begin();
-    const std::string style = message('c', index % kColours, index / kColours % 2 == 1 ? " dashed" : "");
-    const std::string name = html_text(series.name, kLongestName);
-    svg += fmt::format(R"(<path class="{}{}" d="{}"><title>{}</title></path>)", style,
-                       series.y.size() == 1 ? " lone" : "", path_of(series, x, y), name);
-    if (std::ranges::any_of(series.y, [&](double value) { return std::isfinite(value) && value > y.high; }))
-      cut_off += (cut_off.empty() ? "Cut off at the top: " : "; ") + name;
-    if (index < std::ssize(names)) continue;
-    names.push_back(series.name);
-    if (!name.empty()) legend += fmt::format(R"(<span><i class="{}"></i>{}</span> )", style, name);
-  }
-  return svg + "</svg><p>" + legend + cut_off + "</p>";
-}
-
 std::string draw(const Matrix& matrix) {
   require(matrix.rows > 0 && matrix.columns > 0 && matrix.rows * matrix.columns == std::ssize(matrix.values),
           "a matrix of ", matrix.rows, " by ", matrix.columns, " has ", matrix.values.size(), " values");
@@ -276,9 +153,19 @@ std::string draw(const Matrix& matrix) {
     largest = std::isfinite(value) ? std::max(largest, value) : largest;
   const bool is_numbered =
       !matrix.names.empty() && std::max(matrix.rows, matrix.columns) <= kMostNumberedCells;
-  return fmt::format("{}<p>↓ {}, → {}</p>{}",
-                     is_numbered ? numbered_cells(matrix, largest) : shaded_cells(matrix, largest),
-                     html_text(matrix.y_label, kLongestName), html_text(matrix.x_label, kLongestName),
+  std::string cells;
+  if (is_numbered) {
+    cells = numbered_cells(matrix, largest);
+  } else if (std::ssize(matrix.tokens) == matrix.rows && matrix.rows == matrix.columns) {
+    std::vector<double> shades = matrix.values;
+    for (double& value : shades) value = shade(value, largest);
+    cells = draw_token_cells(matrix.tokens, shades);
+  } else {
+    cells = shaded_cells(matrix, largest);
+  }
+  return fmt::format("{}<p>↓ {}, → {}{}</p>{}", cells, html_text(matrix.y_label, kLongestName),
+                     html_text(matrix.x_label, kLongestName),
+                     is_numbered ? "" : fmt::format(R"(<span class="scale">0<b></b>{:.3g}</span>)", largest),
                      is_numbered || matrix.names.empty() ? "" : largest_off_diagonal(matrix));
 }
 
@@ -301,8 +188,13 @@ std::string html_table(const TextTable& table) {
   std::string html;
   for (const auto& row : table) {
     const char* tag = html.empty() ? "<th>" : "<td>";
-    html += "<tr>";
-    for (const std::string& cell : row) html += tag + html_text(cell);
+    html += !html.empty() && row.size() > 1 && row.back() == kBestRowMark ? R"(<tr class="best">)" : "<tr>";
+    for (const std::string& cell : row) {
+      // A deviation goes below its mean, which halves the column.
+      const size_t sign = std::min(cell.find(" ± "), cell.size());
+      html += tag + html_text(cell.substr(0, sign));
+      if (sign < cell.size()) html += "<small>" + html_text(cell.substr(sign)) + "</small>";
+    }
   }
   return "<div><table>" + html + "</table></div>\n";
 }
@@ -324,6 +216,19 @@ void save_page(const std::filesystem::path& folder, const std::string& body) {
   replace_file(folder / kReportFile,
                message(kHead, "<title>", name, "</title>\n<h1>", name, "</h1>\n", body, "</html>\n"),
                /*syncs=*/false);
+}
+
+std::function<std::string(double)> column_format(std::vector<double> values) {
+  constexpr int kMostDecimals = 8;
+  for (double& value : values) value = std::abs(value);
+  std::erase_if(values, [](double value) { return !std::isnormal(value); });
+  std::ranges::sort(values);
+  const double usual = values.empty() ? 1 : values[(values.size() - 1) / 2];
+  const int decimals = std::max(0, 4 - static_cast<int>(std::floor(std::log10(usual))));
+  return [decimals](double value) {
+    return decimals > kMostDecimals || std::abs(value) >= 1e12 ? fmt::format("{:.4e}", value)
+                                                               : fmt::format("{:.{}f}", value, decimals);
+  };
 }
 
 std::string table_text(TextTable table) {

@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <filesystem>
+#include <functional>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -13,6 +14,12 @@ namespace heed {
 
 // Rows of cells. The first row names the columns, and a row may end early.
 using TextTable = std::vector<std::vector<std::string>>;
+
+// The last cell of a row that a page sets off.
+inline constexpr const char* kBestRowMark = "best";
+
+// Writes the numbers of a column with the same decimals, which give most of them five digits.
+std::function<std::string(double)> column_format(std::vector<double> values);
 
 // In aligned columns, safe on a terminal: the first column to the left, the others to the right.
 std::string table_text(TextTable table);
@@ -34,5 +41,11 @@ std::string draw(const std::string& text);
 std::string draw(const Lines& lines);  // series of one name share a colour
 std::string draw(const Matrix& matrix);
 std::string draw(const Image& image);
+// A square of cells with shades from 0 to 1, and a token beside each row and below each column.
+std::string draw_token_cells(const std::vector<std::string>& tokens, const std::vector<double>& shades);
+
+// A chart on white, as a file that starts with the signature.
+inline constexpr std::string_view kSvgSignature = R"(<svg class="heed" xmlns="http://www.w3.org/2000/svg")";
+std::string svg_file(const Lines& lines);
 
 }  // namespace heed

@@ -15,8 +15,9 @@ namespace heed {
 
 struct LogPoint {
   double step = 0;
-  double seconds = 0;  // spent in steps so far: each logged step stands for those since the one before
-  double loss = 0, lr = 0, step_ms = 0;
+  double seconds = 0;  // spent in steps so far
+  double seen = 0;     // of the task's unit
+  double loss = 0, accuracy = 0, lr = 0, grad_norm = 0, step_ms = 0, throughput = 0;
   double lines = 1;  // of the log, of which this is the mean
 };
 
@@ -24,11 +25,10 @@ struct LogPoint {
 class Curve {
  public:
   void add(const LogPoint& point);
-  // Takes each point's seconds from where its step lies on a training curve.
-  void time_by(const Curve& train);
+  const std::vector<LogPoint>& points() const { return points_; }
+  // Between two points it is interpolated, and beyond them it is the nearest one's.
+  double at(double step, double LogPoint::*member) const;
   Series series(std::string name, double LogPoint::*x, double LogPoint::*y) const;
-  // Such as tokens a second, against the step.
-  Series throughput(std::string name, double per_step) const;
 
  private:
   std::vector<LogPoint> points_;
@@ -43,11 +43,17 @@ class History {
 
   Curve train, validation;
   std::vector<std::string> rewinds;  // a sentence for each that changed something
+  std::string unit;                  // such as tokens; empty for a log of heed 0.1, which has not counted
+  double per_step = NAN;             // of that unit
+  double seconds = 0;
 
  private:
   uintmax_t bytes_read_ = 0;
-  double step_ = 0, seconds_ = 0;
+  double step_ = 0, step_ms_ = 0;
 };
+
+// The loss_by_position of a task's metrics, at the middle of each range. Empty if they have none.
+Series positions_in(const nlohmann::ordered_json& metrics);
 
 // A run's report.html. It only reads the run, and whatever goes wrong in it is a warning. All that it is
 // given must outlive it.
@@ -56,7 +62,6 @@ class RunReport {
   RunReport(const Snapshot& run, const Hardware& hardware, Engine& engine, RunFolder& folder)
       : run_(run), hardware_(hardware), engine_(engine), folder_(folder) {}
 
-  void count(const StepResult& step) { per_step_ = step.count; }
   // Writes the page, with the view of the model that it had before.
   void write();
   // Writes the page after a validation or a save. The view is drawn anew only as often as keeps it cheap.
@@ -75,7 +80,6 @@ class RunReport {
   Engine& engine_;
   RunFolder& folder_;
   History history_;
-  double per_step_ = 0;  // of the task's unit
   nlohmann::ordered_json test_;
   std::string view_;
   Clock::time_point next_view_;

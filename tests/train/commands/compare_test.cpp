@@ -81,7 +81,139 @@ TEST(Comparison, AveragesOverSeeds) {
   std::string sign;
   std::istringstream(outcome.out.substr(outcome.out.rfind("2 of 2") + 6)) >> mean >> sign >> deviation;
   EXPECT_NEAR(mean, (first + second) / 2, 1e-4);
-  EXPECT_NEAR(deviation / std::abs(first - second), std::sqrt(0.5), 0.04);  // it has two digits
+  EXPECT_NEAR(deviation, std::abs(first - second) * std::sqrt(0.5), 1e-4);
+}
+
+TEST(Comparison, TunesEachRowAtEqualParametersAndReportGivesTheSameTable) {
+  const Sandbox box;
+  const Words command = compare({"attention=flash,lightning", "lr=1e-4,0.01", "seed=0,1", "steps=6",
+                                 "width=32", "--best-over", "optimizer.lr", "--equal", "parameters"});
+  const Outcome outcome = box.run(command);
+  ASSERT_TRUE(ends_with(outcome, 0, {"lightning gets model.mlp_width", "of every row is 0.01, at the edge"}));
+  const json runs = box.read_json("run/compare.json")["runs"];
+  ASSERT_EQ(runs.size(), 8);
+  EXPECT_EQ(runs[3]["dir"], "attention_lightning-lr_0.01-seed_0");
+  const auto mean = [&](int i) {
+    return (runs[i]["validation"]["loss"].get<double>() + runs[i + 4]["validation"]["loss"].get<double>()) /
+           2;
+  };
+  for (int i = 0; i < 8; ++i) {
+    EXPECT_NEAR(runs[i]["parameters"].get<double>() / runs[0]["parameters"].get<double>(), 1, 0.005);
+    EXPECT_EQ(runs[i]["in_table"], mean(i % 4) < mean(i % 4 ^ 1));
+    EXPECT_EQ(runs[i]["best"], mean(i % 4) == std::min({mean(0), mean(1), mean(2), mean(3)}));
+  }
+  EXPECT_EQ(std::ranges::count(outcome.out, '\n'), 3);
+  for (const char* chart :
+       {"validation_loss_by_lr", "validation_loss_by_tokens", "loss_by_position", "gradient_norm"})
+    EXPECT_TRUE(holds(box.read(message("run/figures/", chart, ".svg")), ">lightning</text>")) << chart;
+
+  ASSERT_TRUE(ends_with(box.run({"report", "run", "--best-over", "lr", "--output", "again"}), 0,
+                        {"also differ in model.mlp_width, optimizer.min_lr"}));
+  const auto rows = [&](const std::string& file) { return box.read(file).substr(box.read(file).find('\n')); };
+  EXPECT_TRUE(box.read("again/report.csv").starts_with("model.attention,optimizer.lr,best,"));
+  EXPECT_EQ(rows("again/report.csv"), rows("run/report.csv"));
+}
+
+TEST(Comparison, LeavesOutAModelThatCannotBeMadeEqual) {
+  const Sandbox box;
+  EXPECT_TRUE(ends_with(box.run(compare({"layers=1,8", "steps=1", "--equal", "parameters"})), 2,
+                        {"largest model first"}));
+  EXPECT_EQ(members(box, "status"), (Words{"finished", "failed"}));
+}
+
+TEST(Comparison, SaysWhichRowsAreTheSameModel) {
+  const Sandbox box;
+  const Outcome outcome =
+      box.run(compare({"attention=full,{kind: flash, window: 15},neighborhood,{kind: flash, window: "
+                       "16},{kind: neighborhood, window: 15}",
+                       "steps=2"}));
+  ASSERT_TRUE(ends_with(outcome, 0));
+  const Words notes = box.read_json("run/compare.json")["notes"];
+  ASSERT_EQ(notes.size(), 2);
+  EXPECT_TRUE(notes[0].starts_with("full; neighborhood and {kind: flash, window: 16} are the same model"));
+  EXPECT_TRUE(
+      notes[1].starts_with("{kind: flash, window: 15} and {kind: neighborhood, window: 15} are the same"));
+  EXPECT_LT(outcome.err.find(notes[0]), outcome.err.find("Run 1 of"));
+  EXPECT_TRUE(
+      ends_with(box.run(compare({"recompute=true,false", "steps=2"})), 0, {"seem to be the same model"}));
+}
+
+TEST(Comparison, InParallelEachRunHasItsOwnGpusAndItsOwnResult) {
+  const Sandbox box;
+  const Words command = compare({"heads=1,2,4", "--parallel"});
+  const Conditions on_gpus = {.with_double = true};  // which has four
+  const Outcome outcome = box.run(command + Words{"--devices", "3,1"}, on_gpus);
+  ASSERT_TRUE(ends_with(outcome, 0, {"heads_1, on GPU 3", "heads_2, on GPU 1", "[heads_4] step 20/20"}));
+  EXPECT_LT(outcome.err.find("Run 2 of 3"), outcome.err.find("[heads_1]"));
+  ASSERT_TRUE(ends_with(box.run(command + Words{"run.dir=cpu"}, {.environment = {"CUDA_VISIBLE_DEVICES="}}),
+                        0, {"found no GPU"}));
+  for (const std::string& run : members(box, "dir"))
+    EXPECT_TRUE(box.are_identical("run/" + run, "cpu/" + run));
+  ASSERT_TRUE(ends_with(
+      box.run(compare({"heads=1,2", "steps=2", "--parallel", "--gpus", "2", "run.dir=pairs"}), on_gpus), 0,
+      {"on GPU 0,1", "on GPU 2,3"}));
+  EXPECT_EQ(box.read_json("pairs/heads_2/summary.json")["ranks"], 2);
+}
+
+TEST(Comparison, InParallelASignalStopsEveryRunAtACheckpoint) {
+  const Sandbox box;
+  Process process = box.start(compare({"heads=1,2,4", "steps=1000000", "--parallel", "--devices", "0,1"}),
+                              {.with_double = true});
+  while (process.is_running() && !(box.has("run/heads_1/report.html") && box.has("run/heads_2/report.html")))
+    std::this_thread::sleep_for(std::chrono::milliseconds(1));
+  process.signal(SIGTERM);
+  EXPECT_TRUE(
+      ends_with(process.wait(), 128 + SIGTERM, {"[heads_1] Stopped after", "[heads_2] Stopped after"}));
+  EXPECT_FALSE(box.has("run/heads_4"));
+}
+
+TEST(ReportCommand, ScoresRunsAgainAndReplacesOnlyWhatItMade) {
+  const Sandbox box;
+  box.write("=<b>.txt", generated_text(900));
+  ASSERT_TRUE(ends_with(box.train({"run.dir=a"}), 0));
+  ASSERT_TRUE(ends_with(box.train({"run.dir=b", "path==<b>.txt", "--stop-after", "7"}), 0));
+  ASSERT_TRUE(ends_with(box.run({"report", "a", "b", "context=8,4", "--output", "page"}), 0));
+  const std::string loss = box.result({"eval", "a", "context=8"})["loss"].dump();
+  EXPECT_TRUE(holds(box.read("page/report.csv"), ',' + loss + ','));
+  EXPECT_TRUE(holds(box.read("page/report.html"), "=&lt;b&gt;.txt<td>unfinished"));
+  EXPECT_TRUE(box.has("page/figures/loss_by_position_at_context_8.svg"));
+
+  for (const char* name : {"page/report.csv", "page/figures/throughput.svg", "page/figures/mine.svg"})
+    box.write(name, "mine");
+  ASSERT_TRUE(ends_with(box.run({"report", "a", "page", "--output", "page"}), 0,
+                        {"report.csv is not as heed wrote it"}));
+  EXPECT_FALSE(box.has("page/figures/loss_by_position_at_context_8.svg"));
+  for (const char* name : {"page/report.csv", "page/figures/throughput.svg", "page/figures/mine.svg"})
+    EXPECT_EQ(box.read(name), "mine");
+
+  const auto before = box.files();
+  for (const auto& [words, reason] : std::vector<std::pair<Words, std::string>>{
+           {{"a"}, "--output DIR is missing"},
+           {{"a", "--output", "b"}, "neither an earlier report"},
+           {{"a", "--output", "."}, "neither an earlier report"},
+           {{"a", "--output", "a/best/new"}, "neither an earlier report"},
+           {{"a", "absent", "--output", "new"}, "absent is not a folder"},
+           {{"a/best", "--output", "new"}, "neither a run"},
+           {{"a", "b", "--best-over", "lr", "--output", "new"}, "in which the runs differ"},
+           {{"a", "lr=1", "--output", "new"}, "only to score"},
+           {{"a", "context=99", "--output", "new"}, "only 16 positions"}}) {
+    EXPECT_TRUE(ends_with(box.run(Words{"report"} + words), 2, {reason}));
+  }
+  EXPECT_TRUE(box.files() == before);
+}
+
+TEST(ReportCommand, TakesRunsOfTheFirstRelease) {
+  const Sandbox box;
+  for (const char* task : {"language", "forecast", "classify", "reconstruct"}) {
+    std::filesystem::copy(message("tests/format1/", task, "/run"), box.path() / task,
+                          std::filesystem::copy_options::recursive);
+    ASSERT_TRUE(ends_with(box.run({"report", task, "--output", "page"}), 0));
+    EXPECT_TRUE(holds(box.read("page/report.csv"),
+                      box.read_json(message(task, "/summary.json"))["validation"]["loss"].dump()));
+    EXPECT_TRUE(box.has("page/figures/validation_loss_by_step.svg"));
+  }
+  EXPECT_TRUE(
+      ends_with(box.run({"report", "language", "classify", "--output", "page"}), 2, {"cannot be compared"}));
 }
 
 TEST(Comparison, KeepsTheOthersWhenOneFails) {
@@ -186,7 +318,14 @@ TEST(Comparison, RefusesWhatItCannotMeanAndChangesNothing) {
            {{"model.attention=full,"}, "empty"},
            {{"model.attention=full,full"}, "twice"},
            {{"model.atention=full,flash"}, "did you mean model.attention"},
-           {{"lr=1,2", "layers=1,2"}, "one key"},
+           {{"lr=1,2", "optimizer.lr=3,4"}, "values twice"},
+           {{"lr=1,2", "--best-over", "layers"}, "must name a key that lists values"},
+           {{"lr=1,2", "seed=1,2", "--best-over", "seed"}, "other than run.seed"},
+           {{"lr=1,2", "validation=0", "--best-over", "lr"}, "validation is off"},
+           {{"lr=1,2", "--equal", "time"}, "the word parameters"},
+           {{"mlp_width=8,16", "--equal", "parameters"}, "cannot list values"},
+           {{"lr=1,2", "path=absent.txt", "--equal", "parameters"}, "absent.txt"},
+           {{"lr=1,2", "--parallel", "--gpus", "9999"}, "to share among"},
            {{"run.dir=a,b"}, "one folder"},
            {{"lr" + many, "seed" + many}, "at most 256"},
            {{"lr=1,2", "run.dir=plain"}, "neither a comparison"},

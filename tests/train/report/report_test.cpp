@@ -22,7 +22,8 @@ TEST(Draw, UsersTextStaysText) {
   const std::string page = html_paragraph(text) + html_table({{text}, {text}}) +
                            html_figures(text, {{text, text},
                                                {text, Lines{text, {{text, {1}, {1}}}}},
-                                               {text, Matrix{1, 1, {1}, text, text, {text}}}});
+                                               {text, Matrix{1, 1, {1}, text, text, {text}}},
+                                               {text, Matrix{1, 1, {1}, text, text, {}, {text}}}});
   EXPECT_EQ(count(page, "<x") + count(page, "\"b\""), 0);
   EXPECT_GE(count(page, "&lt;x"), 15);
 }
@@ -36,7 +37,10 @@ TEST(Draw, AnyCurveStaysInsideItsChart) {
       series.x.push_back(static_cast<double>(series.x.size()));
       series.y.push_back(pool[generator() % pool.size()]);
     }
-    const std::string svg = draw(Lines{"", {series}});
+    if (trial % 2 == 0) series.low = series.high = series.y;
+    const auto coin = [&] { return generator() % 2 == 0; };
+    const std::string svg =
+        draw(Lines{.series = {series}, .log_x = coin(), .log_y = coin(), .late = coin(), .dots = coin()});
     ASSERT_EQ(count(svg, "nan") + count(svg, "inf") + count(svg, ",-") + count(svg, "M-"), 0) << svg;
     ASSERT_GE(count(svg, "<text"), 3) << svg;
   }
@@ -48,11 +52,33 @@ TEST(Draw, AnyCurveStaysInsideItsChart) {
 TEST(Draw, ARunawayCurveIsCutOffWhereTheOthersEnd) {
   const Series tame = {"", {0, 1}, {4, 2}}, wild = {"<wild", {0, 1}, {3, 1e6}};
   const std::string svg = draw(Lines{"", {tame, wild}, 12});
-  EXPECT_TRUE(svg.ends_with("Cut off at the top: &lt;wild</p>")) << svg;
+  EXPECT_EQ(count(svg, "Cut off at the top: &lt;wild<"), 1) << svg;
   EXPECT_EQ(count(draw(Lines{"", {tame, wild}}), "Cut off"), 0);
   EXPECT_EQ(count(svg, "M58.0,10.0 58.0,10.0 444.0,204.0 "), 1) << svg;
-  EXPECT_EQ(count(svg, "M58.0,107.0 58.0,107.0 444.0,10.0 "), 1) << svg;
+  EXPECT_EQ(count(svg, "M58.0,107.0 58.0,107.0 58.0,10.0 "), 1) << svg;
   EXPECT_EQ(draw(Lines{"", {wild}, 12}), draw(Lines{"", {wild}}));
+}
+
+TEST(Draw, LateDifferencesFillTheChartAndABandFollowsItsCurve) {
+  const std::vector<double> y = {7, 3, 2, 1};
+  const std::string svg = draw(Lines{.series = {{"", {0, 2, 3, 4}, y, y, y}}, .late = true});
+  EXPECT_EQ(count(svg, R"(d="M251.0,10.0 251.0,10.0 347.5,107.0 444.0,204.0 ")"), 1) << svg;
+  EXPECT_EQ(count(svg, R"(d="M58.0,10.0 251.0,10.0 251.0,10.0 347.5,107.0 444.0,204.0 444.0,204.0 )"), 1)
+      << svg;
+  EXPECT_EQ(count(svg, "Cut off") + count(svg, ">2<") + count(svg, ">2.5<") + count(svg, ">3.0<"), 3) << svg;
+  EXPECT_EQ(count(draw(Lines{.series = {{"", {1, 10, 100}, {0, 1, 2}}}, .log_x = true}), " 251.0,107.0 "), 1);
+}
+
+TEST(Draw, ALongLabelGoesOnInMoreLines) {
+  const std::string svg = draw(Lines{"", {{std::string(100, 'W'), {1}, {1}}}});
+  EXPECT_EQ(count(svg, '>' + std::string(33, 'W') + "</text>"), 3) << svg;
+  EXPECT_EQ(count(svg, ">W</text>"), 1);
+}
+
+TEST(Column, KeepsItsDecimals) {
+  const auto text = column_format({9.5, 12.25, NAN, 2});
+  EXPECT_EQ((Words{text(9.5), text(12.25), text(2), text(3e30)}),
+            (Words{"9.5000", "12.2500", "2.0000", "3.0000e+30"}));
 }
 
 TEST(Draw, ALargeMatrixNamesItsLargestCellsOffTheDiagonal) {
@@ -99,7 +125,7 @@ TEST(History, ReadsEachLineOnceAndKeepsTheShapeOfALongRun) {
     EXPECT_NEAR(loss.x[i], step * 0.005, 1e-6);
     EXPECT_NEAR(loss.y[i], 2 * step, 1e-6);
   }
-  EXPECT_DOUBLE_EQ(history.train.throughput("", 64).y.back(), 12'800);
+  EXPECT_EQ(history.unit, "");
   const Series validation = history.validation.series("", &LogPoint::seconds, &LogPoint::loss);
   ASSERT_EQ(validation.x.size(), 4);
   EXPECT_NEAR(validation.x[3], 28'003 * 0.005, 1e-6);
@@ -120,7 +146,9 @@ TEST_P(Report, FollowsTheRunAndChangesNothingInIt) {
   const std::string page = box.read("run/report.html");
   const std::string said = "best checkpoint:\n";
   EXPECT_EQ(count(page, draw(outcome.err.substr(outcome.err.find(said) + said.size(), 8)).substr(0, 12)), 1);
-  EXPECT_EQ(count(page, "<svg"), 4);
+  EXPECT_EQ(count(page, "<svg"), 6 + 2);
+  EXPECT_EQ(count(page, "class=\"scale\""), 4);
+  EXPECT_GE(count(page, ">·</text>"), 4);
   EXPECT_EQ(count(page, "<img"), 2);
   EXPECT_EQ(count(page, " src=\"data:"), 2);
   EXPECT_EQ(count(page, "://") + count(page, "<script") + count(page, "href"), 0);

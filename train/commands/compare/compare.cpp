@@ -1,120 +1,212 @@
+#include "train/commands/compare/compare.h"
+
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+#include <poll.h>
+
 #include <algorithm>
-#include <array>
-#include <climits>
-#include <cstring>
 #include <iostream>
+#include <numeric>
 #include <set>
 #include <utility>
 
-#include <fcntl.h>
-#include <poll.h>
-#include <sys/wait.h>
-#include <unistd.h>
-
-#include "core/error.h"
 #include "core/log.h"
-#include "core/process.h"
-#include "data/files/child_process.h"
 #include "data/files/find.h"
 #include "data/files/json.h"
-#include "data/files/mapped_file.h"
-#include "train/commands/commands.h"
-#include "train/commands/compare/compare.h"
-#include "train/ranks/placement.h"
-#include "train/run/folder.h"
+#include "train/commands/compare/child.h"
+#include "train/commands/join.h"
+#include "train/ranks/process_group.h"
 
 namespace heed {
 namespace {
 
 namespace fs = std::filesystem;
+using Json = nlohmann::ordered_json;
+using Words = std::vector<std::string>;
 
 constexpr int kPollMilliseconds = 20;
 
-int be_child(const std::vector<std::string>& words, int error_pipe) {
-  dup2(open("/dev/null", O_WRONLY | O_CLOEXEC), STDOUT_FILENO);
-  constexpr int kErrorPipe = STDERR_FILENO + 1;
-  dup3(error_pipe, kErrorPipe, O_CLOEXEC);
-  closefrom(kErrorPipe + 1);  // the parent's locks must end with the parent
-  const Ending ending = run_to_the_end(words);
-  // No more than a pipe holds, as it is read only afterwards.
-  [[maybe_unused]] const ssize_t written =
-      write(kErrorPipe, ending.error.data(), std::min<size_t>(ending.error.size(), PIPE_BUF));
-  return ending.status;
-}
-
-// Runs a command line in a process of its own, so that a crash or a GPU's lasting error ends only that one.
-// Its standard output is dropped, a request to stop is passed on, and it dies with this process, which must
-// not have used the GPU. `meanwhile` is called every few milliseconds.
-Ending run_in_child(const std::vector<std::string>& words, const std::function<void()>& meanwhile) {
-  std::array<int, 2> error_pipe{};
-  if (pipe2(error_pipe.data(), O_CLOEXEC | O_NONBLOCK) != 0)
-    throw Error(message("cannot start a process: ", std::strerror(errno)));
-  const pid_t child = start_fork("a process", [&] { return be_child(words, error_pipe[1]); });
-  close(error_pipe[1]);
-
-  const StopRequests stop_requests;
-  int state = 0;
-  signal(SIGCHLD, SIG_DFL);  // if it is ignored, as a launcher may leave it, the child's status is lost
-  for (bool passed_on = false; waitpid(child, &state, WNOHANG) == 0; poll(nullptr, 0, kPollMilliseconds)) {
-    if (StopRequests::signal() != 0 && !std::exchange(passed_on, true)) kill(child, StopRequests::signal());
-    meanwhile();
+// The options that choose the GPUs, for each of the runs that go on at the same time.
+std::vector<Words> lanes_for(const Arguments& arguments) {
+  if (!arguments.parallel) return {arguments.passed_on};
+  const std::vector<int> gpus = ask_child([&] {
+    std::vector<int> visible(visible_gpus());
+    std::iota(visible.begin(), visible.end(), 0);
+    return arguments.devices ? chosen_gpus({.devices = arguments.devices}, {}) : visible;
+  });
+  if (gpus.empty() && !arguments.gpus) {
+    note("--parallel found no GPU, so the runs go one after another, each on all cores");
+    return {{}};
   }
-  const std::string error = drain_pipe(error_pipe[0]);
+  const auto count = static_cast<int>(gpus.size());
+  const int each =
+      arguments.gpus == "all" ? count : whole_number(arguments.gpus.value_or("1"), 1, count).value_or(0);
+  require(each > 0, "--gpus is ", arguments.gpus.value_or(""), ", but --parallel has ", count,
+          " to share among the runs");
+  std::vector<Words> lanes;
+  for (auto first = gpus.begin(); gpus.end() - first >= each; first += each)
+    lanes.push_back({"--devices", fmt::format("{}", fmt::join(first, first + each, ","))});
+  return lanes;
+}
 
-  if (WIFSIGNALED(state)) {
-    return {kSignalStatus + WTERMSIG(state),
-            message("it was ended by a signal: ", strsignal(WTERMSIG(state)))};
+std::string comparison_json(const Study& study) {
+  std::set<const StudyRun*> shown, best;
+  for (const StudyRow& row : rows_of(study)) {
+    if (row.shown.finished() > 0) shown.insert(row.shown.runs.begin(), row.shown.runs.end());
+    if (row.is_best) best.insert(row.shown.runs.begin(), row.shown.runs.end());
   }
-  const int status = WEXITSTATUS(state);
-  return {status, error.empty() && status != 0 ? message("it exited with status ", status) : error};
+  Json list = Json::array();
+  for (const StudyRun& run : study.runs) {
+    Json entry = {{"value", run.values[0]},
+                  {"values", run.values},
+                  {"dir", run.name},
+                  {"status", run.status()},
+                  {"in_table", shown.contains(&run)},
+                  {"best", best.contains(&run)}};
+    if (!run.seed.empty()) entry["seed"] = run.seed;
+    if (!run.error.empty()) entry["error"] = run.error;
+    if (run.summary.is_object()) entry.update(run.summary);
+    list.push_back(entry);
+  }
+  return metrics_text(
+      {{"key", study.keys[0]}, {"keys", study.keys}, {"notes", notes_on(study)}, {"runs", list}});
 }
 
-fs::file_time_type last_change(const fs::path& file) {
-  std::error_code absent;
-  return fs::last_write_time(file, absent);
-}
+// Trains the runs, resumes them, or only finds them finished, and keeps the results up to date.
+class Comparison {
+ public:
+  Comparison(const Arguments& arguments, ComparisonPlan& plan, const HeldFolder& folder)
+      : arguments_(arguments), plan_(plan), runs_(plan.study.runs), folder_(folder) {
+    for (size_t run = 0; run < runs_.size(); ++run) {
+      if (!runs_[run].error.empty()) {
+        warn(message(runs_[run].name, " is left out: ", runs_[run].error));
+        status_ = kRefused;
+        continue;
+      }
+      queue_.push_back(run);
+      // A run is removed only when its successor is sure to start, which may be after an interruption.
+      if (arguments.overwrite && !is_restart() && is_there(path_of(run)) && holds_run(path_of(run)) &&
+          !is_marked(run)) {
+        OutputFile(path_of(run) / kOverwriteMark).sync();
+        newly_marked_.insert(run);
+      }
+      if (has_finished(run)) awaited_.insert(run);
+    }
+    std::ranges::stable_partition(queue_, [&](size_t run) { return awaited_.contains(run); });
+    may_save_ = !fs::exists(folder.location() / kComparisonFile);
+  }
 
-// Trains, resumes, or only finds finished. The comparison's report follows the run's.
-int train_variant(const Arguments& arguments, Comparison& comparison, VariantResult& run) {
-  std::vector<std::string> words = {fs::absolute(arguments.target)};
-  words.insert(words.end(), run.variant.overrides.begin(), run.variant.overrides.end());
-  words.insert(words.end(), arguments.passed_on.begin(), arguments.passed_on.end());
+  // Returns the exit status.
+  int train(const std::vector<Words>& lanes) {
+    if (may_save_) save();
+    const StopRequests stop_requests;
+    std::map<size_t, Job> jobs;  // by lane
+    for (size_t next = 0;; ::poll(nullptr, 0, kPollMilliseconds)) {
+      for (auto job = jobs.begin(); job != jobs.end();)
+        job = follow(job->second) ? std::next(job) : jobs.erase(job);
+      for (size_t lane = 0; lane < lanes.size() && next < queue_.size() && StopRequests::signal() == 0;
+           ++lane) {
+        if (!jobs.contains(lane)) jobs.emplace(lane, start(next++, lanes[lane], lanes.size() > 1));
+      }
+      if (jobs.empty()) return status_;
+    }
+  }
+
+  bool has_saved() const { return may_save_; }
+
+ private:
+  struct Job {
+    size_t run;
+    fs::file_time_type seen;  // when its report last changed
+    Child child;
+  };
+
   // The comparison's folder may be moved at any time.
-  const auto folder = [&] { return comparison.folder_of(run); };
-  words.push_back("run.dir=" + folder().string());
-  const fs::path mark = folder() / kOverwriteMark;
-  if (is_there(mark)) words.emplace_back("--overwrite");
-  if (is_there(mark) && !arguments.overwrite)
-    note("An earlier --overwrite did not reach it, so it starts anew");
-  fs::file_time_type seen = last_change(folder() / kReportFile);
-  bool has_warned = false;
-  const Ending ending = run_in_child(words, [&] {
+  fs::path path_of(size_t run) const { return folder_.location() / runs_[run].name; }
+  bool is_marked(size_t run) const { return is_there(path_of(run) / kOverwriteMark); }
+  bool has_finished(size_t run) const { return is_there(path_of(run) / kSummaryFile) && !is_marked(run); }
+  fs::file_time_type last_report(size_t run) const {
+    std::error_code absent;
+    return fs::last_write_time(path_of(run) / kReportFile, absent);
+  }
+
+  Job start(size_t place, const Words& gpus, bool has_company) const {
+    const size_t run = queue_[place];
+    note(message("Run ", place + 1, " of ", queue_.size(), ": ", runs_[run].name,
+                 has_company ? ", on GPU " + gpus[1] : ""));
+    Words words = {fs::absolute(arguments_.target)};
+    words.insert(words.end(), plan_.overrides[run].begin(), plan_.overrides[run].end());
+    words.insert(words.end(), gpus.begin(), gpus.end());
+    words.push_back("run.dir=" + path_of(run).string());
+    if (is_marked(run)) words.emplace_back("--overwrite");
+    if (is_marked(run) && !arguments_.overwrite)
+      note("An earlier --overwrite did not reach it, so it starts anew");
+    return {run, last_report(run), Child(words, has_company ? runs_[run].name : "")};
+  }
+
+  // The comparison's report follows the run's. Returns whether the run goes on.
+  bool follow(Job& job) {
+    if (const std::optional<Ending> ending = job.child.poll()) {
+      take_in(job.run, *ending);
+      return false;
+    }
     try {
-      const fs::file_time_type now = last_change(folder() / kReportFile);
-      if (now <= seen) return;
-      seen = now;
-      run.history.read(folder());
-      comparison.save();
+      if (last_report(job.run) <= job.seen) return true;
+      job.seen = last_report(job.run);
+      runs_[job.run].history.read(path_of(job.run));
+      save();
     } catch (const std::exception& error) {
-      if (!std::exchange(has_warned, true))
+      if (!std::exchange(has_warned_, true))
         warn(message("the comparison's results are not up to date: ", error.what()));
     }
-  });
-
-  run.history = {};
-  if (ending.status != kRefused) run.history.read(folder());  // which may else hold another run
-  if (ending.status == 0 && fs::exists(folder() / kSummaryFile)) {
-    run.summary = stored_json(MappedFile::open(folder() / kSummaryFile).bytes());
-  } else if (StopRequests::signal() == 0) {
-    run.error = ending.error;
+    return true;
   }
-  return ending.status;
-}
+
+  void take_in(size_t index, const Ending& ending) {
+    StudyRun& run = runs_[index];
+    const fs::path path = path_of(index);
+    run.history = {};
+    if (ending.status != kRefused) run.history.read(path);  // which may else hold another run
+    if (ending.status == 0 && fs::exists(path / kSummaryFile)) {
+      run.summary = stored_json(MappedFile::open(path / kSummaryFile).bytes());
+    } else if (StopRequests::signal() == 0) {
+      run.error = ending.error;
+    }
+    if (ending.status == kRefused && newly_marked_.contains(index)) fs::remove(path / kOverwriteMark);
+    if (ending.status != 0 && StopRequests::signal() != 0 && has_finished(index))
+      return;  // it is not in again
+    if (ending.status != 0) status_ = ending.status == kRefused && status_ != kFailed ? kRefused : kFailed;
+    // Earlier results are replaced only when the finished runs are in again, and not by refusals alone.
+    awaited_.erase(index);
+    may_save_ |= ending.status != kRefused;
+    if (may_save_ && awaited_.empty()) save();
+  }
+
+  void save() const {
+    folder_.use(
+        [&](const fs::path& path) { replace_file(path / kComparisonFile, comparison_json(plan_.study)); });
+    try {
+      folder_.use([&](const fs::path& path) { save_study(plan_.study, path); });
+    } catch (const std::exception& error) {
+      warn(message("the comparison's ", kReportFile, " is not up to date: ", error.what()));
+    }
+  }
+
+  const Arguments& arguments_;
+  const ComparisonPlan& plan_;
+  std::vector<StudyRun>& runs_;
+  const HeldFolder& folder_;
+  std::vector<size_t> queue_;
+  std::set<size_t> newly_marked_, awaited_;
+  int status_ = 0;
+  bool may_save_ = false, has_warned_ = false;
+};
 
 }  // namespace
 
 int compare_command(const Arguments& arguments) {
-  const ComparisonPlan plan = plan_comparison(arguments.target, arguments.overrides);
+  ComparisonPlan plan = plan_comparison(arguments);
+  const std::vector<Words> lanes = lanes_for(arguments);
   create_run_dir(plan.folder);
   require(fs::exists(plan.folder / kComparisonMark) ||
               (is_as_good_as_empty(plan.folder) && !holds_run(plan.folder)),
@@ -124,57 +216,21 @@ int compare_command(const Arguments& arguments) {
   require(held.try_lock(), plan.folder.string(), " is locked: another process is comparing there.\n",
           advice_for_another_folder(plan.folder));
 
-  int status = 0;
-  Comparison comparison = {plan.key, held};
-  for (const Variant& variant : plan.variants) {
-    comparison.runs.push_back({.variant = variant, .error = variant.fault});
-    if (variant.fault.empty()) continue;
-    warn(message(variant.name, " is left out: ", variant.fault));
-    status = kRefused;
-  }
-  const auto has_finished = [&](const VariantResult* run) {
-    const fs::path folder = comparison.folder_of(*run);
-    return is_there(folder / kSummaryFile) && !is_there(folder / kOverwriteMark);
-  };
-  std::vector<VariantResult*> queue;
-  std::set<VariantResult*> newly_marked;
-  for (VariantResult& run : comparison.runs) {
-    if (!run.error.empty()) continue;
-    queue.push_back(&run);
-    // A run is removed only when its successor is sure to start, which may be after an interruption.
-    const fs::path folder = comparison.folder_of(run);
-    if (arguments.overwrite && !is_restart() && is_there(folder) && holds_run(folder) &&
-        !is_there(folder / kOverwriteMark)) {
-      OutputFile(folder / kOverwriteMark).sync();
-      newly_marked.insert(&run);
-    }
-  }
-
-  // Earlier results are replaced only when the finished runs are in again, and not by refusals alone.
-  std::ranges::stable_partition(queue, has_finished);
-  bool may_save = !fs::exists(plan.folder / kComparisonFile);
-  if (may_save) comparison.save();
-  for (size_t i = 0; i < queue.size() && StopRequests::signal() == 0; ++i) {
-    note(message("Run ", i + 1, " of ", queue.size(), ": ", queue[i]->variant.name));
-    const int ended = train_variant(arguments, comparison, *queue[i]);
-    if (ended == kRefused && newly_marked.contains(queue[i]))
-      fs::remove(comparison.folder_of(*queue[i]) / kOverwriteMark);
-    if (ended != 0 && StopRequests::signal() != 0 && has_finished(queue[i])) break;  // it is not in again
-    if (ended != 0) status = ended == kRefused && status != kFailed ? kRefused : kFailed;
-    may_save |= ended != kRefused;
-    if (may_save && (i + 1 == queue.size() || !has_finished(queue[i + 1]))) comparison.save();
-  }
+  for (const std::string& text : notes_on(plan.study)) note(text);
+  Comparison comparison(arguments, plan, held);
+  const int status = comparison.train(lanes);
   if (StopRequests::signal() != 0) {
     note(message("The same command", arguments.overwrite ? " without --overwrite" : "",
                  " resumes the comparison"));
     return kSignalStatus + StopRequests::signal();
   }
 
-  std::cout << table_text(comparison.table()) << std::flush;
-  for (const VariantResult& run : comparison.runs) {
-    if (!run.error.empty()) note(message("error: ", run.variant.name, " failed: ", run.error));
+  std::cout << table_text(study_table(plan.study)) << std::flush;
+  for (const std::string& text : notes_on(plan.study)) note(text);
+  for (const StudyRun& run : plan.study.runs) {
+    if (!run.error.empty()) note(message("error: ", run.name, " failed: ", run.error));
   }
-  if (may_save) note("Report: " + (held.location() / kReportFile).string());
+  if (comparison.has_saved()) note("Report: " + (held.location() / kReportFile).string());
   return status;
 }
 

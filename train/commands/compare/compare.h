@@ -1,61 +1,35 @@
-// `train compare`: its plan of a run for each value and seed, and its results.
+// `train compare`: its plan of a run for each combination of values and each seed.
 #pragma once
 
 #include <filesystem>
-#include <nlohmann/json.hpp>
 #include <string>
 #include <vector>
 
-#include "train/report/page.h"
-#include "train/report/report.h"
+#include "train/commands/commands.h"
+#include "train/report/study.h"
 
 namespace heed {
 
-struct Variant {
-  std::string value;  // as it was typed
-  std::string seed;   // empty unless seeds were listed beside the key
-  std::string name;   // of its folder, inside the comparison's
-  std::vector<std::string> overrides;
-  std::string fault;  // why its config is refused, if it is
-  int64_t batch = 0;
-};
+inline constexpr const char* kComparisonFile = "compare.json";
 
 struct ComparisonPlan {
-  std::string key;
   std::filesystem::path folder;
-  std::vector<Variant> variants;  // seed by seed, so that an interrupted comparison has tried every value
+  // Its runs are named after their folders, and go seed by seed, so that an interrupted comparison has tried
+  // every value. One whose config is refused has that as its error.
+  Study study;
+  std::vector<std::vector<std::string>> overrides;  // of each run
 };
 
 // Cuts at the commas that are outside brackets and quotes.
 std::vector<std::string> split_values(const std::string& text);
 
-// Refuses if no variant has a valid config.
-ComparisonPlan plan_comparison(const std::filesystem::path& config,
-                               const std::vector<std::string>& overrides);
+// Such as optimizer.lr for lr.
+std::string full_name_of(const std::string& key);
 
-// What a comparison has found so far, as a table, as compare.json and as report.html.
-inline constexpr const char* kComparisonFile = "compare.json";
+// Refuses if no run has a valid config.
+ComparisonPlan plan_comparison(const Arguments& arguments);
 
-struct VariantResult {  // NOLINT(bugprone-exception-escape): a null JSON value cannot throw
-  Variant variant;
-  nlohmann::ordered_json summary;  // null unless it has finished
-  std::string error;               // empty unless it has failed
-  History history;
-};
-
-struct Comparison {
-  std::string key;
-  const HeldFolder& folder;
-  std::vector<VariantResult> runs;
-
-  std::filesystem::path folder_of(const VariantResult& run) const {
-    return folder.location() / run.variant.name;
-  }
-  TextTable table() const;  // a row for each value, over its seeds
-  void save() const;
-
- private:
-  void save_report() const;  // only warns if it fails
-};
+// Gives each run the model.mlp_width at which it has as many parameters as the first, and notes each change.
+void equalize_parameters(const std::filesystem::path& config, ComparisonPlan& plan);
 
 }  // namespace heed

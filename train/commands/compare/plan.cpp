@@ -1,7 +1,7 @@
 #include "train/commands/compare/compare.h"
 
 #include <algorithm>
-#include <optional>
+#include <utility>
 
 #include "core/error.h"
 #include "train/config/keys.h"
@@ -22,18 +22,18 @@ struct Listing {
   std::string key;
   Words values;
 
-  bool is(const std::string& name) const { return key == name || "run." + key == name; }
+  bool is(const std::string& name) const { return full_name_of(key) == full_name_of(name); }
+  std::string last_part() const { return key.substr(key.rfind('.') + 1); }
 };
 
 struct SortedOverrides {
   Words fixed;
-  Listing compared;
-  std::optional<Listing> seeds;
+  std::vector<Listing> compared;
+  Words seeds = {""};
 };
 
 void check_listing(const Listing& listing) {
   require(!listing.is("run.dir"), "run.dir names the comparison's one folder, and cannot list values");
-  require(listing.values.size() <= kMostRuns, "a comparison takes at most ", kMostRuns, " runs");
   for (const std::string& value : listing.values) {
     require(!value.empty(), listing.key, " lists an empty value; remove the comma, or write null");
     require(std::ranges::count(listing.values, value) == 1, listing.key, " lists ", shown(value), " twice");
@@ -49,55 +49,71 @@ SortedOverrides sort_overrides(const Words& overrides) {
     if (listing.values.size() == 1 || word.substr(equals + 1) == ",") {
       sorted.fixed.push_back(word);
     } else {
-      check_listing(listing);
       listings.push_back(listing);
     }
   }
   require(!listings.empty(), "compare needs a key with values between commas, such as ",
           "model.attention=full,flash or 'model.attention=flash,{kind: flash, window: 32}'");
-  std::ranges::stable_partition(listings, [](const Listing& listing) { return !listing.is("run.seed"); });
-  sorted.compared = listings.front();
-  if (listings.size() == 1) return sorted;
-  require(listings.size() == 2 && listings[1].is("run.seed") && !listings[0].is("run.seed"), listings[0].key,
-          " and ", listings[1].key, " both list values, but compare takes one key, and run.seed beside it.\n",
-          "A single value that holds a comma needs quotes of its own: 'key=\"a,b\"'");
-  sorted.seeds = listings[1];
+  size_t runs = 1;
+  for (const Listing& listing : listings) {
+    require((runs *= listing.values.size()) <= kMostRuns, "a comparison takes at most ", kMostRuns, " runs");
+    check_listing(listing);
+    require(std::ranges::count_if(listings, [&](const Listing& other) { return other.is(listing.key); }) == 1,
+            full_name_of(listing.key), " lists values twice; join the lists");
+    if (listing.is("run.seed") && listings.size() > 1) {
+      sorted.seeds = listing.values;
+    } else {
+      sorted.compared.push_back(listing);
+    }
+  }
   return sorted;
 }
 
-Variant make_variant(const fs::path& file, const SortedOverrides& sorted, const std::string& value,
-                     const std::string& seed) {
-  const std::string& key = sorted.compared.key;
-  const auto spelled = [&](const std::string& text) {
-    return message(key.substr(key.rfind('.') + 1), '_', text, seed.empty() ? "" : "-seed_", seed);
-  };
-  Variant variant = {.value = value,
-                     .seed = seed,
-                     .name = folder_name(spelled(file_name_safe(value)), spelled(value)),
-                     .overrides = sorted.fixed};
-  variant.overrides.push_back(key + '=' + value);
-  if (!seed.empty()) variant.overrides.push_back("run.seed=" + seed);
-  try {
-    variant.batch = load_config(file, variant.overrides).train.batch;
-  } catch (const InputError& error) {
-    variant.fault = error.what();
+// The last key changes fastest.
+std::vector<Words> combinations(const std::vector<Listing>& listings) {
+  std::vector<Words> all = {{}};
+  for (const Listing& listing : listings) {
+    for (const Words& start : std::exchange(all, {})) {
+      for (const std::string& value : listing.values) all.emplace_back(start).push_back(value);
+    }
   }
-  return variant;
+  return all;
+}
+
+void add_run(ComparisonPlan& plan, const fs::path& file, const SortedOverrides& sorted, const Words& values,
+             const std::string& seed) {
+  Words& overrides = plan.overrides.emplace_back(sorted.fixed);
+  std::string readable, exact;
+  for (size_t i = 0; i < values.size(); ++i) {
+    const std::string start = message(i > 0 ? "-" : "", sorted.compared[i].last_part(), '_');
+    readable += start + file_name_safe(values[i]);
+    exact += start + values[i];
+    overrides.push_back(sorted.compared[i].key + '=' + values[i]);
+  }
+  if (!seed.empty()) overrides.push_back("run.seed=" + seed);
+  const std::string end = seed.empty() ? "" : "-seed_" + seed;
+  StudyRun run = {.name = folder_name(readable + end, exact + end), .values = values, .seed = seed};
+  try {
+    run.config = load_config(file, overrides);
+  } catch (const InputError& error) {
+    run.error = error.what();
+  }
+  plan.study.runs.push_back(run);
 }
 
 // run.dir if it is set, and else a name like a run's.
-fs::path folder_of(const fs::path& file, const SortedOverrides& sorted, const Variant& valid) {
-  std::string folder = load_config(file, valid.overrides).run.dir;
-  if (config::overlay(config::read_settings(file), config::read_overrides(valid.overrides))
-          .contains("run.dir")) {
+fs::path folder_of(const Arguments& arguments, const SortedOverrides& sorted, const Words& valid) {
+  const fs::path file = arguments.target;
+  std::string folder = load_config(file, valid).run.dir;
+  if (config::overlay(config::read_settings(file), config::read_overrides(valid)).contains("run.dir"))
     return folder;
-  }
-  const std::string& key = sorted.compared.key;
-  const std::string suffix = "-compare-" + key.substr(key.rfind('.') + 1);
+  std::string suffix = "-compare";
+  for (const Listing& listing : sorted.compared) suffix += '-' + listing.last_part();
+  if (arguments.equal_parameters) suffix += "-equal";
   try {
     return load_config(file, sorted.fixed).run.dir + suffix;
   } catch (const InputError&) {
-    return folder + suffix;  // the config is whole only with the compared key
+    return folder + suffix;  // the config is whole only with the compared keys
   }
 }
 
@@ -131,20 +147,36 @@ Words split_values(const std::string& text) {
   return values;
 }
 
-ComparisonPlan plan_comparison(const fs::path& config, const Words& overrides) {
-  const SortedOverrides sorted = sort_overrides(overrides);
-  const Words seeds = sorted.seeds ? sorted.seeds->values : Words{""};
-  require(seeds.size() * sorted.compared.values.size() <= kMostRuns, "a comparison takes at most ", kMostRuns,
-          " runs");
-  ComparisonPlan plan = {.key = sorted.compared.key};
-  for (const std::string& seed : seeds) {
-    for (const std::string& value : sorted.compared.values) {
-      plan.variants.push_back(make_variant(config, sorted, value, seed));
-    }
+std::string full_name_of(const std::string& key) try {
+  const config::Settings settings = config::read_overrides({key + "=0"});
+  return settings.begin()->first;
+} catch (const InputError&) {
+  return key;  // a section, whose values are maps
+}
+
+ComparisonPlan plan_comparison(const Arguments& arguments) {
+  const SortedOverrides sorted = sort_overrides(arguments.overrides);
+  ComparisonPlan plan;
+  Study& study = plan.study;
+  for (const Listing& listing : sorted.compared) study.keys.push_back(listing.key);
+  for (const std::string& key : arguments.best_over) {
+    const auto listing =
+        std::ranges::find_if(sorted.compared, [&](const Listing& each) { return each.is(key); });
+    require(listing != sorted.compared.end() && !listing->is("run.seed"), "--best-over ", shown(key),
+            " must name a key that lists values, other than run.seed");
+    study.tuned.insert(listing - sorted.compared.begin());
   }
-  const auto valid = std::ranges::find(plan.variants, "", &Variant::fault);
-  require(valid != plan.variants.end(), plan.variants.front().fault);
-  plan.folder = folder_of(config, sorted, *valid);
+  for (const std::string& seed : sorted.seeds) {
+    for (const Words& values : combinations(sorted.compared))
+      add_run(plan, arguments.target, sorted, values, seed);
+  }
+  if (arguments.equal_parameters) equalize_parameters(arguments.target, plan);
+  const auto valid = std::ranges::find(study.runs, "", &StudyRun::error);
+  require(valid != study.runs.end(), study.runs.front().error);
+  const HeldOut& validation = valid->config->data.validation;
+  require(study.tuned.empty() || validation.fraction > 0 || !validation.paths.empty(),
+          "--best-over chooses by the validation loss, but data.validation is off");
+  plan.folder = folder_of(arguments, sorted, plan.overrides[valid - study.runs.begin()]);
   return plan;
 }
 
