@@ -74,6 +74,7 @@ void add_edge_notes(const Study& study, const std::vector<StudyRow>& rows, size_
   std::map<std::pair<std::string, bool>, Words> at_edge;  // by the value, and whether it is the lowest
   for (const StudyRow& row : rows) {
     std::vector<double> tried;
+    tried.reserve(row.tried.size());
     for (const Seeds& seeds : row.tried) tried.push_back(number_in(seeds.first().values[key]).value_or(NAN));
     const std::string& best = row.shown.first().values[key];
     const Statistics range = statistics_of(tried);

@@ -152,7 +152,7 @@ bool is_chart_file(const fs::path& file) {
 
 // A file of the user's own, or one that an editor has saved, is left alone.
 void replace_own(const fs::path& file, const std::string& text, bool (*is_own)(const fs::path&)) {
-  if (!is_there(file) || is_own(file)) return replace_file(file, text, /*syncs=*/false);
+  if (!is_there(file) || fs::is_empty(file) || is_own(file)) return replace_file(file, text, /*syncs=*/false);
   static std::set<std::string> named;
   if (named.insert(file.filename()).second)
     warn(message(file.filename().string(),
