@@ -22,14 +22,26 @@ bool is_run(const fs::path& folder) {
   return fs::is_directory(folder) && holds_run(folder) && fs::exists(folder / "config.yaml");
 }
 
+// Those of a comparison keep its order, and so their colours.
+std::vector<fs::path> entries_of(const fs::path& folder) {
+  std::vector<fs::path> entries;
+  if (is_there(folder / kComparisonFile)) {
+    const auto comparison = stored_json(MappedFile::open(folder / kComparisonFile).bytes());
+    for (const auto& run : comparison.contains("runs") ? comparison["runs"] : nlohmann::ordered_json())
+      entries.push_back(folder / run.value("dir", ""));
+  }
+  const std::set<fs::path> all(fs::directory_iterator(folder), {});
+  entries.insert(entries.end(), all.begin(), all.end());
+  return entries;
+}
+
 // A folder that is no run stands for the runs in it.
 std::vector<fs::path> runs_named(const Words& names) {
   std::vector<fs::path> runs;
   std::set<fs::path> taken;
   for (const fs::path name : names) {
     require(fs::is_directory(name), name.string(), " is not a folder. Name runs, or a folder of runs");
-    std::set<fs::path> found = {name};
-    if (!is_run(name)) found = {fs::directory_iterator(name), fs::directory_iterator()};
+    std::vector<fs::path> found = is_run(name) ? std::vector{name} : entries_of(name);
     std::erase_if(found, std::not_fn(is_run));
     // A shell's runs/* also names an earlier report.
     require(!found.empty() || (names.size() > 1 && is_there(name / kComparisonMark)), name.string(),

@@ -86,13 +86,13 @@ TEST(Comparison, AveragesOverSeeds) {
 
 TEST(Comparison, TunesEachRowAtEqualParametersAndReportGivesTheSameTable) {
   const Sandbox box;
-  const Words command = compare({"attention=flash,lightning", "lr=1e-4,0.01", "seed=0,1", "steps=6",
+  const Words command = compare({"attention=lightning,flash", "lr=1e-4,0.01", "seed=0,1", "steps=6",
                                  "width=32", "--best-over", "optimizer.lr", "--equal", "parameters"});
   const Outcome outcome = box.run(command);
-  ASSERT_TRUE(ends_with(outcome, 0, {"lightning gets model.mlp_width", "of every row is 0.01, at the edge"}));
+  ASSERT_TRUE(ends_with(outcome, 0, {"flash gets model.mlp_width", "of every row is 0.01, at the edge"}));
   const json runs = box.read_json("run/compare.json")["runs"];
   ASSERT_EQ(runs.size(), 8);
-  EXPECT_EQ(runs[3]["dir"], "attention_lightning-lr_0.01-seed_0");
+  EXPECT_EQ(runs[3]["dir"], "attention_flash-lr_0.01-seed_0");
   const auto mean = [&](int i) {
     return (runs[i]["validation"]["loss"].get<double>() + runs[i + 4]["validation"]["loss"].get<double>()) /
            2;
