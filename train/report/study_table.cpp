@@ -11,7 +11,9 @@
 namespace heed {
 namespace {
 
-constexpr size_t kMostShownMetrics = 3;
+constexpr size_t kMostShownMetrics = 3, kMostWithAccuracies = 10;
+
+bool is_accuracy(const std::string& name) { return name.find("accuracy") != std::string::npos; }
 
 struct Measure {
   std::string heading;  // empty if it is only in the CSV file
@@ -34,7 +36,7 @@ std::vector<std::string> metric_names(const Study& study, const char* split) {
     }
   }
   std::ranges::stable_sort(names, {}, [](const std::string& name) {
-    return name == "loss" ? 0 : name.find("accuracy") != std::string::npos ? 1 : 2;
+    return name == "loss" ? 0 : is_accuracy(name) ? 1 : 2;
   });
   return names;
 }
@@ -45,8 +47,8 @@ std::vector<Measure> measures_of(const Study& study) {
   for (const char* split : {"validation", "test"}) {
     for (const std::string& name : metric_names(study, split)) {
       // Perplexity says nothing that the loss does not.
-      const bool is_shown =
-          split == std::string_view("validation") && name != "perplexity" && shown++ < kMostShownMetrics;
+      const bool is_shown = split == std::string_view("validation") && name != "perplexity" &&
+                            shown++ < (is_accuracy(name) ? kMostWithAccuracies : kMostShownMetrics);
       measures.push_back({name == "loss" ? message(split, " loss")
                           : is_shown     ? name
                                          : "",

@@ -44,17 +44,20 @@ TEST(Study, AValueWinsByItsMeanAndOnlyWithAllItsSeeds) {
   EXPECT_NE(study_csv(study).find("\n'=b,1,true,2,2,2.25,0.35355"), std::string::npos);
 }
 
-TEST(Study, TokenizersAreRankedByBitsAndAnAccuracyIsShown) {
+TEST(Study, TokenizersAreRankedByBitsAndAccuraciesAreShown) {
   Study study = {.keys = {"tokenizer"}};
   for (const auto& [name, loss, bits] : {std::tuple("bytes", 1.0, 2.0), {"bpe", 3.0, 1.5}}) {
-    study.runs.push_back(
-        {.values = {name},
-         .summary = {
-             {"validation", {{"loss", loss}, {"bits_per_byte", bits}, {"x", 1.0}, {"accuracy", 0.5}}}}});
+    study.runs.push_back({.values = {name},
+                          .summary = {{"validation",
+                                       {{"loss", loss},
+                                        {"bits_per_byte", bits},
+                                        {"accuracy", 0.5},
+                                        {"accuracy_4", 0.5},
+                                        {"accuracy_8", 0.5}}}}});
   }
   const TextTable table = study_table(study);
-  EXPECT_EQ(Words(table[0].begin() + 2, table[0].begin() + 6),
-            (Words{"validation loss", "accuracy", "bits_per_byte", "ms a step"}));
+  EXPECT_EQ(Words(table[0].begin() + 2, table[0].begin() + 7),
+            (Words{"validation loss", "accuracy", "accuracy_4", "accuracy_8", "ms a step"}));
   EXPECT_EQ(table[2].back(), "best");
 }
 
