@@ -10,7 +10,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from bench import everyday, lightning, neighborhood, record, softmax, tables, timing
+from bench import everyday, gated, lightning, neighborhood, record, softmax, tables, timing
 from bench.softmax import Forward, Inputs
 from bench.workers import Job, Result, problem
 
@@ -27,8 +27,14 @@ class Case(Protocol):
     def contenders(self) -> dict[str, Callable[[Inputs], Forward]]: ...
 
 
-CASES: dict[str, Case] = {**softmax.CASES, **everyday.CASES, **lightning.CASES, **neighborhood.CASES}
-COMPILED_PEERS = {"flex", "flash-attn-4", "fla-chunk", "fla-fused"}  # these get a process for each case
+CASES: dict[str, Case] = {
+    **softmax.CASES,
+    **everyday.CASES,
+    **lightning.CASES,
+    **gated.CASES,
+    **neighborhood.CASES,
+}
+COMPILED_PEERS = {"flex", "flash-attn-4", "fla-chunk", "fla-fused", "flash-qla"}  # a process for each case
 CASES_AT_ONCE = 8  # whose processes compile side by side, and share the GPU's memory
 REFUSALS = (
     "No available kernel",
@@ -59,11 +65,11 @@ class Call:
 
 def errors(case: Case, call: Call) -> dict[str, float]:
     """The largest error of the output and of each gradient on one key head, as a share of what is allowed."""
-    group = case.heads // case.key_heads if isinstance(case, everyday.Everyday) else 1
+    group = case.heads // case.key_heads if isinstance(case, (everyday.Everyday, gated.Gated)) else 1
+    heads = max(call.inputs[name].shape[1] for name in "qv")
 
     def last_head(x: Tensor) -> Tensor:
-        is_by_query_head = x.shape[1] == call.inputs["q"].shape[1]
-        return x.detach()[:, -group if is_by_query_head else -1 :].clone()
+        return x.detach()[:, -group if x.shape[1] == heads else -1 :].clone()
 
     def by_definition(dtype: torch.dtype) -> dict[str, Tensor]:
         inputs = {

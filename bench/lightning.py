@@ -78,7 +78,7 @@ def _heed(x: Inputs) -> Forward:
 
 def _fla(kernel: str, x: Inputs) -> Forward:
     """It would copy any layout but [B, L, H, D], so the inputs are laid out that way beforehand."""
-    _require_gpu(x)
+    require_gpu(x)
     os.environ["FLA_CACHE_RESULTS"] = "0"  # or it would take the tiles that it chose for another case
     from fla.ops import simple_gla
 
@@ -89,14 +89,14 @@ def _fla(kernel: str, x: Inputs) -> Forward:
 
 
 def _lightning_2(x: Inputs) -> Forward:
-    _require_gpu(x)
+    require_gpu(x)
     from lightning_attn.ops import lightning_attn_func
 
     slopes = x["slopes"].view(-1, 1, 1)
     return lambda: lightning_attn_func(x["q"], x["k"], x["v"], slopes)
 
 
-def _require_gpu(x: Inputs) -> None:
+def require_gpu(x: Inputs) -> None:
     if not x["q"].is_cuda:
         raise NotImplementedError("it needs a GPU")
 

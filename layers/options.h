@@ -15,7 +15,7 @@ namespace heed {
 
 enum class PositionKind : uint8_t { learned, rotary, sinusoidal, none };
 enum class BiasKind : uint8_t { none, alibi, relative, t5, learned };
-enum class DecayKind : uint8_t { alibi, none, learned };
+enum class DecayKind : uint8_t { alibi, none, learned, gated };
 // The tokens of a clip that a layer mixes: all, those of each frame, or those at each place.
 enum class AttentionSpan : uint8_t { grid, space, time };
 
@@ -34,6 +34,7 @@ struct AttentionOptions {
   std::vector<bool> causal_axes;  // if set, it refines `causal`, which then says whether all axes are
   AttentionSpan span = AttentionSpan::grid;  // set by a model, and never by a config
   OwnOptions own;
+  int64_t convolution = 0;  // the taps of one that the sublayer applies to q, k and v
 };
 
 // Wavelengths, in tokens, from `ramp_end` on are stretched by `factor`, those up to `ramp_start` are not, and

@@ -7,6 +7,7 @@
 
 #include "core/portable.h"
 #include "core/stream.h"
+#include "kernels/attention/gated/gated.h"
 #include "kernels/attention/linear/lightning.h"
 #include "kernels/attention/neighborhood/neighborhood.h"
 #include "kernels/attention/softmax/attention.h"
@@ -124,6 +125,28 @@ struct Translator {
             .scale = static_cast<float>(call.scale)};
   }
 
+  LightningCall lightning(const heed_lightning_v2_call& call) const {
+    LightningCall result = lightning(call.base);
+    result.log_decay = tensor(call.log_decay);
+    return result;
+  }
+
+  LightningForward kernel(const heed_lightning_v2_forward_arguments& in) const {
+    return {tensor(in.out), tensor(in.state), lightning(in.call)};
+  }
+
+  LightningBackward kernel(const heed_lightning_v2_backward_arguments& in) const {
+    return {tensor(in.dq),
+            tensor(in.dk),
+            tensor(in.dv),
+            tensor(in.d_slopes),
+            tensor(in.d_initial_state),
+            tensor(in.d_out),
+            tensor(in.d_state),
+            lightning(in.call),
+            tensor(in.d_log_decay)};
+  }
+
   LightningForward kernel(const heed_lightning_forward_arguments& in) const {
     return {tensor(in.out), tensor(in.state), lightning(in.call)};
   }
@@ -137,6 +160,24 @@ struct Translator {
             .d_out = tensor(in.d_out),
             .d_state = tensor(in.d_state),
             .call = lightning(in.call)};
+  }
+
+  GatedCall delta(const heed_delta_call& call) const {
+    require(call.beta.dtype != HEED_ABSENT, "attention: the delta rule needs beta");
+    return {tensor(call.q),         tensor(call.k),
+            tensor(call.v),         tensor(call.beta),
+            tensor(call.log_decay), tensor(call.initial_state),
+            tensor(call.documents), static_cast<float>(call.scale)};
+  }
+
+  GatedForward kernel(const heed_delta_forward_arguments& in) const {
+    return {tensor(in.out), tensor(in.state), delta(in.call)};
+  }
+
+  GatedBackward kernel(const heed_delta_backward_arguments& in) const {
+    return {tensor(in.dq),     tensor(in.dk),          tensor(in.dv),
+            tensor(in.d_beta), tensor(in.d_log_decay), tensor(in.d_initial_state),
+            tensor(in.d_out),  tensor(in.d_state),     delta(in.call)};
   }
 
   static Neighborhood window(const heed_neighborhood& n, const heed_tensor& tokens) {
@@ -244,6 +285,10 @@ HEED_ENTRY(heed_attention_v2_forward)
 HEED_ENTRY(heed_attention_v2_backward)
 HEED_ENTRY(heed_lightning_forward)
 HEED_ENTRY(heed_lightning_backward)
+HEED_ENTRY(heed_lightning_v2_forward)
+HEED_ENTRY(heed_lightning_v2_backward)
+HEED_ENTRY(heed_delta_forward)
+HEED_ENTRY(heed_delta_backward)
 HEED_ENTRY(heed_neighborhood_forward)
 HEED_ENTRY(heed_neighborhood_backward)
 HEED_ENTRY(heed_neighborhood_v2_forward)

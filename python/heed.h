@@ -113,6 +113,50 @@ heed_status heed_lightning_forward(const heed_context* context,
 heed_status heed_lightning_backward(const heed_context* context,
                                     const heed_lightning_backward_arguments* arguments);
 
+/* The same two calls with a decay for each token. */
+typedef struct {
+  heed_lightning_call base;
+  heed_tensor log_decay;
+} heed_lightning_v2_call;
+
+typedef struct {
+  heed_tensor out, state;
+  heed_lightning_v2_call call;
+} heed_lightning_v2_forward_arguments;
+
+typedef struct {
+  heed_tensor dq, dk, dv, d_slopes, d_initial_state, d_log_decay;
+  heed_tensor d_out, d_state;
+  heed_lightning_v2_call call;
+} heed_lightning_v2_backward_arguments;
+
+heed_status heed_lightning_v2_forward(const heed_context* context,
+                                      const heed_lightning_v2_forward_arguments* arguments);
+heed_status heed_lightning_v2_backward(const heed_context* context,
+                                       const heed_lightning_v2_backward_arguments* arguments);
+
+/* The gated delta rule. kernels/attention/gated/gated.h gives the shapes and dtypes. */
+typedef struct {
+  heed_tensor q, k, v, beta, log_decay, initial_state, documents;
+  double scale;
+} heed_delta_call;
+
+/* state may be absent. */
+typedef struct {
+  heed_tensor out, state;
+  heed_delta_call call;
+} heed_delta_forward_arguments;
+
+/* Only the gradients that are present are written. d_state may be absent. */
+typedef struct {
+  heed_tensor dq, dk, dv, d_beta, d_log_decay, d_initial_state;
+  heed_tensor d_out, d_state;
+  heed_delta_call call;
+} heed_delta_backward_arguments;
+
+heed_status heed_delta_forward(const heed_context* context, const heed_delta_forward_arguments* arguments);
+heed_status heed_delta_backward(const heed_context* context, const heed_delta_backward_arguments* arguments);
+
 /* A value for each axis of the tensors' grid; the rest are not read. */
 typedef struct {
   int64_t window[3], dilation[3], stride[3], causal[3];

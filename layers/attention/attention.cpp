@@ -4,6 +4,7 @@
 #include <bit>
 
 #include "kernels/map.h"
+#include "layers/attention/convolution.h"
 #include "layers/attention/key_value_cache.h"
 #include "layers/ops/general.h"
 
@@ -68,6 +69,9 @@ config::Keys attention_keys(AttentionOptions& options) {
             "' declares the key ", key.name, ", whose name must start with model.attention.");
     if (std::ranges::count(keys, key.name, &config::Key::name) == 0) keys.push_back(key);
   }
+  // Every kind takes it. One that declares it convolves by itself.
+  const config::Key convolution = convolution_key(options.convolution);
+  if (std::ranges::count(keys, convolution.name, &config::Key::name) == 0) keys.push_back(convolution);
   return keys;
 }
 

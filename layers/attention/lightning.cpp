@@ -4,8 +4,9 @@
 #include <cmath>
 
 #include "kernels/map.h"
+#include "layers/attention/gated.h"
 #include "layers/attention/tables.h"
-#include "layers/modules.h"
+#include "layers/ops/gated.h"
 #include "layers/ops/general.h"
 
 namespace heed {
@@ -16,6 +17,7 @@ class LightningAttention : public Attention {
   explicit LightningAttention(const AttentionSetup& setup)
       : name_(setup.name),
         causal_(setup.options.causal),
+        is_activated_(setup.options.convolution > 0),
         dropout_(setup.model.dropout),
         site_(random_site(name_)),
         norm_weight_(
@@ -29,17 +31,21 @@ class LightningAttention : public Attention {
     } else if (setup.options.decay == DecayKind::learned) {
       log_slopes_ = &setup.parameters.add(name_ + ".log_slopes", {heads},
                                           {.pattern = [slopes](int64_t h) { return std::log(slopes[h]); }});
+    } else if (setup.options.decay == DecayKind::gated) {
+      gated_.emplace(setup);
     }
+  }
+
+  Var operator()(const AttentionInput& input, const Pass& pass) const override {
+    if (!gated_) return Attention::operator()(input, pass);
+    const auto [q, k, v] = heads_of(input, pass);
+    return finish(input.join((*gated_)({q, k, with_dropout(v, pass)}, input, pass)), input.x);
   }
 
   // RoPE comes after the activation, so that q·k depends on the distance and not on the position.
   Heads prepare(const Var& packed, int64_t kv_heads, const Tensor& rotary) const override {
-    const auto features = [&](const Var& heads) {
-      const Var x = activate(transpose(heads, 1, 2), ActivationKind::silu);
-      return transpose(rotary ? rotate(x, rotary, x.size(2)) : x, 1, 2);
-    };
-    const auto [q, k, v] = split_heads(packed, kv_heads);
-    return {features(q), features(k), v};
+    const Var features = is_activated_ ? packed : convolve(packed, {}, {.plain_heads = kv_heads});
+    return Attention::prepare(features, kv_heads, rotary);
   }
 
   Heads prepare_cross(const Heads& heads) const override {
@@ -56,7 +62,7 @@ class LightningAttention : public Attention {
   }
 
   Var finish(const Var& joined, const Var& input) const override {
-    return add_norm({}, joined, *norm_weight_, {}, NormKind::rms).out * sigmoid(gate_(input));
+    return gated_norm(joined, *norm_weight_, gate_(input), GateKind::sigmoid);
   }
 
   std::optional<int64_t> carried_tokens() const override {
@@ -90,17 +96,21 @@ class LightningAttention : public Attention {
 
   std::string name_;
   bool causal_;
+  bool is_activated_;  // by the sublayer's convolution
   double dropout_;
   uint32_t site_;
   const Var* norm_weight_;
   Linear gate_;
   const Tensor* fixed_slopes_ = nullptr;
   const Var* log_slopes_ = nullptr;  // so that no update can make a slope negative
+  std::optional<GatedRecurrence> gated_;
 };
 
 config::Keys keys(AttentionOptions& options) {
   using namespace config;
-  return {key("model.attention.decay", options.decay, Choice<DecayKind>{{{"alibi", "none", "learned"}}})};
+  return {
+      key("model.attention.decay", options.decay, Choice<DecayKind>{{{"alibi", "none", "learned", "gated"}}}),
+      timescale_key(options)};
 }
 
 }  // namespace

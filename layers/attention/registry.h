@@ -27,6 +27,7 @@ struct AttentionKind {
   bool is_causal_by_axis = false;
   std::function<config::Keys(AttentionOptions&)> own_keys;  // each named model.attention.NAME
   bool shows_weights = false;                               // whether it fills Pass::attention_weights
+  bool has_own_qk_norm = false;                             // if so, model.qk_norm passes it by
 };
 
 template <>

@@ -57,7 +57,10 @@ AttentionSublayer::AttentionSublayer(const AttentionSetup& setup, bool crosses, 
       options_(crosses ? across(setup.options) : with_default_window(setup.options, setup.grid)),
       norm_(setup.parameters, name_ + "_norm", setup.model),
       projections_(make_projections(setup, crosses)),
-      qk_norm_(setup.model.qk_norm ? std::make_optional<QkNorm>(setup) : std::nullopt),
+      convolution_(setup, options_.convolution),
+      qk_norm_(setup.model.qk_norm && !kind_of_attention(options_.kind).has_own_qk_norm
+                   ? std::make_optional<QkNorm>(setup)
+                   : std::nullopt),
       attention_(crosses ? make_attention({setup.parameters, name_, setup.model, options_, {}})
                          : make_on_its_axes(setup)),
       out_(setup.parameters, name_ + ".out", setup.model.attention_width(), setup.model.width,
@@ -84,6 +87,7 @@ AttentionInput AttentionSublayer::project(const Var& x, const Var& source, const
     return input;
   }
   input.packed = transpose(input.split(projections_[0](x, pass), heads_ + 2 * kv_heads_), 1, 2);
+  if (options_.convolution > 0) input.packed = convolution_(input.packed, pass);
   input.rotary = rotary;
   // Only differences of RoPE's positions count, so those of the first frame, or place, serve for all.
   if (rotary && options_.span != AttentionSpan::grid) {

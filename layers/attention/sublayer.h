@@ -4,6 +4,7 @@
 #include <string>
 
 #include "layers/attention/attention.h"
+#include "layers/attention/convolution.h"
 #include "layers/modules.h"
 
 namespace heed {
@@ -12,7 +13,8 @@ namespace heed {
 class AttentionSublayer {
  public:
   // One that `crosses` takes its keys and values from another sequence. It is of the given kind if that kind
-  // crosses, and else of the default one. It has no mask, window, bias or decay, as those go by distance.
+  // crosses, and else of the default one. It has no mask, window, bias, decay or convolution, as those go by
+  // distance.
   AttentionSublayer(const AttentionSetup& setup, bool crosses, float output_gain);
 
   // `source` is that other sequence: [batch, any length, width].
@@ -30,6 +32,7 @@ class AttentionSublayer {
   // In the order of use, which is then the order in the flat buffers.
   Norm norm_;
   std::vector<Linear> projections_;  // one for q, k and v together, or if it crosses one for each
+  Convolution convolution_;
   std::optional<QkNorm> qk_norm_;
   std::unique_ptr<Attention> attention_;
   Linear out_;

@@ -9,6 +9,7 @@ namespace heed {
 struct LightningExtras {
   Var slopes, initial_state;
   bool return_state = false;
+  Var log_decay;
 };
 
 struct LightningResult {

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 API_VERSION = 3
-NEWEST_FUNCTION = "heed_attention_v2_forward"
+NEWEST_FUNCTION = "heed_delta_forward"
 MAX_RANK = 8
 CPU = -1
 WRONG_ARGUMENT, OUT_OF_MEMORY = 1, 2

@@ -1,4 +1,5 @@
-// The layers `flash`, `full` and `lightning`: window, bias, memory, decay and documents.
+// The layers `flash`, `full`, `lightning` and `delta`: window, bias, memory, decay, convolution and
+// documents.
 #include "kernels/adamw.h"
 #include "layers/attention/tables.h"
 #include "layers/ops/general.h"
@@ -70,10 +71,21 @@ TEST_P(AttentionLayer, SeesOnlyItsWindowItsPastAndItsDocument) {
   }
 }
 
-TEST_P(AttentionLayer, LightningSeesOnlyItsPastAndItsDocument) {
+TEST_P(AttentionLayer, AConvolutionReachesBackWithinTheDocument) {
   const Pass packed = {.documents = Tensor::from<int32_t>({0, 0, 1, 1, 1, 1, 2}, {1, kLength}, device())};
-  for (const DecayKind decay : {DecayKind::alibi, DecayKind::none, DecayKind::learned}) {
-    AttentionOptions options = {.kind = "lightning", .decay = decay};
+  for (const char* kind : {"flash", "full", "neighborhood"}) {
+    const AttentionOptions options = {.kind = kind, .window = {1}, .convolution = 4};
+    EXPECT_EQ(seen_by(4, options), ".xxxx..") << kind;
+    EXPECT_EQ(seen_by(4, options, packed), "..xxx..") << kind;
+  }
+}
+
+TEST_P(AttentionLayer, LinearKindsSeeOnlyTheirPastAndTheirDocument) {
+  const Pass packed = {.documents = Tensor::from<int32_t>({0, 0, 1, 1, 1, 1, 2}, {1, kLength}, device())};
+  std::vector<AttentionOptions> kinds = {{.kind = "delta"}};
+  for (const DecayKind decay : {DecayKind::alibi, DecayKind::none, DecayKind::learned, DecayKind::gated})
+    kinds.push_back({.kind = "lightning", .decay = decay});
+  for (AttentionOptions& options : kinds) {
     EXPECT_EQ(seen_by(4, options), "xxxxx..");
     EXPECT_EQ(seen_by(4, options, packed), "..xxx..");
     options.causal = false;

@@ -71,6 +71,13 @@ std::vector<TransformerOptions> variants() {
     all.back().attention = {{},
                             {.kind = "lightning", .decay = i == 1 ? DecayKind::learned : DecayKind::alibi}};
   }
+  for (const int i : {1, 2}) {
+    all.push_back(all[i]);
+    all.back().qk_norm = i == 2;
+    all.back().attention = {{.kind = "delta"},
+                            {.kind = "lightning", .decay = DecayKind::gated, .convolution = i == 1 ? 3 : 0}};
+  }
+  all[3].attention[0].convolution = 2;
   for (const int i : {1, 2}) {  // the modern block, with and without RoPE
     TransformerOptions modern = all[i];
     modern.qk_norm = modern.embedding_norm = true;

@@ -175,3 +175,20 @@ def assert_close(arguments, attention=heed.attention, results=("out",), factors=
             allowed = 2 * largest_error(rounded[name], right) + 1e-5 + chance
         assert found[name].shape == right.shape, name
         assert largest_error(found[name], right) <= allowed, name
+
+
+def gated_recurrence(q, k, v, beta, log_decay, scale=1.0, documents=None, initial_state=None):
+    heads = max(q.shape[1], v.shape[1])
+    q, k, v = (x.repeat_interleave(heads // x.shape[1], 1) for x in (q, k, v))
+    state = q.new_zeros(*q.shape[:2], q.shape[3], v.shape[3]) if initial_state is None else initial_state
+    rows = []
+    for t in range(q.shape[2]):
+        state = state * log_decay[:, :, t, None, None].exp()
+        if documents is not None and t > 0:
+            state = state * (documents[:, t] == documents[:, t - 1]).view(-1, 1, 1, 1)
+        key, value = k[:, :, t, None], v[:, :, t, None]
+        state = state + key.mT @ (
+            value if beta is None else beta[:, :, t, None, None] * (value - key @ state)
+        )
+        rows.append(scale * q[:, :, t, None] @ state)
+    return torch.cat(rows, 2), state

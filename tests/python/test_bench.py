@@ -16,6 +16,7 @@ if torch.__version__ < "2.6":
 from bench import (
     attention,
     everyday,
+    gated,
     lightning,
     neighborhood,
     report,
@@ -32,6 +33,7 @@ TINY = {name: case.shrunk(64) for name, case in softmax.CASES.items()}
 TINY |= {name: case.shrunk(256) for name, case in everyday.CASES.items()}
 TINY["e22"] = everyday.Everyday(1, 1, 1, 300, 300, 16, mask="blocks")
 TINY |= {name: lightning.CASES[name].shrunk(16) for name in ("l1-fp32", "l2")}
+TINY |= {name: gated.CASES[name].shrunk(64) for name in ("g1", "g4")}
 TINY |= {name: neighborhood.CASES[name].shrunk(16) for name in ("n2", "n4-pair")}
 TINY["n4-bias"] = dataclasses.replace(neighborhood.CASES["n4-bias"], grid=(5, 6, 8), heads=2)
 

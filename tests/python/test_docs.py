@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from oracle import grid_pairs, naive, naive_lightning, naive_neighborhood
+from oracle import gated_recurrence, grid_pairs, naive, naive_lightning, naive_neighborhood
 
 ROOT = Path(__file__).resolve().parents[2]
 
@@ -29,6 +29,17 @@ def flash_attn_func(q, k, v, softmax_scale=None, causal=False, window_size=(-1, 
 def flash_attn_varlen_func(q, k, v, starts, *_, causal=False):
     parts = [[x[None, begin:end] for x in (q, k, v)] for begin, end in itertools.pairwise(starts)]
     return torch.cat([flash_attn_func(*part, causal=causal)[0] for part in parts])
+
+
+def chunk_gated_delta_rule(q, k, v, g, beta, use_qk_l2norm_in_kernel=False):
+    if use_qk_l2norm_in_kernel:
+        q, k = (x * (x.square().sum(-1, keepdim=True) + 1e-6).rsqrt() for x in (q, k))
+    heads_first = (x if x is None else x.transpose(1, 2).float() for x in (q, k, v, beta, g))
+    return gated_recurrence(*heads_first, scale=q.shape[-1] ** -0.5)[0].transpose(1, 2).to(v.dtype), None
+
+
+def chunk_simple_gla(q, k, v, g):
+    return chunk_gated_delta_rule(q, k, v, g, None)
 
 
 def na2d(
@@ -76,6 +87,10 @@ def test_ported_code_gives_the_same_result(monkeypatch):
         documented.lightning_attn_func = naive_lightning
         monkeypatch.setitem(sys.modules, "lightning_attn", types.ModuleType("lightning_attn"))
         monkeypatch.setitem(sys.modules, "lightning_attn.ops", documented)
+    documented = types.ModuleType("fla.ops")  # its kernels would take minutes to compile
+    documented.chunk_gated_delta_rule, documented.chunk_simple_gla = chunk_gated_delta_rule, chunk_simple_gla
+    monkeypatch.setitem(sys.modules, "fla", types.ModuleType("fla"))
+    monkeypatch.setitem(sys.modules, "fla.ops", documented)
     documented = types.ModuleType("natten.functional")  # no release has both the stride and the unfused pair
     documented.na2d, documented.na2d_qk, documented.na2d_av = na2d, na2d_qk, na2d_av
     monkeypatch.setitem(sys.modules, "natten", types.ModuleType("natten"))

@@ -4,9 +4,11 @@
 #include <cmath>
 #include <functional>
 
+#include "kernels/attention/gated/gated.h"
 #include "kernels/attention/heads.h"
 #include "kernels/attention/linear/plan.h"
 #include "kernels/map.h"
+#include "kernels/math.h"
 #include "kernels/sum.h"
 
 namespace heed {
@@ -74,6 +76,28 @@ Tensor scanned_values(const LightningCall& call, DType dtype) {
   return values.slice(3, 0, width + 1);
 }
 
+// A call with `log_decay`, which takes in the slopes. Under `normalize` it is in fp32.
+GatedCall as_gated(const LightningCall& call, const Tensor& values) {
+  const DType dtype = call.normalize ? DType::f32 : call.q.dtype();
+  const Tensor log_decay = call.slopes ? scratch(call.log_decay.shape(), call) : call.log_decay;
+  if (call.slopes) {
+    const Tensor slopes = reshape(call.slopes, {call.q.size(1), 1});
+    launch(Map{.op = MapOp::subtract, .out = log_decay, .a = call.log_decay, .b = slopes});
+  }
+  return {.q = cast(call.q, dtype),
+          .k = cast(call.k, dtype),
+          .v = cast(values, dtype),
+          .log_decay = log_decay,
+          .initial_state = call.initial_state,
+          .documents = call.documents,
+          .scale = call.scale};
+}
+
+void sum_values(const Call& call, const Tensor& out, const Tensor& state, const Tensor& values) {
+  if (call.log_decay) return launch(GatedForward{out, state, as_gated(call, values)});
+  attend(call, {Scan{out, state, call.q, call.k, values, call.initial_state}});
+}
+
 struct Quotient {
   Tensor both, dividend, divisor;  // the last two are the columns of the first
 
@@ -81,7 +105,7 @@ struct Quotient {
       : both(scratch(with_width(call.q.shape(), values.size(3)), call)),
         dividend(both.slice(3, 0, call.v.size(3))),
         divisor(both.slice(3, call.v.size(3), values.size(3))) {
-    attend(call, {Scan{both, state, call.q, call.k, values, call.initial_state}});
+    sum_values(call, both, state, values);
     launch(Map{.op = MapOp::affine, .out = divisor, .a = divisor, .shift = kDivisorFloor});
   }
 
@@ -136,17 +160,34 @@ void slope_gradient(const LightningBackward& kernel, const Call& call, const Ten
 void forward(const LightningForward& kernel, const Run& run) {
   const auto& [out, state, given] = kernel;
   const Call call(given, run);
-  if (!call.normalize) return attend(call, {Scan{out, state, call.q, call.k, call.v, call.initial_state}});
+  if (!call.normalize) return sum_values(call, out, state, call.v);
   const Quotient quotient(call, scanned_values(call, call.v.dtype()), state);
   launch(Map{.op = MapOp::divide, .out = out, .a = quotient.dividend, .b = quotient.divisor});
 }
 
+void gated_backward(const LightningBackward& kernel, const GatedCall& call, const Tensor& d_sums) {
+  const auto room = [&](const Tensor& gradient, const Tensor& input) {
+    return gradient && kernel.call.normalize ? empty_like(input) : gradient;
+  };
+  const Tensor dq = room(kernel.dq, call.q), dk = room(kernel.dk, call.k), dv = room(kernel.dv, call.v);
+  const Tensor d_log_decay = kernel.call.slopes ? empty_like(call.log_decay) : kernel.d_log_decay;
+  launch(GatedBackward{dq, dk, dv, {}, d_log_decay, kernel.d_initial_state, d_sums, kernel.d_state, call});
+  for (const auto& [wanted, found] :
+       {std::pair{kernel.dq, dq}, {kernel.dk, dk}, {kernel.dv, dv}, {kernel.d_log_decay, d_log_decay}}) {
+    if (wanted && wanted.raw() != found.raw()) copy(wanted, found.slice(-1, 0, wanted.size(-1)));
+  }
+  if (!kernel.d_slopes) return;
+  const Tensor total = sum_to(d_log_decay, {call.heads(), 1}).select(1, 0);
+  launch(Map{.op = MapOp::affine, .out = kernel.d_slopes, .a = total, .scale = -1});
+}
+
 void backward(const LightningBackward& kernel, const Run& run) {
-  const auto& [dq, dk, dv, d_slopes, d_initial_state, d_out, d_state, given] = kernel;
+  const auto& [dq, dk, dv, d_slopes, d_initial_state, d_out, d_state, given, d_log_decay] = kernel;
   const Call call(given, run);
   // The terms of a quotient's gradients nearly cancel, so fp32 keeps all their scans off the tensor cores.
   const Tensor values = scanned_values(call, DType::f32);
   const Tensor d_sums = call.normalize ? Quotient(call, values, {}).differentiate(d_out) : operand(d_out);
+  if (call.log_decay) return gated_backward(kernel, as_gated(call, values), d_sums);
   std::vector<Scan> scans;
   Scan for_k, for_v;
   if (dq)
@@ -202,6 +243,7 @@ Run note_tiers(AttentionKernel& found, const TierTarget& target) {
 AttentionKernel report(const LightningCall& call, bool learns_slopes, const TierTarget& target) {
   Pool pool(Pool::Mode::dry);
   const AllocatorScope dry(pool);
+  if (call.log_decay) return gated::report(as_gated(call, call.v), target);
   const Tensor out = Tensor::empty(call.out_shape(), call.q.dtype(), call.q.device());
   const Tensor d_slopes = learns_slopes ? empty_like(call.slopes) : Tensor();
   AttentionKernel kernel, of_backward;
@@ -228,6 +270,8 @@ void LightningCall::check() const {
             slopes);
     lightning::check_signs(slopes);
   }
+  require(causal || !log_decay, "attention: log_decay needs causal attention");
+  gated::check_gate("log_decay", log_decay, {q.size(0), q.size(1), q.size(2)}, q.device(), -kInfinity, 0);
   const Shape tokens = {k.size(0), k.size(2)};
   require(!documents ||
               (documents.shape() == tokens && holds_integers(documents) && documents.device() == q.device()),
@@ -245,7 +289,7 @@ void launch(const LightningForward& kernel) {
 }
 
 void launch(const LightningBackward& kernel) {
-  const auto& [dq, dk, dv, d_slopes, d_initial_state, d_out, d_state, given] = kernel;
+  const auto& [dq, dk, dv, d_slopes, d_initial_state, d_out, d_state, given, d_log_decay] = kernel;
   given.check();
   require_like("the gradient of out", d_out, given.out_shape(), given.q);
   check_state("the gradient of the state", d_state, given);
@@ -253,6 +297,7 @@ void launch(const LightningBackward& kernel) {
   check_gradient("the gradient of k", dk, given.k);
   check_gradient("the gradient of v", dv, given.v);
   check_gradient("the gradient of slopes", d_slopes, given.slopes);
+  check_gradient("the gradient of log_decay", d_log_decay, given.log_decay);
   check_gradient("the gradient of initial_state", d_initial_state, given.initial_state);
   lightning::backward(kernel, launch<lightning::Scans>);
 }

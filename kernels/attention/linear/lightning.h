@@ -1,4 +1,4 @@
-// Linear attention with a decay for each head. docs/attention.md defines every option.
+// Linear attention with a decay for each head or token. docs/attention.md defines every option.
 // B is the batch, H and Hkv the query and key heads, M and N the queries and keys, D and Dv the head sizes.
 #pragma once
 
@@ -18,6 +18,7 @@ struct LightningCall {
   bool causal = true;
   bool normalize = false;
   float scale = 1;
+  Tensor log_decay;  // [B, H, N]; any float, from −∞ to 0
 
   void check() const;
   Shape out_shape() const { return with_width(q.shape(), v.size(3)); }
@@ -36,9 +37,11 @@ struct LightningBackward {
   Tensor d_out;
   Tensor d_state;  // optional
   LightningCall call;
+  Tensor d_log_decay;
 };
 
-// These have no body for each device: they launch scans (scan.h) and maps, so a dry run sees their scratch.
+// These have no body for each device. They launch maps and scans (scan.h), or with `log_decay` the kernels of
+// gated/gated.h, so a dry run sees their scratch.
 void launch(const LightningForward& kernel);
 void launch(const LightningBackward& kernel);
 

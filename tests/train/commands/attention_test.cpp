@@ -48,6 +48,19 @@ TEST_P(AttentionRuns, LightningLearnsAloneAndInAHybrid) {
   }
 }
 
+TEST_P(AttentionRuns, TheGatedKindsLearnAndGenerate) {
+  for (const std::string stack : {"delta", "[{kind: lightning, decay: gated, convolution: 4}, flash]"}) {
+    const Sandbox box(device());
+    const Words settings = {"tiny.yaml", "layers=2", "precision=auto", "separator=' '", "attention=" + stack};
+    const json layer = box.result(Words{"check"} + settings)["attention"][0];
+    EXPECT_EQ(layer["convolution"], 4);
+    EXPECT_EQ(layer["kernel"], device() == Device::cpu ? "cpu" : "portable");
+    const double loss = box.result(settings)["validation"]["loss"];
+    EXPECT_LT(loss, box.column("run", "train", "loss")[0] - 1);
+    EXPECT_GT(box.run({"predict", "run", "the", "tokens=50"}).out.size(), 50);
+  }
+}
+
 TEST_P(AttentionRuns, NeighborhoodLearnsAndReportsItsWindow) {
   const Sandbox box(device());
   const Words settings = {

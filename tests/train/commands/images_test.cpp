@@ -32,7 +32,7 @@ HEED_ON_EACH_DEVICE(Images);
 
 TEST_P(Images, EveryKindLearnsToClassifyAndPredictsAsItScores) {
   std::filesystem::rename(box.path() / "photos/slant", box.path() / "photos/=1+1");
-  for (const std::string kind : {"full", "flash", "lightning", "neighborhood"}) {
+  for (const std::string kind : {"full", "flash", "lightning", "delta", "neighborhood"}) {
     const json summary = box.result(
         {"p.yaml", "attention=" + kind, "stride=2", "stages=2", "class_token=true", "--overwrite"});
     EXPECT_EQ(summary["validation"]["accuracy"], 1) << kind;

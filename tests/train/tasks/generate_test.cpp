@@ -133,6 +133,8 @@ TEST_P(Caching, ChangesNoLogit) {
       {{.kind = "lightning"}},
       {{.kind = "lightning", .decay = DecayKind::learned}, {}},
       {{.kind = "lightning"}, {.window = {1}}},
+      {{.kind = "delta"}, {.convolution = 3}},
+      {{.kind = "lightning", .decay = DecayKind::gated, .convolution = 1}},
       {{.kind = "uncached"}, {}},
       {{.kind = "neighborhood"}, {.kind = "neighborhood", .bias = BiasKind::relative}},
       {{.kind = "neighborhood", .window = {3}, .memory = 2, .dilation = {2}}, {.kind = "lightning"}},
@@ -177,7 +179,8 @@ TEST(Generate, TheWindowMovesByAQuarterUnlessEveryLayerIsBounded) {
                                             {"flash", 13, 3},
                                             {"flash", 15, 3},
                                             {"flash", 16, 6},
-                                            {"lightning", 40, 0}}) {
+                                            {"lightning", 40, 0},
+                                            {"delta", 40, 0}}) {
     const Reader subject({{.kind = kind, .decay = DecayKind::none}}, PositionKind::rotary, Device::cpu);
     const std::vector<float> logits =
         reader_of(subject.model, Device::cpu, subject.config, {})(std::span(text).first(length));

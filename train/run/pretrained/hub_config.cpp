@@ -178,6 +178,7 @@ std::string oddity_of(const AttentionOptions& attention) {
   const auto& own = attention.own.get<SoftmaxOptions>();
   if (own.softcap) return "its softcap";
   if (own.sinks) return "its sink";
+  if (attention.convolution > 0) return "its convolution";
   return attention.memory > 0 ? "its memory" : "";
 }
 

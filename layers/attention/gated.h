@@ -1,0 +1,31 @@
+// What the kinds with a decay for each token share.
+#pragma once
+
+#include <array>
+
+#include "layers/attention/attention.h"
+#include "layers/modules.h"
+
+namespace heed {
+
+// Runs kernels/attention/gated/ with  log_decay = −exp(A) · softplus(W·x + b),  for each head, in fp32.
+// Where the layer is not causal, it adds up one run in each direction.
+class GatedRecurrence {
+ public:
+  explicit GatedRecurrence(const AttentionSetup& setup);
+
+  // Returns [sequences, heads, their length, size]. `beta_logits`, [batch, length, heads], makes it the delta
+  // rule.
+  Var operator()(const Heads& heads, const AttentionInput& input, const Pass& pass,
+                 const Var& beta_logits = {}) const;
+
+ private:
+  std::string name_;
+  bool causal_;
+  Linear steps_;
+  const Var *step_bias_, *log_rates_;  // b and A
+};
+
+config::Key timescale_key(AttentionOptions& options);
+
+}  // namespace heed
