@@ -17,6 +17,7 @@ struct Gated {
   bool reverse;
 
   Values out, state, dq, dk, dv, d_beta, d_log_decay, d_initial_state;
+  double largest_decay_terms = 0;  // the Euclidean norm of those that add up to one element of d_log_decay
 
   void run() {
     out.assign(d_out.size(), 0), dq.assign(q.size(), 0), dk.assign(k.size(), 0), dv.assign(v.size(), 0);
@@ -26,7 +27,6 @@ struct Gated {
     }
   }
 
- private:
   // Where a token's numbers start, and the decay before it.
   struct Token {
     int64_t gate, q, k, v, out;
@@ -46,6 +46,7 @@ struct Gated {
         decay};
   }
 
+ private:
   template <class Body>
   void each(const Body& body) const {
     for (int64_t d = 0; d < dim; ++d) {
@@ -87,12 +88,15 @@ struct Gated {
         dv[t.v + c] += share * du[c];
         if (erases) d_beta[t.gate] += du[c] * missing[n][c];
       }
+      double squares = 0;
       each([&](int64_t d, int64_t c, int64_t i) {
         if (erases)
           dk[t.k + d] -= share * du[c] * t.decay * states[n][i], ds[i] -= k[t.k + d] * share * du[c];
         ds[i] *= t.decay;
         d_log_decay[t.gate] += ds[i] * states[n][i];
+        squares += std::pow(ds[i] * states[n][i], 2);
       });
+      largest_decay_terms = std::max(largest_decay_terms, std::sqrt(squares));
     }
     d_initial_state.insert(d_initial_state.end(), ds.begin(), ds.end());
   }

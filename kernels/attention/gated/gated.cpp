@@ -24,7 +24,8 @@ void deliver(const Tensor& result, const Tensor& written) {
   if (!result || result.raw() == written.raw()) return;
   const int64_t batch = result.size(0), heads = result.size(1), length = result.size(2),
                 size = result.size(3);
-  const Tensor groups = written.view({batch, heads, written.size(1) / heads, length, size});
+  const Tensor terms = written.device() == Device::cpu ? cast(written, DType::f32) : written;
+  const Tensor groups = terms.view({batch, heads, written.size(1) / heads, length, size});
   copy(result, sum_to(groups, {batch, heads, 1, length, size}).select(2, 0));
 }
 

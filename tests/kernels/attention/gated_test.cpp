@@ -1,10 +1,10 @@
 // HEED_SWEEP_CASES and HEED_SWEEP_SEED steer the sweeps, as they do that of softmax attention.
-#include "reference/gated.h"
-
 #include <array>
+#include <utility>
 
 #include "kernels/attention/gated/problem.h"
 #include "kernels/sum.h"
+#include "reference/chunked_delta.h"
 #include "trial.h"
 
 namespace heed::test {
@@ -102,17 +102,41 @@ struct GatedTrial : GatedBackward {
     return 1e-4 + (result.dtype() == DType::f32 ? 0 : rounding_tolerance(result.dtype()));
   }
 
+  static auto results_of(const reference::Gated& r) {
+    return std::array{&r.out, &r.state, &r.dq, &r.dk, &r.dv, &r.d_beta, &r.d_log_decay, &r.d_initial_state};
+  }
+
+  // What a plain chunked version loses in each result, as a share of its size.
+  Values plain_errors(const reference::Gated& r, DType dtype) const {
+    const reference::Gated plain = reference::ChunkedDelta::of(r, [dtype](double x) -> double {
+      const auto single = static_cast<float>(x);
+      if (dtype == DType::f32) return single;
+      return dtype == DType::f16 ? static_cast<float>(Float16(single)) : static_cast<float>(BFloat16(single));
+    });
+    Values errors;
+    for (size_t i = 0; i < results().size(); ++i) {
+      const Values &right = *results_of(r)[i], &found = *results_of(plain)[i];
+      double size = 1, error = 0;
+      for (size_t n = 0; n < right.size(); ++n)
+        size = std::max(size, std::abs(right[n])), error = std::max(error, std::abs(found[n] - right[n]));
+      errors.push_back(error / size);
+    }
+    return errors;
+  }
+
+  // In 16 bits the delta rule may add twice the error of a plain chunked version.
   testing::AssertionResult matches(const reference::Gated& r) const {
     const std::vector<Values> found = run();
     const std::array names = {"out", "state", "dq", "dk", "dv", "d_beta", "d_log_decay", "d_initial_state"};
-    const std::array expected = {&r.out, &r.state,  &r.dq,          &r.dk,
-                                 &r.dv,  &r.d_beta, &r.d_log_decay, &r.d_initial_state};
-    for (size_t i = 0; i < expected.size(); ++i) {
+    const std::string kernel = gated_kernel(call).name;
+    Values plain;
+    for (size_t i = 0; i < names.size(); ++i) {
       const Tensor x = results()[i];
-      if (!x) continue;
-      if (auto result = is_close(found[i], *expected[i], tolerance(x)); !result)
-        return result << " in " << names[i] << " on " << gated_kernel(call).name << ", q " << call.q << ", v "
-                      << call.v;
+      if (!x || is_close(found[i], *results_of(r)[i], tolerance(x))) continue;
+      if (plain.empty())
+        plain = call.beta && kernel == "portable" ? plain_errors(r, call.q.dtype()) : Values(names.size());
+      if (auto result = is_close(found[i], *results_of(r)[i], tolerance(x) + 2 * plain[i]); !result)
+        return result << " in " << names[i] << " on " << kernel << ", q " << call.q << ", v " << call.v;
     }
     return testing::AssertionSuccess();
   }
@@ -194,12 +218,29 @@ TEST_P(Gated, BetaMayBeZeroOneOrTwo) {
 }
 
 TEST_P(Gated, OneKeyMayRepeat) {
-  GatedTrial trial(Rule::delta, {.heads = 1, .length = 4096, .dim = 8, .value_dim = 4}, DType::f32, device());
-  copy(trial.call.k, trial.call.k.slice(2, 0, 1).copied_to(device()));
-  trial.set_decay([] { return 0.0F; });
-  EXPECT_TRUE(trial.is_right());
-  trial.set_beta([] { return 1.0F; });
-  EXPECT_TRUE(trial.is_right());
+  for (const DType dtype : float_dtypes(device())) {
+    GatedTrial trial(Rule::delta, {.heads = 1, .length = 4096, .dim = 8, .value_dim = 4}, dtype, device());
+    copy(trial.call.k, trial.call.k.slice(2, 0, 1).copied_to(device()));
+    trial.set_decay([] { return 0.0F; });
+    EXPECT_TRUE(trial.is_right());
+    // Each token now replaces all that the state holds, so the terms of the decay's gradient cancel. As for
+    // lightning's slopes, their norm is then its size.
+    trial.set_beta([] { return 1.0F; });
+    const reference::Gated expected = trial.oracle();
+    trial.run();
+    const Tensor d_log_decay = std::exchange(trial.d_log_decay, {});
+    EXPECT_TRUE(trial.matches(expected));
+    EXPECT_TRUE(is_close(values_of(d_log_decay), expected.d_log_decay,
+                         trial.tolerance(d_log_decay) * expected.largest_decay_terms));
+  }
+}
+
+TEST(ChunkedDelta, IsTheRecurrenceButForItsRounding) {
+  GatedTrial trial(Rule::delta, {2, 2, 1, 70, 5, 3}, DType::f32, Device::cpu);
+  trial.set_states();
+  trial.set_documents(30);
+  for (const double error : trial.plain_errors(trial.oracle(), DType::f32)) EXPECT_LT(error, 1e-5);
+  for (const double error : trial.plain_errors(trial.oracle(), DType::bf16)) EXPECT_LT(error, 0.03);
 }
 
 TEST_P(Gated, ALongSequenceKeepsItsDigits) {
