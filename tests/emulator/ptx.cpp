@@ -10,7 +10,7 @@ namespace heed::emulator {
 namespace {
 
 constexpr const char* kSpace = " \t\n";
-constexpr int kMostArgumentBytes = 4096;
+constexpr int kMostArgumentBytes = 32764;  // from CUDA 12.1 on
 
 std::vector<std::string> split(std::string_view text, std::string_view separators) {
   std::vector<std::string> words;
@@ -87,7 +87,7 @@ class Parser {
       if (text.find(".param") == std::string::npos) continue;
       const Variable variable(text);
       const int offset = variable.place_after(used);
-      check(used <= kMostArgumentBytes, kernel_.name, " has over 4 KiB of arguments");
+      check(used <= kMostArgumentBytes, kernel_.name, " has too many bytes of arguments");
       kernel_.parameters.push_back({offset, variable.bytes});
       slots_[variable.name] = add_constant(reinterpret_cast<uintptr_t>(kernel_.arguments + offset));
     }

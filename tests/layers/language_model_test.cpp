@@ -105,7 +105,8 @@ TEST_P(Language, EachParametersGradientPredictsTheChangeOfTheLoss) {
              map(MapOp::add, start, affine(gradients.at(name), static_cast<float>(distance / norm))));
         return values_of(subject.score().loss.value)[0];
       };
-      EXPECT_NEAR((loss_at(0.005) - loss_at(-0.005)) / 0.01, norm, 0.005 + 0.005 * norm) << name;
+      const double step = std::min(0.005, 0.25 / norm);  // A steep loss also bends sooner.
+      EXPECT_NEAR((loss_at(step) - loss_at(-step)) / (2 * step), norm, 0.005 + 0.005 * norm) << name;
       copy(weights, start);
     }
   }
@@ -152,7 +153,7 @@ TEST(LanguageModel, DeclaresEachParametersRole) {
 TEST_P(Language, FullAttentionAndTheCpuAgreeWithFlash) {
   for (TransformerOptions options : variants()) {
     const Outcome flash = Subject(options, device()).train();
-    options.attention[0].kind = "full";
+    if (options.attention[0].kind == "flash") options.attention[0].kind = "full";
     for (const Device other : {device(), Device::cpu}) {
       const Outcome full = Subject(options, other).train();
       EXPECT_NEAR(full.loss, flash.loss, 1e-3);

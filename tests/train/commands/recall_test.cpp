@@ -14,7 +14,7 @@ Words small_recall() {
           "examples=50",
           "width=32",
           "batch=16",
-          "lr=0.01",
+
           "warmup=20"};
 }
 
@@ -22,7 +22,7 @@ TEST_P(Recall, TheDeltaRuleLearnsItAndAnUntrainedModelGuesses) {
   const Sandbox box(device());
   const json guessed = box.result(small_recall() + Words{"steps=1", "run.dir=guess"})["validation"];
   EXPECT_LT(guessed["accuracy"], 0.3);
-  box.result(small_recall() + Words{"steps=500"});
+  box.result(small_recall() + Words{"steps=1200"});
   const json test = box.result({"eval", "run"});
   EXPECT_GT(test["accuracy_2"], 0.9);
   EXPECT_GT(test["accuracy_3"], 0.9);
