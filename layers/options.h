@@ -35,6 +35,7 @@ struct AttentionOptions {
   AttentionSpan span = AttentionSpan::grid;  // set by a model, and never by a config
   OwnOptions own;
   int64_t convolution = 0;  // the taps of one that the sublayer applies to q, k and v
+  double rotary = 1;        // the share of a head's pairs that RoPE turns
 };
 
 // Wavelengths, in tokens, from `ramp_end` on are stretched by `factor`, those up to `ramp_start` are not, and
@@ -71,6 +72,9 @@ struct TransformerOptions {
 
   int64_t head_size() const { return given_head_size.value_or(width / heads); }
   int64_t attention_width() const { return heads * head_size(); }  // of the joined heads
+  int64_t rotary_pairs(const AttentionOptions& layer) const {
+    return static_cast<int64_t>(layer.rotary * static_cast<double>(head_size())) / 2;
+  }
   bool has_qkv_bias() const { return qkv_bias.value_or(linear_bias); }
   bool has_out_bias() const { return out_bias.value_or(linear_bias); }
   bool has_learned_bias() const {

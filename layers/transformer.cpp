@@ -41,6 +41,18 @@ Tensor sinusoids(const Var& tokens, const Shape& grid, int64_t first, int64_t fr
                   options.factor == 1 ? Formula(plain) : stretched);
 }
 
+// RoPE's table for a head of which only the first `pairs` pairs turn. Undefined if none does.
+Tensor rotary_table(const Var& tokens, const Shape& grid, int64_t first, int64_t pairs,
+                    const TransformerOptions& model) {
+  if (model.positions != PositionKind::rotary || pairs == 0) return {};
+  Tensor turning = sinusoids(tokens, grid, first, pairs, model.rotary);
+  if (pairs == model.head_size() / 2) return turning;
+  Tensor table = Tensor::zeros({tokens.size(1), 2, model.head_size() / 2}, DType::f32, turning.device());
+  fill(table.select(1, 0), 1);
+  copy(table.slice(2, 0, pairs), turning);
+  return table;
+}
+
 std::vector<Block> make_blocks(Parameters& parameters, const TransformerOptions& model, const Shape& grid,
                                const std::string& prefix, bool crosses) {
   require(model.heads >= 1 && (model.given_head_size || model.width % model.heads == 0), "a width of ",
@@ -62,7 +74,8 @@ std::vector<Block> make_blocks(Parameters& parameters, const TransformerOptions&
 Block::Block(Parameters& parameters, const std::string& name, const TransformerOptions& model,
              const AttentionOptions& attention, const Shape& grid, bool crosses)
     : activation_(model.activation),
-      attention_({parameters, name + ".attention", model, attention, grid}, false, residual_gain(model)),
+      attention_({parameters, name + ".attention", model_for_layer(model, attention), attention, grid}, false,
+                 residual_gain(model)),
       cross_(crosses ? std::make_optional<AttentionSublayer>(
                            AttentionSetup{parameters, name + ".cross", model, attention}, true,
                            residual_gain(model))
@@ -135,11 +148,12 @@ Var Transformer::operator()(const Var& tokens, const Pass& pass, const Var& sour
     x.branch = cat({x.branch, expand(*class_token_, {tokens.size(0), 1, options_.width})}, 1);
   // Its pass drops nothing: the first block's norm does that to the result.
   if (embedding_norm_) x.branch = (*embedding_norm_)(x, Pass()).out;
-  const Tensor rotary = options_.positions == PositionKind::rotary
-                            ? sinusoids(x.branch, grid_, first, options_.head_size() / 2, options_.rotary)
-                            : Tensor();
+  std::map<int64_t, Tensor> tables;  // by the pairs that turn
   for (const Block& block : blocks_) {
-    const auto run = [&block, rotary, pass](const std::vector<Var>& inputs) {
+    const int64_t pairs =
+        options_.rotary_pairs(options_.attention[(&block - blocks_.data()) % options_.attention.size()]);
+    if (!tables.contains(pairs)) tables[pairs] = rotary_table(x.branch, grid_, first, pairs, options_);
+    const auto run = [&block, rotary = tables[pairs], pass](const std::vector<Var>& inputs) {
       const Residual y = block({inputs[0], inputs[1]}, inputs[2], rotary, pass);
       return std::vector{y.stream, y.branch};
     };

@@ -81,6 +81,11 @@ AttentionOptions with_default_window(AttentionOptions options, const Shape& grid
   return options;
 }
 
+TransformerOptions model_for_layer(TransformerOptions model, const AttentionOptions& options) {
+  if (const auto& adjust = kind_of_attention(options.kind).adjust_model) adjust(model, options);
+  return model;
+}
+
 std::unique_ptr<Attention> make_attention(const AttentionSetup& setup) {
   return kind_of_attention(setup.options.kind).make(setup);
 }

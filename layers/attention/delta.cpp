@@ -8,10 +8,6 @@
 namespace heed {
 namespace {
 
-struct DeltaOptions {
-  int64_t convolution = 4;
-};
-
 class DeltaAttention : public Attention {
  public:
   explicit DeltaAttention(const AttentionSetup& setup)
@@ -50,7 +46,22 @@ class DeltaAttention : public Attention {
 };
 
 config::Keys keys(AttentionOptions& options) {
-  return {convolution_key(options.own.get<DeltaOptions>().convolution), timescale_key(options)};
+  using namespace config;
+  DeltaOptions& own = options.own.get<DeltaOptions>();
+  return {convolution_key(own.convolution), timescale_key(options),
+          key("model.attention.heads", own.heads, Optional<Count>{{1, 65536}}),
+          key("model.attention.kv_heads", own.kv_heads, Optional<Count>{{1, 65536}}),
+          key("model.attention.head_size", own.head_size, Optional<Count>{{1, 256}})};
+}
+
+void adjust_model(TransformerOptions& model, const AttentionOptions& options) {
+  const DeltaOptions& own = options.own.get<DeltaOptions>();
+  model.given_head_size = own.head_size.value_or(model.head_size());
+  model.kv_heads = own.kv_heads.value_or(own.heads.value_or(model.kv_heads));
+  model.heads = own.heads.value_or(model.heads);
+  model.qk_norm = false;  // The convolution gives q and k their length.
+  require(model.heads % model.kv_heads == 0, "the ", model.heads,
+          " heads of a delta layer must be a multiple of its ", model.kv_heads, " kv_heads");
 }
 
 }  // namespace
@@ -60,7 +71,7 @@ AttentionKind delta_kind() {
           .keys = {"causal"},
           .make = [](const AttentionSetup& setup) { return std::make_unique<DeltaAttention>(setup); },
           .own_keys = keys,
-          .has_own_qk_norm = true};
+          .adjust_model = adjust_model};
 }
 
 }  // namespace heed

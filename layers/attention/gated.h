@@ -26,6 +26,12 @@ class GatedRecurrence {
   const Var *step_bias_, *log_rates_;  // b and A
 };
 
+// In AttentionOptions::own. A size that is left open is the model's.
+struct DeltaOptions {
+  int64_t convolution = 4;
+  std::optional<int64_t> heads, kv_heads, head_size;
+};
+
 config::Key timescale_key(AttentionOptions& options);
 
 }  // namespace heed

@@ -117,7 +117,7 @@ config::Keys keys(AttentionOptions& options) {
 
 AttentionKind lightning_kind() {
   return {.name = "lightning",
-          .keys = {"causal"},
+          .keys = {"causal", "rotary"},
           .make = [](const AttentionSetup& setup) { return std::make_unique<LightningAttention>(setup); },
           .crosses = true,
           .own_keys = keys};

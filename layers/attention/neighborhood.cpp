@@ -208,7 +208,8 @@ config::Keys keys(AttentionOptions& options) {
 
 AttentionKind neighborhood_kind() {
   return {.name = "neighborhood",
-          .keys = {"causal", "dropout", "scale", "window", "dilation", "stride", "bias", "memory", "softcap"},
+          .keys = {"causal", "dropout", "scale", "window", "dilation", "stride", "bias", "memory", "softcap",
+                   "rotary"},
           .make = make,
           .default_window = [](const auto& options,
                                const Shape& grid) { return neighborhood_of(options, grid).window; },

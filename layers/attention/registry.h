@@ -27,7 +27,8 @@ struct AttentionKind {
   bool is_causal_by_axis = false;
   std::function<config::Keys(AttentionOptions&)> own_keys;  // each named model.attention.NAME
   bool shows_weights = false;                               // whether it fills Pass::attention_weights
-  bool has_own_qk_norm = false;                             // if so, model.qk_norm passes it by
+  // If set, it changes the model's options for this kind's layers, such as the count of heads.
+  std::function<void(TransformerOptions&, const AttentionOptions&)> adjust_model;
 };
 
 template <>
@@ -43,6 +44,9 @@ inline void register_attention(AttentionKind kind) { Registry<AttentionKind>::ad
 config::Keys attention_keys(AttentionOptions& options);
 
 AttentionOptions with_default_window(AttentionOptions options, const std::vector<int64_t>& grid);
+
+// The model as a layer with these options sees it.
+TransformerOptions model_for_layer(TransformerOptions model, const AttentionOptions& options);
 
 std::unique_ptr<Attention> make_attention(const AttentionSetup& setup);
 // The same layer as another kind would make it, for a kind that builds on that one.

@@ -3,6 +3,7 @@
 
 #include "layers/attention/key_value_cache.h"
 #include "layers/attention/tables.h"
+#include "layers/modules.h"
 #include "layers/ops/general.h"
 
 namespace heed {
@@ -33,6 +34,9 @@ class SoftmaxAttention : public Attention {
         memory_site_(random_site(setup.name + ".memory")) {
     require(options_.window.size() <= 1 && (options_.window.empty() || options_.window[0] >= 1),
             "the window on a sequence must be one count of keys, got ", options_.window);
+    if (options_.own.get<SoftmaxOptions>().gate)
+      gate_.emplace(setup.parameters, name_ + ".gate", setup.model.width, setup.model.attention_width(),
+                    setup.model.has_qkv_bias());
   }
 
   Var attend(const Heads& own, const Pass& pass) const override {
@@ -55,6 +59,10 @@ class SoftmaxAttention : public Attention {
       *kept = (*kept * reshape(sigmoid(tokens.lse - remembered.lse), with_width(kept->shape(), 1))).value;
     }
     return merge_attention(tokens, remembered);
+  }
+
+  Var finish(const Var& joined, const Var& input) const override {
+    return gate_ ? joined * sigmoid((*gate_)(input)) : joined;
   }
 
   AttentionKernel kernel(const Heads& heads, const Pass& pass) const override {
@@ -108,6 +116,7 @@ class SoftmaxAttention : public Attention {
   std::optional<GridBias> grid_bias_;
   LearnedMemory memory_;
   const Var* sinks_;
+  std::optional<Linear> gate_;
   uint32_t site_, memory_site_;
 };
 
@@ -148,6 +157,8 @@ config::Keys keys(AttentionOptions& options) {
       key("model.attention.memory", options.memory, Count{0, 65536}),
       key("model.attention.softcap", own.softcap, Optional<Number>{{1e-3, 1e6}}),
       key("model.attention.sinks", own.sinks, Flag{}),
+      key("model.attention.gate", own.gate, Flag{}),
+      key("model.attention.rotary", options.rotary, Number{0, 1}),
   };
 }
 

@@ -58,9 +58,7 @@ AttentionSublayer::AttentionSublayer(const AttentionSetup& setup, bool crosses, 
       norm_(setup.parameters, name_ + "_norm", setup.model),
       projections_(make_projections(setup, crosses)),
       convolution_(setup, options_.convolution),
-      qk_norm_(setup.model.qk_norm && !kind_of_attention(options_.kind).has_own_qk_norm
-                   ? std::make_optional<QkNorm>(setup)
-                   : std::nullopt),
+      qk_norm_(setup.model.qk_norm ? std::make_optional<QkNorm>(setup) : std::nullopt),
       attention_(crosses ? make_attention({setup.parameters, name_, setup.model, options_, {}})
                          : make_on_its_axes(setup)),
       out_(setup.parameters, name_ + ".out", setup.model.attention_width(), setup.model.width,

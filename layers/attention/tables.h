@@ -13,6 +13,7 @@ namespace heed {
 struct SoftmaxOptions {
   std::optional<double> softcap;
   bool sinks = false;
+  bool gate = false;
 };
 
 // A call in which every query sees every key.

@@ -174,8 +174,8 @@ def compare(train, folder, text, tokens, context, lr):
         json.loads(line)["loss"] for line in (train.path / "run/metrics.jsonl").read_text().splitlines()
     ]
     groups = [
-        {"params": [p for p in model.parameters() if p.dim() == axes], "weight_decay": decay}
-        for axes, decay in ((1, 0), (2, 0.1))
+        {"params": [p for p in model.parameters() if (p.dim() == 2) == is_matrix], "weight_decay": decay}
+        for is_matrix, decay in ((False, 0), (True, 0.1))
     ]
     optimizer, theirs = torch.optim.AdamW(groups, lr=lr, betas=(0.9, 0.99), fused=True), []
     for _ in range(10):
@@ -189,6 +189,9 @@ def compare(train, folder, text, tokens, context, lr):
     assert losses[-1] < losses[0] - 0.5
 
     train("export", "run", "exported", device=False)
+    assert (
+        transformers.AutoConfig.from_pretrained(train.path / "exported").model_type == model.config.model_type
+    )
     few = ids[:200]
     with torch.no_grad():
         exported = loss_of(loaded(train.path / "exported"), few, context).item()
@@ -217,6 +220,14 @@ LLAMA3_ROPE = {
     "high_freq_factor": 5.0,
 }
 LINEAR_ROPE = {"rope_type": "linear", "rope_theta": 1e4, "factor": 2.0}
+HYBRID = {
+    "head_dim": 16,
+    "layer_types": ["linear_attention", "full_attention"],
+    "linear_num_key_heads": 3,
+    "linear_num_value_heads": 6,
+    "linear_key_head_dim": 12,
+    "linear_value_head_dim": 12,
+}
 TINY = {
     "gpt2": (
         "gpt2",
@@ -245,6 +256,10 @@ TINY = {
             "max_window_layers": 1,
         },
     ),
+    "mistral": ("mistral", torch.float32, {**SHAPE, "sliding_window": 5, "head_dim": 6}),
+    "qwen3": ("qwen3", torch.bfloat16, {**SHAPE, "head_dim": 16, "attention_bias": True}),
+    "smollm3": ("smollm3", torch.float32, {**SHAPE, "no_rope_layer_interval": 2, "pad_token_id": None}),
+    "qwen3_5": ("qwen3_5_text", torch.float32, {**SHAPE, **HYBRID}),
 }
 
 
@@ -267,6 +282,41 @@ def test_tiny_models(tmp_path, device, name):
     model.to(dtype).save_pretrained(folder, max_shard_size="30KB")
     tokenizer.save(str(folder / "tokenizer.json"))
     compare(Folder(tmp_path, device), folder, mixed_text(100), tokens=300, context=64, lr=3e-3)
+
+
+def test_the_text_model_of_a_hybrid_that_also_reads_images(tmp_path):
+    vision = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "out_hidden_size": 32}
+    text = {**SHAPE, **HYBRID, "vocab_size": 300}
+    config = transformers.AutoConfig.for_model("qwen3_5", text_config=text, vision_config=vision)
+    transformers.AutoModelForImageTextToText.from_config(config).save_pretrained(tmp_path / "model")
+    train, ids = Folder(tmp_path), torch.randint(300, (100,)).tolist()
+    train(
+        "base.yaml",
+        "from=model",
+        train.shard("ids.bin", ids),
+        "validation=0",
+        "context=32",
+        "steps=1",
+        "lr=0",
+    )
+    loss = json.loads(train("eval", "run", "path=ids.bin"))["loss"]
+    assert loss == pytest.approx(loss_of(loaded(tmp_path / "model"), ids, 32).item(), abs=1e-4)
+
+
+def test_a_hybrid_from_scratch_exports_as_check_foretells(tmp_path):
+    train, ids = Folder(tmp_path), torch.randint(256, (100,)).tolist()
+    settings = ["base.yaml", train.shard("ids.bin", ids), "validation=0", "context=32", "width=24", "heads=2"]
+    settings += ["positions=rotary", "norm=rms", "activation=swiglu", "qk_norm=true", "layers=4", "steps=9"]
+    settings += ["attention=[delta, {kind: flash, gate: true, rotary: 0.6}]", "lr=0.03", "warmup=0"]
+    assert "linear_bias" in json.loads(train("check", *settings))["export"]
+    assert json.loads(train("check", *settings, "linear_bias=false"))["export"] == "qwen3_5_text"
+    train(*settings, "linear_bias=false")
+    loss = json.loads(train("eval", "run", "path=ids.bin"))["loss"]
+    train("export", "run", "exact", device=False)
+    assert loss == pytest.approx(loss_of(loaded(tmp_path / "exact"), ids, 32).item(), abs=1e-4)
+    train("export", "run", "short", "precision=bf16", device=False)
+    exact, short = (loaded(tmp_path / name).state_dict() for name in ("exact", "short"))
+    assert all(torch.equal(short[name], x.bfloat16().float()) for name, x in exact.items())
 
 
 AS_QWEN2 = ["positions=rotary", "norm=rms", "activation=swiglu", "attention.window=4"]

@@ -16,8 +16,9 @@ namespace fs = std::filesystem;
 using nlohmann::json;
 using Texts = std::map<std::string, std::string>;  // by file name
 
-Texts texts_of(const HubModel& model, const Vocabulary& vocabulary, const json& published) {
+Texts texts_of(const HubModel& model, const Vocabulary& vocabulary, const json& published, DType dtype) {
   json config = hub_config_of(model);
+  config["torch_dtype"] = dtype == DType::bf16 ? "bfloat16" : "float32";
   for (const char* name : kPublishedIds) config[name] = published.value(name, json());
   if (config["eos_token_id"].is_null() && !vocabulary.end_tokens.empty())
     config["eos_token_id"] = vocabulary.end_tokens[0];
@@ -28,11 +29,13 @@ Texts texts_of(const HubModel& model, const Vocabulary& vocabulary, const json& 
     return texts;
   }
   texts["tokenizer.json"] = *tokenizer;
-  texts["tokenizer_config.json"] = json_text(json{{"tokenizer_class", "PreTrainedTokenizerFast"}});
+  // Without the names, transformers 4 also gives token_type_ids, which GPT-2 would add to the tokens.
+  texts["tokenizer_config.json"] = json_text(json{{"tokenizer_class", "PreTrainedTokenizerFast"},
+                                                  {"model_input_names", {"input_ids", "attention_mask"}}});
   for (const char* name : kPublishedFiles) {
     if (published.contains(name)) texts[name] = published[name];
   }
-  if (model.family == HubModel::Family::qwen2 &&
+  if (model.family.type == "qwen2" &&
       texts["tokenizer_config.json"].find("Qwen2Tokenizer") == std::string::npos) {
     warn(
         "the model is a Qwen2 to transformers, whose AutoTokenizer then splits text as Qwen does. Load the "
@@ -86,8 +89,12 @@ void write_folder(const fs::path& folder, const NamedTensors& weights, const Tex
 }  // namespace
 
 int export_command(const Arguments& arguments) {
-  require(!arguments.input.empty() && arguments.overrides.empty(),
-          "export takes a run and a folder, and no keys. Usage: train export RUN DIR");
+  const std::vector<std::string>& keys = arguments.overrides;
+  const bool is_bf16 = keys.size() == 1 && (keys[0] == "precision=bf16" || keys[0] == "run.precision=bf16");
+  require(
+      !arguments.input.empty() && (keys.empty() || is_bf16),
+      "export takes a run and a folder, and no keys but one. Usage: train export RUN DIR [precision=bf16]");
+  const DType dtype = is_bf16 ? DType::bf16 : DType::f32;
   std::error_code unreachable;
   fs::path folder = fs::weakly_canonical(fs::absolute(arguments.input), unreachable);
   require(!unreachable, "cannot create ", arguments.input, ": ", unreachable.message());
@@ -99,7 +106,7 @@ int export_command(const Arguments& arguments) {
   const Checkpoint checkpoint = open_trained(arguments.target);
   const Config config = checkpoint.config().config;
   require(config.task == "language", "cannot export: a model for task ", config.task,
-          " has no counterpart in Hugging Face's GPT-2, Llama or Qwen2");
+          " has no counterpart in the Hugging Face models that heed writes");
 
   const nlohmann::ordered_json assets = checkpoint.assets();
   const auto& text = config.own.get<TextOptions>();
@@ -107,10 +114,12 @@ int export_command(const Arguments& arguments) {
   Texts texts;
   reading_assets(checkpoint.assets_file(), [&] {
     const Vocabulary vocabulary = stored_vocabulary(assets, text.tokenizer);
-    model = counterpart_of(config.model, vocabulary.size, stored_context(assets));
-    texts = texts_of(model, vocabulary, assets.value("published", nlohmann::ordered_json::object()));
+    const json published = assets.value("published", nlohmann::ordered_json::object());
+    model = counterpart_of(config.model, vocabulary.size, stored_context(assets),
+                           published.value("model_type", ""));
+    texts = texts_of(model, vocabulary, published, dtype);
   });
-  write_folder(folder, hub_weights_of(checkpoint.weights(), model), texts);
+  write_folder(folder, hub_weights_of(checkpoint.weights(), model, dtype), texts);
   if (text.separator)
     warn(
         "transformers does not keep documents apart at data.separator, so its loss on packed text will "

@@ -183,6 +183,18 @@ int train_in(const ProcessGroup& group, const Arguments& typed) {
   return 0;
 }
 
+// The model_type that `train export` would write, or why it would refuse.
+std::string export_outlook(const Config& config) try {
+  require(config.task == "language", "cannot export: only a language model has a counterpart");
+  const std::string source = config.from.empty()
+                                 ? ""
+                                 : open_pretrained(config).assets.value(
+                                       nlohmann::ordered_json::json_pointer("/published/model_type"), "");
+  return std::string(counterpart_of(config.model, 1, 1, source).family.type);
+} catch (const InputError& refusal) {
+  return refusal.what();
+}
+
 }  // namespace
 
 int train_command(const Arguments& arguments) {
@@ -243,7 +255,8 @@ int check_command(const Arguments& arguments) {
                                       {"micro_batch", plan.pass_size},
                                       {"recompute", plan.recompute},
                                       {"memory_bytes", plan.bytes},
-                                      {"attention", attention}});
+                                      {"attention", attention},
+                                      {"export", export_outlook(config)}});
   return 0;
 }
 

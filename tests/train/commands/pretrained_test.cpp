@@ -116,7 +116,7 @@ TEST(Export, RefusesWhatNoFamilyHas) {
   for (const auto& [option, word] : {std::pair{"attention.softcap=50", "its softcap"},
                                      {"attention.sinks=true", "its sink"},
                                      {"attention.convolution=4", "its convolution"},
-                                     {"qk_norm=true", "model.qk_norm"},
+                                     {"attention.gate=true", "the lack of model.qk_norm"},
                                      {"embedding_norm=true", "model.embedding_norm"},
                                      {"logit_cap=15", "model.logit_cap"}}) {
     const Exported box(kLlama);

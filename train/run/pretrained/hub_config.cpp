@@ -1,25 +1,48 @@
-#include "train/run/pretrained/pretrained.h"
-
-#include <cmath>
+// Reads a Hugging Face config.json.
 #include <nlohmann/json.hpp>
 #include <utility>
 
 #include "core/error.h"
+#include "layers/attention/gated.h"
 #include "layers/attention/tables.h"
 #include "train/config/keys.h"
+#include "train/run/pretrained/pretrained.h"
 
 namespace heed {
 namespace {
 
 using nlohmann::json;
-using Family = HubModel::Family;
+using Biases = HubFamily::Biases;
+using Windows = HubFamily::Windows;
 
 constexpr int64_t kMaxLayers = 1024, kMaxSize = 1 << 24;
+
+constexpr std::array<HubFamily, 7> kFamilies = {{
+    {.type = "gpt2", .architecture = "GPT2LMHeadModel", .is_tied = true},
+    {"llama", "LlamaForCausalLM", Biases::attention_and_mlp},
+    {"mistral", "MistralForCausalLM", Biases::none, Windows::everywhere},
+    {"qwen2", "Qwen2ForCausalLM", Biases::qkv, Windows::by_layer},
+    {.type = "qwen3",
+     .architecture = "Qwen3ForCausalLM",
+     .biases = Biases::attention,
+     .windows = Windows::by_layer,
+     .has_qk_norm = true},
+    {.type = "qwen3_5_text", .architecture = "Qwen3_5ForCausalLM", .has_qk_norm = true, .is_hybrid = true},
+    {.type = "smollm3",
+     .architecture = "SmolLM3ForCausalLM",
+     .biases = Biases::attention_and_mlp,
+     .windows = Windows::by_layer,
+     .is_tied = true,
+     .rotary_base = 2e6,
+     .may_skip_rope = true},
+}};
 
 // A JSON object from which each key is taken once, so that what is left was not understood.
 class Fields {
  public:
   Fields(json object, std::string name) : rest_(std::move(object)), name_(std::move(name)) {}
+
+  bool is_null(const std::string& key) const { return rest_.contains(key) && rest_[key].is_null(); }
 
   json take(const std::string& key, const json& otherwise = {}) {
     const json value = rest_.value(key, json());
@@ -52,6 +75,18 @@ class Fields {
     if (std::find(known.begin(), known.end(), value) == known.end())
       refuse_value(key, value, "one of " + known.dump());
     return value;
+  }
+
+  // One of `known` for each layer, or nothing.
+  json by_layer(const std::string& key, int64_t layers, const json& known) {
+    json list = take(key);
+    const auto is_known = [&](const json& one) {
+      return std::find(known.begin(), known.end(), one) != known.end();
+    };
+    if (!list.is_null() && !(list.is_array() && std::cmp_equal(list.size(), layers) &&
+                             std::all_of(list.begin(), list.end(), is_known)))
+      refuse_value(key, list, "one of " + known.dump() + " for each layer");
+    return list;
   }
 
   // Refuses each key left whose name holds one of `words`, unless its value is null, false or empty.
@@ -99,11 +134,12 @@ void read_gpt2(Fields& fields, HubModel& model) {
 }
 
 // Newer files keep all of it under rope_parameters.
-RotaryOptions read_rotary(Fields& fields, const std::string& name) {
+void read_rotary(Fields& fields, const std::string& name, HubModel& model) {
   const json section = fields.take("rope_scaling", fields.take("rope_parameters", json::object()));
   if (!section.is_object()) fields.refuse_value("rope_scaling", section, "an object");
   Fields rope(section, name + ": the rope settings");
-  RotaryOptions rotary = {.base = rope.number("rope_theta", fields.take("rope_theta", 10000))};
+  RotaryOptions& rotary = model.options.rotary;
+  rotary.base = rope.number("rope_theta", fields.take("rope_theta", model.family.rotary_base));
   const json kinds = {"default", "linear", "llama3"}, old_kind = rope.one_of("type", kinds);
   const json kind = section.contains("rope_type") ? rope.one_of("rope_type", kinds) : old_kind;
   if (kind != "default") rotary.factor = rope.number("factor");
@@ -113,29 +149,74 @@ RotaryOptions read_rotary(Fields& fields, const std::string& name) {
     rotary.ramp_start = context / rope.number("high_freq_factor");
     rotary.ramp_end = context / rope.number("low_freq_factor");
   }
-  for (Fields* place : {&fields, &rope}) place->one_of("partial_rotary_factor", json::array({1}));
+  const char* share = "partial_rotary_factor";
+  if (model.family.is_hybrid) {
+    for (const char* key : {"mrope_section", "mrope_interleaved"}) rope.take(key);  // Text has one axis.
+    AttentionOptions& attention = model.options.attention[0];
+    attention.rotary = rope.number(share, fields.take(share, 0.25));
+    if (attention.rotary > 1 ||
+        static_cast<int64_t>(attention.rotary * static_cast<double>(model.options.head_size())) % 2 != 0)
+      fields.refuse_value(share, attention.rotary, "a share that is an even count of a head's features");
+  }
+  for (Fields* place : {&fields, &rope}) place->one_of(share, json::array({1}));
   rope.refuse_rest({""});
-  return rotary;
 }
 
-void read_windows(Fields& fields, TransformerOptions& options) {
-  const json first = fields.take("max_window_layers", 28), types = fields.take("layer_types");
-  const bool slides = fields.flag("use_sliding_window", false);
-  const int64_t window = slides ? fields.count("sliding_window") : 0;
-  fields.take("sliding_window");
-  if (!first.is_number_integer()) fields.refuse_value("max_window_layers", first, "a whole number");
-  if (slides) options.attention.resize(options.layers);
+void read_biases(Fields& fields, Biases biases, TransformerOptions& options) {
+  options.linear_bias = biases == Biases::attention_and_mlp && fields.flag("mlp_bias", false);
+  if (biases == Biases::qkv) options.qkv_bias = true;
+  if (biases != Biases::attention && biases != Biases::attention_and_mlp) return;
+  const bool attention_bias = fields.flag("attention_bias", false);
+  if (attention_bias != options.linear_bias) options.qkv_bias = options.out_bias = attention_bias;
+}
+
+// A 1 in no_rope_layers means that the layer has RoPE.
+void read_skipped_rope(Fields& fields, TransformerOptions& options) {
+  const json listed = fields.by_layer("no_rope_layers", options.layers, {0, 1});
+  const int64_t interval = fields.count("no_rope_layer_interval", 4);
+  options.attention.resize(options.layers);
   for (int64_t i = 0; i < options.layers; ++i) {
-    json type = slides && i >= first ? "sliding_attention" : "full_attention";
-    if (!types.is_null())
-      type = types.is_array() && std::cmp_equal(types.size(), options.layers) ? types[i] : json();
-    if (slides && type == "sliding_attention") {
-      options.attention[i].window = {window};
-    } else if (type != "full_attention") {
-      fields.refuse_value("layer_types", types,
-                          "full_attention, or with use_sliding_window sliding_attention, for each layer");
-    }
+    if (listed.is_null() ? (i + 1) % interval == 0 : listed[i] == 0) options.attention[i].rotary = 0;
   }
+}
+
+void read_windows(Fields& fields, HubModel& model) {
+  TransformerOptions& options = model.options;
+  if (model.family.windows == Windows::everywhere && !fields.is_null("sliding_window"))
+    options.attention[0].window = {fields.count("sliding_window", 4096)};
+  if (model.family.windows != Windows::by_layer) return;
+  const json first = fields.take("max_window_layers", 28);
+  if (!first.is_number_integer()) fields.refuse_value("max_window_layers", first, "a whole number");
+  const bool slides = fields.flag("use_sliding_window", false);
+  const json types = fields.by_layer(
+      "layer_types", options.layers,
+      slides ? json::array({"full_attention", "sliding_attention"}) : json::array({"full_attention"}));
+  if (!slides) return void(fields.take("sliding_window"));
+  const int64_t window = fields.count("sliding_window");
+  options.attention.resize(options.layers);
+  for (int64_t i = 0; i < options.layers; ++i) {
+    const bool by_default = model.family.may_skip_rope ? options.attention[i].rotary == 0 : i >= first;
+    if (types.is_null() ? by_default : types[i] == "sliding_attention")
+      options.attention[i].window = {window};
+  }
+}
+
+void read_hybrid(Fields& fields, TransformerOptions& options) {
+  AttentionOptions softmax = options.attention[0], delta = {.kind = "delta"};
+  softmax.own.get<SoftmaxOptions>().gate = fields.one_of("attn_output_gate", json::array({true}));
+  const int64_t head_size = fields.count("linear_key_head_dim", 128);
+  if (const int64_t size = fields.count("linear_value_head_dim", 128); size != head_size)
+    fields.refuse_value("linear_value_head_dim", size, message("that of the keys, ", head_size));
+  delta.own.get<DeltaOptions>() = {fields.count("linear_conv_kernel_dim", 4),
+                                   fields.count("linear_num_value_heads", 32),
+                                   fields.count("linear_num_key_heads", 16), head_size};
+  const json types =
+      fields.by_layer("layer_types", options.layers, json::array({"linear_attention", "full_attention"}));
+  const int64_t interval = fields.count("full_attention_interval", 4);
+  options.attention.clear();
+  for (int64_t i = 0; i < options.layers; ++i)
+    options.attention.push_back(
+        (types.is_null() ? (i + 1) % interval == 0 : types[i] == "full_attention") ? softmax : delta);
 }
 
 void read_llama(Fields& fields, const std::string& name, HubModel& model) {
@@ -151,104 +232,47 @@ void read_llama(Fields& fields, const std::string& name, HubModel& model) {
   const int64_t head_size = fields.count("head_dim", options.head_size());
   if (head_size * options.heads != options.width) options.given_head_size = head_size;
   options.norm_epsilon = fields.number("rms_norm_eps", 1e-6);
-  options.rotary = read_rotary(fields, name);
+  options.qk_norm = model.family.has_qk_norm;
+  read_rotary(fields, name, model);
   fields.one_of("hidden_act", json::array({"silu", "swish"}));
   model.context = fields.count("max_position_embeddings", 2048, INT32_MAX);
-  if (model.family == Family::qwen2) {
-    options.linear_bias = false;
-    options.qkv_bias = true;
-    return read_windows(fields, options);
-  }
-  options.linear_bias = fields.flag("mlp_bias", false);
-  const bool attention_bias = fields.flag("attention_bias", false);
-  if (attention_bias != options.linear_bias) options.qkv_bias = options.out_bias = attention_bias;
-}
-
-const AttentionOptions& attention_of(const TransformerOptions& options, int64_t layer) {
-  return options.attention[layer % options.attention.size()];
-}
-
-// What of a layer's attention none of the families has, or nothing.
-std::string oddity_of(const AttentionOptions& attention) {
-  const bool is_window = attention.kind == "neighborhood" && attention.dilation == std::vector<int64_t>{1} &&
-                         !attention.window.empty();
-  if (attention.kind != "flash" && attention.kind != "full" && !is_window)
-    return "its kind, " + attention.kind + ",";
-  if (attention.bias != BiasKind::none) return "its bias";
-  const auto& own = attention.own.get<SoftmaxOptions>();
-  if (own.softcap) return "its softcap";
-  if (own.sinks) return "its sink";
-  if (attention.convolution > 0) return "its convolution";
-  return attention.memory > 0 ? "its memory" : "";
-}
-
-void write_gpt2(const HubModel& model, json& config) {
-  const TransformerOptions& options = model.options;
-  const char* activation = options.activation == ActivationKind::relu    ? "relu"
-                           : options.activation == ActivationKind::relu2 ? "relu2"
-                                                                         : "gelu_new";
-  config.update({{"model_type", "gpt2"},
-                 {"architectures", {"GPT2LMHeadModel"}},
-                 {"n_layer", options.layers},
-                 {"n_embd", options.width},
-                 {"n_head", options.heads},
-                 {"n_inner", options.mlp_width},
-                 {"n_positions", model.context},
-                 {"layer_norm_epsilon", options.norm_epsilon},
-                 {"activation_function", activation},
-                 {"scale_attn_weights", !options.attention[0].scale},
-                 {"embd_pdrop", options.dropout},
-                 {"resid_pdrop", options.dropout},
-                 {"attn_pdrop", options.attention[0].dropout}});
-}
-
-void write_llama(const HubModel& model, json& config) {
-  const TransformerOptions& options = model.options;
-  const bool is_qwen = model.family == Family::qwen2;
-  config.update({{"model_type", is_qwen ? "qwen2" : "llama"},
-                 {"architectures", {is_qwen ? "Qwen2ForCausalLM" : "LlamaForCausalLM"}},
-                 {"num_hidden_layers", options.layers},
-                 {"hidden_size", options.width},
-                 {"num_attention_heads", options.heads},
-                 {"num_key_value_heads", options.kv_heads},
-                 {"head_dim", options.head_size()},
-                 {"intermediate_size", options.mlp_width},
-                 {"max_position_embeddings", model.context},
-                 {"rms_norm_eps", options.norm_epsilon},
-                 {"hidden_act", "silu"},
-                 {"attention_dropout", options.attention[0].dropout},
-                 {"rope_theta", options.rotary.base}});
-  const RotaryOptions& rotary = options.rotary;
-  if (rotary.factor != 1) config["rope_scaling"] = {{"rope_type", "linear"}, {"factor", rotary.factor}};
-  if (rotary.factor != 1 && rotary.ramp_end > 0) {
-    const double context = std::ceil(rotary.ramp_end);
-    config["rope_scaling"].update({{"rope_type", "llama3"},
-                                   {"original_max_position_embeddings", static_cast<int64_t>(context)},
-                                   {"low_freq_factor", context / rotary.ramp_end},
-                                   {"high_freq_factor", context / rotary.ramp_start}});
-  }
-  if (!is_qwen)
-    return config.update({{"attention_bias", options.has_qkv_bias()}, {"mlp_bias", options.linear_bias}});
-  for (int64_t i = 0; i < options.layers; ++i) {
-    const std::vector<int64_t>& window = attention_of(options, i).window;
-    config["layer_types"].push_back(window.empty() ? "full_attention" : "sliding_attention");
-    if (!window.empty() && !config.contains("sliding_window"))
-      config.update({{"use_sliding_window", true}, {"sliding_window", window[0]}, {"max_window_layers", i}});
-  }
+  read_biases(fields, model.family.biases, options);
+  if (model.family.may_skip_rope) read_skipped_rope(fields, options);
+  read_windows(fields, model);
+  if (model.family.is_hybrid) read_hybrid(fields, options);
 }
 
 }  // namespace
 
+const HubFamily* hub_family(std::string_view type) {
+  const auto* found = std::ranges::find(kFamilies, type, &HubFamily::type);
+  return found == kFamilies.end() ? nullptr : found;
+}
+
+json text_config_of(const json& config) {
+  if (config.value("model_type", json()) != "qwen3_5" || !config.value("text_config", json()).is_object())
+    return config;
+  json text = config["text_config"];
+  text["model_type"] = "qwen3_5_text";
+  for (const char* key : {"tie_word_embeddings", "quantization_config", "auto_map"}) {
+    if (config.contains(key)) text.emplace(key, config[key]);
+  }
+  return text;
+}
+
 HubModel read_hub_config(const json& config, const std::string& name) {
   Fields fields(config, name);
   const json type = fields.take("model_type");
-  if (type != "gpt2" && type != "llama" && type != "qwen2")
-    fields.refuse_value("model_type", type, "gpt2, llama or qwen2");
-  HubModel model;
-  model.family = type == "gpt2" ? Family::gpt2 : type == "llama" ? Family::llama : Family::qwen2;
+  const HubFamily* family = type.is_string() ? hub_family(type.get<std::string>()) : nullptr;
+  if (family == nullptr) {
+    std::string known;
+    for (const HubFamily& one : kFamilies) known += message(known.empty() ? "one of " : ", ", one.type);
+    fields.refuse_value("model_type", type, known);
+  }
+  HubModel model = {*family};
   model.vocabulary = fields.count("vocab_size");
-  model.options.tie_embeddings = fields.flag("tie_word_embeddings", model.family == Family::gpt2);
-  model.family == Family::gpt2 ? read_gpt2(fields, model) : read_llama(fields, name, model);
+  model.options.tie_embeddings = fields.flag("tie_word_embeddings", family->is_tied);
+  family->is_gpt2() ? read_gpt2(fields, model) : read_llama(fields, name, model);
   fields.one_of("is_causal", json::array({true}));
   // These leave the result as it is, or are a choice of the training, which model.dropout makes.
   for (const char* key : {"attn_pdrop", "attention_dropout", "reorder_and_upcast_attn", "output_attentions",
@@ -261,60 +285,6 @@ HubModel read_hub_config(const json& config, const std::string& name) {
                       "logit", "clip", "activation", "multiplier", "expert", "residual", "layer_types",
                       "pruned", "quantiz", "auto_map"});
   return model;
-}
-
-HubModel counterpart_of(const TransformerOptions& options, int64_t vocabulary, int64_t context) {
-  const auto need = [](bool condition, const auto&... what) {
-    require(condition, "cannot export: ", what...,
-            " has no counterpart in Hugging Face's GPT-2, Llama or Qwen2");
-  };
-  need(!options.qk_norm, "model.qk_norm");
-  need(!options.embedding_norm, "model.embedding_norm");
-  need(!options.logit_cap, "model.logit_cap");
-  const bool is_gpt2 = options.positions == PositionKind::learned;
-  const bool fits_qwen = !is_gpt2 && !options.linear_bias && !options.has_out_bias();
-  std::vector<int64_t> window;
-  for (int64_t i = 0; i < options.layers; ++i) {
-    const AttentionOptions& attention = attention_of(options, i);
-    const std::string layer = message("in layer ", i, " (blocks.", i, ".attention), ");
-    need(oddity_of(attention).empty(), layer, oddity_of(attention));
-    const bool is_unscaled_gpt2 = is_gpt2 && options.attention[0].scale == 1;
-    need(is_unscaled_gpt2 ? attention.scale == 1 : !attention.scale, layer, "its scale");
-    if (attention.window.empty()) continue;
-    need(fits_qwen, layer, "a window without Qwen2's rotary positions and linear_bias false");
-    need(window.empty() || window == attention.window, layer, "a second size of window");
-    window = attention.window;
-  }
-  need(is_gpt2 || options.positions == PositionKind::rotary,
-       "a model with neither learned nor rotary positions");
-  const char* positions = is_gpt2 ? " with learned positions" : " with rotary positions";
-  need((options.norm == NormKind::layer) == is_gpt2, "a model.norm of ", is_gpt2 ? "rms" : "layer",
-       positions);
-  need((options.activation != ActivationKind::swiglu) == is_gpt2, "an MLP ", is_gpt2 ? "with" : "without",
-       " swiglu,", positions, ",");
-  need(!is_gpt2 || options.kv_heads == options.heads, "sharing key heads", positions);
-  need(!is_gpt2 || options.attention_width() == options.width, "this model.head_size", positions);
-
-  HubModel model = {Family::llama, options, vocabulary, context};
-  TransformerOptions& theirs = model.options;
-  theirs.qkv_bias = theirs.out_bias = options.has_qkv_bias() || options.has_out_bias();
-  if (is_gpt2) {
-    model.family = Family::gpt2;
-    theirs.qkv_bias = theirs.out_bias = theirs.linear_bias = true;
-  } else if (fits_qwen && (options.has_qkv_bias() || !window.empty())) {
-    model.family = Family::qwen2;
-    theirs.qkv_bias = true;
-    theirs.out_bias = false;
-  }
-  return model;
-}
-
-json hub_config_of(const HubModel& model) {
-  json config = {{"vocab_size", model.vocabulary},
-                 {"tie_word_embeddings", model.options.tie_embeddings},
-                 {"torch_dtype", "float32"}};
-  model.family == Family::gpt2 ? write_gpt2(model, config) : write_llama(model, config);
-  return config;
 }
 
 }  // namespace heed

@@ -46,12 +46,13 @@ void add_tokenizer(const fs::path& folder, const json& config, Pretrained& sourc
 
 StoredModel open_hub_folder(const fs::path& folder) {
   const fs::path file = folder / "config.json";
-  const json config = read_json_object(text_of(file), file);
+  const json config = text_config_of(read_json_object(text_of(file), file));
   const HubModel model = read_hub_config(config, file);
   StoredModel source = {
       {{.model = model.options}, {{"vocabulary", model.vocabulary}, {"context", model.context}}, file},
       [=] { return read_hub_weights(folder, model); }};
   source.config.own.get<TextOptions>().context = std::min(model.context, kLongestDefaultContext);
+  source.assets["published"]["model_type"] = model.family.type;
   if (fs::exists(folder / "tokenizer.json")) add_tokenizer(folder, config, source);
   return source;
 }

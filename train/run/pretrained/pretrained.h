@@ -28,21 +28,49 @@ void load_pretrained(const Config& config, const Task& task, Engine& engine);
 // Refuses and names the same, and copies nothing.
 void check_pretrained(const Config& config, const Task& task);
 
+// What tells apart the families of Hugging Face models that heed reads and writes. All but GPT-2 vary Llama.
+struct HubFamily {
+  enum class Biases : uint8_t { none, qkv, attention, attention_and_mlp };  // the last two by a setting each
+  enum class Windows : uint8_t { none, by_layer, everywhere };
+
+  std::string_view type, architecture;
+  Biases biases = Biases::none;
+  Windows windows = Windows::none;
+  bool has_qk_norm = false;
+  bool is_tied = false;  // by default, like the next
+  double rotary_base = 10000;
+  bool may_skip_rope = false;
+  // Delta layers among gated softmax ones with partial RoPE. Its norms store their gains less 1.
+  bool is_hybrid = false;
+
+  bool is_gpt2() const { return type == "gpt2"; }
+};
+
 // A Hugging Face model. The functions below translate its config.json and weights to heed's, and back.
 struct HubModel {
-  enum class Family : uint8_t { gpt2, llama, qwen2 };
-
-  Family family = Family::gpt2;
+  HubFamily family;
   TransformerOptions options;
   int64_t vocabulary = 0;
   int64_t context = 0;
+
+  const AttentionOptions& attention(int64_t layer) const {
+    return options.attention[layer % options.attention.size()];
+  }
 };
+
+// Null if there is none of that model_type.
+const HubFamily* hub_family(std::string_view type);
+
+// The part of a config.json that is about text, where the model also reads images.
+nlohmann::json text_config_of(const nlohmann::json& config);
 
 // Refuses a setting that heed does not implement. Refusals start with `name`.
 HubModel read_hub_config(const nlohmann::json& config, const std::string& name);
 
 // The model that computes the same, given zeros for the biases that only it has. Refuses if there is none.
-HubModel counterpart_of(const TransformerOptions& options, int64_t vocabulary, int64_t context);
+// `source_type`, that of a model that it started from, decides between families that fit alike.
+HubModel counterpart_of(const TransformerOptions& options, int64_t vocabulary, int64_t context,
+                        std::string_view source_type = "");
 
 nlohmann::json hub_config_of(const HubModel& model);
 
@@ -56,6 +84,6 @@ using StoredWeights = std::map<std::string, StoredWeight>;  // by heed's names
 StoredWeights read_hub_weights(const std::filesystem::path& folder, const HubModel& model);
 
 // From heed's fp32 weights on the CPU. A bias that they lack is zero.
-NamedTensors hub_weights_of(const NamedTensors& weights, const HubModel& model);
+NamedTensors hub_weights_of(const NamedTensors& weights, const HubModel& model, DType dtype);
 
 }  // namespace heed
