@@ -6,8 +6,10 @@
 #include <string>
 
 #include "layers/fp8_amax.h"
+#include "layers/lora.h"
 #include "layers/model.h"
 #include "layers/ops/fused.h"
+#include "layers/ops/general.h"
 #include "layers/options.h"
 #include "layers/parameters.h"
 
@@ -30,14 +32,23 @@ class Linear {
                                 {.deviation = gain * weight_deviation(inputs)}, role)),
         bias_(has_bias ? &parameters.add(name + ".bias", {outputs}, {}) : nullptr) {}
 
-  Var operator()(const Var& x) const { return linear(x, *weight_, bias()); }
+  // Says of how many rows the matrices are that the weight stacks, and gives each an adapter under
+  // model.lora.
+  void set_parts(Parameters& parameters, const TransformerOptions& model, int64_t inputs, const Shape& rows) {
+    if (rows.size() > 1) parameters.mark_stacked(weight_name_, rows);
+    if (model.lora)
+      adapters_.emplace(parameters, weight_name_.substr(0, weight_name_.rfind('.')), inputs, rows, model);
+  }
+
+  Var operator()(const Var& x) const { return adapted(linear(x, *weight_, bias()), x); }
   // These two multiply in fp8 if the pass asks for it and the weights allow it.
   Var operator()(const Var& x, const Pass& pass) const {
     const std::optional<Fp8Layer> layer = in_fp8(pass);
-    return layer ? fp8_linear(x, *layer) : (*this)(x);
+    return layer ? adapted(fp8_linear(x, *layer), x) : (*this)(x);
   }
   friend Var mlp(const Var& x, const Linear& up, ActivationKind activation, const Linear& down,
                  const Pass& pass) {
+    if (up.adapters_) return down(activate(up(x, pass), activation), pass);
     const std::optional<Fp8Layer> first = up.in_fp8(pass), second = down.in_fp8(pass);
     if (first && second) return fp8_mlp(x, *first, activation, *second);
     return mlp(x, *up.weight_, up.bias(), activation, *down.weight_, down.bias());
@@ -45,6 +56,7 @@ class Linear {
   DType dtype() const { return weight_->value.dtype(); }
 
  private:
+  Var adapted(const Var& y, const Var& x) const { return adapters_ ? adapters_->add_to(y, x) : y; }
   Var bias() const { return bias_ != nullptr ? *bias_ : Var(); }
   std::optional<Fp8Layer> in_fp8(const Pass& pass) const {
     return pass.fp8 != nullptr ? pass.fp8->layer(weight_name_, *weight_, bias()) : std::nullopt;
@@ -53,6 +65,7 @@ class Linear {
   std::string weight_name_;
   const Var* weight_;
   const Var* bias_;
+  std::optional<Adapters> adapters_;
 };
 
 // The residual stream between two sublayers. The last sublayer's output has yet to be dropped out and added:

@@ -85,7 +85,8 @@ Block::Block(Parameters& parameters, const std::string& name, const TransformerO
           model.linear_bias),
       down_(parameters, name + ".mlp.down", model.mlp_width, model.width, model.linear_bias,
             residual_gain(model)) {
-  parameters.mark_stacked(name + ".mlp.up.weight", Shape(inputs_per_output(activation_), model.mlp_width));
+  up_.set_parts(parameters, model, model.width, Shape(inputs_per_output(activation_), model.mlp_width));
+  down_.set_parts(parameters, model, model.mlp_width, {model.width});
 }
 
 Residual Block::operator()(const Residual& x, const Var& source, const Tensor& rotary,

@@ -1,13 +1,14 @@
 #!/usr/bin/env python3
-"""Turns files that heed does not read into ones that it does: Parquet and Arrow into JSON Lines."""
+"""Turns files that heed does not read into JSON Lines: Parquet and Arrow, and chats into segments."""
 
 import argparse
+import functools
 import glob
 import json
 import os
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +19,7 @@ except ImportError:
     sys.exit(f"error: this needs pyarrow; install it with:\n  {sys.executable} -m pip install pyarrow")
 
 ROWS_AT_ONCE = 1024
+Record = dict[str, Any]
 
 
 class Refusal(Exception):
@@ -69,23 +71,99 @@ def texts_in(batch: Any, field: str) -> list[str | None]:
     return texts
 
 
-def write_texts(batches: Iterator[Any], target: Path, field: str) -> str:
+def texts_of(path: Path, field: str) -> Iterator[Record | None] | None:
+    """A record for each row, or None for a row without a text."""
+    if (batches := batches_of(path)) is None:
+        return None
+    return (None if text is None else {field: text} for batch in batches for text in texts_in(batch, field))
+
+
+def json_rows(path: Path) -> Iterator[Any]:
+    with pa.input_stream(path) as file:  # which unpacks it by its name
+        text = file.read().decode("utf-8-sig")
+    if text.lstrip().startswith("["):
+        yield from json.loads(text)
+    else:
+        yield from (json.loads(line) for line in text.split("\n") if line.strip())
+
+
+def segments_of(row: Any, tokenizer: Any) -> list[Record]:
+    """One record whose labelled segments are the assistant's turns.
+
+    Some templates rewrite earlier turns, as by dropping their reasoning. Each turn then gets its own record.
+    """
+    parts = [row.get(name) for name in ("messages", "prompt", "completion")] if isinstance(row, dict) else []
+    messages = [message for part in parts if isinstance(part, list) for message in part]
+    if not messages or not all(isinstance(message, dict) and "role" in message for message in messages):
+        raise Refusal("it has no `messages`, each with a role")
+    render = functools.partial(tokenizer.apply_chat_template, tokenize=False, tools=row.get("tools"))
+    first = len(row["prompt"]) if isinstance(row.get("prompt"), list) else 0
+    records: list[Record] = []
+    so_far = None
+    for turn in range(max(first, 1), len(messages)):
+        if messages[turn]["role"] != "assistant":
+            continue
+        prompt, whole = render(messages[:turn], add_generation_prompt=True), render(messages[: turn + 1])
+        if not whole.startswith(prompt):
+            raise Refusal(f"the template's text for message {turn + 1} does not start with its prompt")
+        if so_far is None or not prompt.startswith(so_far):
+            records.append({"segments": []})
+            so_far = ""
+        records[-1]["segments"] += [
+            {"text": prompt[len(so_far) :], "label": False},
+            {"text": whole[len(prompt) :], "label": True},
+        ]
+        so_far = whole
+    return records
+
+
+def chats_of(path: Path, tokenizer: Any) -> Iterator[Record | None] | None:
+    """The records of each chat, or None for one without an answer."""
+
+    def records(rows: Iterator[Any]) -> Iterator[Record | None]:
+        from jinja2 import TemplateError
+
+        for number, row in enumerate(rows, 1):
+            try:
+                yield from segments_of(row, tokenizer) or [None]
+            except (Refusal, TemplateError, TypeError) as error:
+                raise Refusal(f"record {number}: {error}") from error
+
+    if (batches := batches_of(path)) is not None:
+        return records(row for batch in batches for row in batch.to_pylist())
+    return records(json_rows(path)) if {".json", ".jsonl", ".ndjson"} & set(path.suffixes) else None
+
+
+def chat_tokenizer(model: str) -> Any:
+    try:
+        from transformers import AutoTokenizer
+
+        tokenizer = AutoTokenizer.from_pretrained(model, local_files_only=True)
+    except ImportError as error:
+        raise Refusal(f"--chat needs transformers and jinja2: {error}") from error
+    except (OSError, ValueError) as error:
+        raise Refusal(f"--chat {model} is not the folder of a model with a tokenizer: {error}") from error
+    if not tokenizer.chat_template:
+        raise Refusal(f"the model in {model} has no chat template; take its instruction-tuned version")
+    return tokenizer
+
+
+def write_records(records: Iterator[Record | None], target: Path) -> str:
     """Returns what to tell the user. The target's name decides whether it is compressed."""
     written = missing = 0
-    with pa.output_stream(target) as out:
-        for batch in batches:
-            lines = [
-                json.dumps({field: text}, ensure_ascii=False) + "\n"
-                for text in texts_in(batch, field)
-                if text is not None
-            ]
-            out.write("".join(lines).encode())
-            written += len(lines)
-            missing += len(batch) - len(lines)
+    with pa.output_stream(target, buffer_size=1 << 20) as out:
+        for record in records:
+            if record is None:
+                missing += 1
+                continue
+            out.write((json.dumps(record, ensure_ascii=False) + "\n").encode())
+            written += 1
     return f"{written} texts" + (f", and {missing} rows without one are left out" if missing else "")
 
 
-def convert(source: str, output: Path, field: str, suffix: str) -> None:
+def convert(
+    source: str, output: Path, read: Callable[[Path], Iterator[Record | None] | None], suffix: str
+) -> None:
     files = files_under(source)
     if output.exists() and (not output.is_dir() or any(output.iterdir())):
         raise Refusal(f"{output} is not an empty folder, so it is left alone; name a new one")
@@ -95,17 +173,17 @@ def convert(source: str, output: Path, field: str, suffix: str) -> None:
         draft = Path(scratch, "draft")
         for name, path in files.items():
             try:
-                if (batches := batches_of(path)) is None:
+                if (records := read(path)) is None:
                     continue
                 target = draft / name.with_suffix(suffix)
                 if target.exists():  # as for a.parquet beside a.arrow
                     target = draft / f"{name}{suffix}"
                 target.parent.mkdir(parents=True, exist_ok=True)
-                print(f"{name}: {write_texts(batches, target, field)}", file=sys.stderr)
-            except (Refusal, OSError, UnicodeError, pa.ArrowException) as error:
+                print(f"{name}: {write_records(records, target)}", file=sys.stderr)
+            except (Refusal, OSError, ValueError, pa.ArrowException) as error:
                 raise Refusal(f"{path}: {error}") from error
         if not draft.exists():
-            raise Refusal(f"{source} gives no Parquet or Arrow file")
+            raise Refusal(f"{source} gives no Parquet or Arrow file, or with --chat JSON")
         draft.rename(output)
 
 
@@ -115,12 +193,18 @@ def main() -> int:
     parser.add_argument("output", help="a new folder, which gets a file for each that is converted")
     parser.add_argument("--field", default="text", help="the column with the text (default: text)")
     parser.add_argument("--zstd", action="store_true", help="compress the files")
+    parser.add_argument(
+        "--chat", metavar="MODEL", help="turn `messages` into segments, by this model's template"
+    )
     arguments = parser.parse_args()
     try:
+        read = functools.partial(texts_of, field=arguments.field)
+        if arguments.chat is not None:
+            read = functools.partial(chats_of, tokenizer=chat_tokenizer(arguments.chat))
         convert(
             arguments.source,
             Path(arguments.output).resolve(),
-            arguments.field,
+            read,
             ".jsonl.zst" if arguments.zstd else ".jsonl",
         )
     except (Refusal, OSError) as error:

@@ -92,14 +92,28 @@ void split_into_words(const Bpe& bpe, std::span<const Splitter> splitters, std::
   bpe.last_splitter ? bpe.last_splitter->split(text, take) : take(text);
 }
 
-void for_each_word(const Bpe& bpe, std::string_view text, const TakeText& take, const TakeId& take_id) {
+std::string with_marks(std::string_view text, bool prepends, bool even_twice) {
+  constexpr std::string_view kMark = Bpe::Metaspace::kMark;
+  std::string marked(prepends && (even_twice || !(text.starts_with(' ') || text.starts_with(kMark))) ? kMark
+                                                                                                     : "");
+  for (const char byte : text) byte == ' ' ? marked += kMark : marked += byte;
+  return marked;
+}
+
+void for_each_word(const Bpe& bpe, std::string_view text, BpeEncoder::After after, const TakeText& take,
+                   const TakeId& take_id) {
+  using After = BpeEncoder::After;
+  const auto take_added = [&](int32_t id) { take_id(id), after = After::added_token; };
   const auto take_normalized = [&](std::string_view part) {
-    split_into_words(bpe, bpe.splitters, part, take);
+    if (!bpe.metaspace) return split_into_words(bpe, bpe.splitters, part, take);
+    const auto [marks_text, marks_parts, marks_twice] = *bpe.metaspace;
+    const bool prepends = after == After::nothing ? marks_text : after == After::added_token && marks_parts;
+    split_into_words(bpe, bpe.splitters, with_marks(part, prepends, marks_twice), take);
   };
   const auto take_raw = [&](std::string_view part) {
-    split_at_added(bpe.added_after_normalization, bpe.normalized(part), take_normalized, take_id);
+    split_at_added(bpe.added_after_normalization, bpe.normalized(part), take_normalized, take_added);
   };
-  split_at_added(bpe.added_before_normalization, text, take_raw, take_id);
+  split_at_added(bpe.added_before_normalization, text, take_raw, take_added);
 }
 
 }  // namespace
@@ -163,25 +177,35 @@ std::string Bpe::normalized(std::string_view text) const {
   return {reinterpret_cast<const char*>(points.data()), static_cast<size_t>(size)};
 }
 
-void BpeEncoder::encode(std::string_view text, std::vector<int32_t>& out) {
+void BpeEncoder::encode(std::string_view text, std::vector<int32_t>& out, After after) {
   const auto take = [&](std::string_view word) {
     const auto [entry, is_new] = known_.try_emplace(std::string(word));
     if (is_new) entry->second = merged(entry->first);
     out.insert(out.end(), entry->second.begin(), entry->second.end());
   };
-  for_each_word(bpe_, text, take, [&](int32_t id) { out.push_back(id); });
+  for_each_word(bpe_, text, after, take, [&](int32_t id) { out.push_back(id); });
+}
+
+BpeEncoder::After BpeEncoder::after(int32_t token) const {
+  const std::string& spelling = bpe_.spellings[token];
+  for (const Bpe::AddedTokens* added : {&bpe_.added_before_normalization, &bpe_.added_after_normalization}) {
+    const auto candidates = added->find(spelling[0]);
+    if (candidates != added->end() && std::ranges::count(candidates->second, token, &Added::second) > 0)
+      return After::added_token;
+  }
+  return After::text;
 }
 
 bool BpeEncoder::can_cut(const std::string& before, const std::string& after) const {
-  const auto add_words = [&](const std::string& text, std::vector<std::string>& words) {
+  const auto add_words = [&](const std::string& text, After place, std::vector<std::string>& words) {
     for_each_word(
-        bpe_, valid_utf8(text), [&](std::string_view word) { words.emplace_back(word); },
+        bpe_, valid_utf8(text), place, [&](std::string_view word) { words.emplace_back(word); },
         [&](int32_t id) { words.push_back(bpe_.spellings[id]); });
   };
   std::vector<std::string> apart, joined;
-  add_words(before, apart);
-  add_words(after, apart);
-  add_words(before + after, joined);
+  add_words(before, After::text, apart);
+  add_words(after, After::text, apart);
+  add_words(before + after, After::text, joined);
   return apart == joined;
 }
 
@@ -195,7 +219,17 @@ std::vector<int32_t> BpeEncoder::merged(const std::string& word) {
       "the text has a word of ", word.size(),
       " bytes, too long to tokenize in the free memory; break it into lines");
   std::vector<int32_t> ids;  // -1 once merged into the one before
-  for (const char byte : word) ids.push_back(bpe_.byte_ids[static_cast<uint8_t>(byte)]);
+  for (std::string_view rest = word; !rest.empty();) {
+    const Decoded next = bpe_.is_byte_level ? Decoded() : decode_utf8(rest);
+    const auto found = bpe_.character_ids.find(next.character);
+    const size_t bytes = bpe_.is_byte_level ? rest.size() : next.bytes;
+    if (found != bpe_.character_ids.end()) {
+      ids.push_back(found->second);
+    } else {
+      for (const char byte : rest.substr(0, bytes)) ids.push_back(bpe_.byte_ids[static_cast<uint8_t>(byte)]);
+    }
+    rest.remove_prefix(bytes);
+  }
   has_left_out_bytes_ |= std::erase(ids, -1) > 0;
 
   const int64_t count = std::ssize(ids);

@@ -1,11 +1,14 @@
-// Byte-level byte-pair encoding, as a tokenizer.json of Hugging Face's `tokenizers` describes it.
+// Byte-pair encoding, of bytes or of characters, as a tokenizer.json of Hugging Face's `tokenizers` describes
+// it.
 #pragma once
 
+#include <algorithm>
 #include <array>
 #include <cstdint>
 #include <map>
 #include <memory>
 #include <optional>
+#include <span>
 #include <unordered_map>
 #include <vector>
 
@@ -35,6 +38,13 @@ struct Bpe {
   using AddedTokens =
       std::map<char, std::vector<std::pair<std::string, int32_t>>>;  // by first byte, longest first
   enum class Normalization : uint8_t { none, nfc, nfkc };
+  // SentencePiece marks each space with ▁. It may put one more before a text, or before each part between
+  // added tokens, and some files ask for that even where the part starts with a space.
+  struct Metaspace {
+    static constexpr std::string_view kMark = "▁";
+
+    bool marks_text = false, marks_parts = false, marks_twice = false;
+  };
   struct Merge {
     int32_t rank, id;
   };
@@ -42,13 +52,16 @@ struct Bpe {
   AddedTokens added_before_normalization;
   Normalization normalization = Normalization::none;
   AddedTokens added_after_normalization;
+  std::optional<Metaspace> metaspace;
   std::vector<Splitter> splitters;
   bool adds_prefix_space = false;
   std::optional<Splitter> last_splitter;
   std::unordered_map<std::string, int32_t> whole_words;  // which skip the merges
-  std::array<int32_t, 256> byte_ids = {};                // -1: the byte is left out
-  std::unordered_map<uint64_t, Merge> merges;            // by pair_of()
-  std::vector<int32_t> prefix, suffix;                   // around each text
+  bool is_byte_level = true;
+  std::unordered_map<char32_t, int32_t> character_ids;  // if not; any other character goes by its bytes
+  std::array<int32_t, 256> byte_ids = {};               // -1: the byte is left out
+  std::unordered_map<uint64_t, Merge> merges;           // by pair_of()
+  std::vector<int32_t> prefix, suffix;                  // around each text
 
   std::vector<std::string> spellings;  // by id
   std::vector<int32_t> special;        // added tokens that mark something, and spell no text
@@ -64,13 +77,23 @@ Bpe read_bpe(std::string file, const std::string& name);
 // The character that stands for `byte` in a tokenizer.json.
 char32_t character_of_byte(uint8_t byte);
 
+inline bool starts_with(std::span<const int32_t> ids, std::span<const int32_t> start) {
+  return ids.size() >= start.size() && std::ranges::equal(ids.first(start.size()), start);
+}
+inline bool ends_with(std::span<const int32_t> ids, std::span<const int32_t> end) {
+  return ids.size() >= end.size() && std::ranges::equal(ids.last(end.size()), end);
+}
+
 // For one thread. It remembers the words that it has met. All text must be valid UTF-8.
 class BpeEncoder {
  public:
+  enum class After : uint8_t { nothing, text, added_token };  // what a text goes on from
+
   explicit BpeEncoder(const Bpe& bpe) : bpe_(bpe) {}
 
   // Appends the text's tokens, without the prefix and the suffix.
-  void encode(std::string_view text, std::vector<int32_t>& out);
+  void encode(std::string_view text, std::vector<int32_t>& out, After after = After::nothing);
+  After after(int32_t token) const;
   // Whether the two, encoded apart, fall into the same words as they do when joined.
   bool can_cut(const std::string& before, const std::string& after) const;
   bool has_left_out_bytes() const { return has_left_out_bytes_; }

@@ -1,7 +1,10 @@
 // Reads a tokenizer.json.
 #include <algorithm>
+#include <charconv>
+#include <utility>
 
 #include "core/error.h"
+#include "data/files/decoder.h"
 #include "data/files/json.h"
 #include "data/text/bpe.h"
 
@@ -10,6 +13,7 @@ namespace {
 
 using nlohmann::json;
 
+constexpr std::string_view kMark = Bpe::Metaspace::kMark;
 constexpr uint64_t kMaxIds = 1 << 24;
 constexpr size_t kMaxSteps = 64, kMaxTemplateTokens = 256;
 // What the ByteLevel step splits by, as GPT-2 did.
@@ -65,7 +69,16 @@ std::optional<std::string> bytes_of(std::string_view token) {
 }
 
 void read_normalizer(const json& section, Bpe& bpe) {
-  for (const json& step : steps_of(section, "normalizers")) {
+  std::vector<json> steps = steps_of(section, "normalizers");
+  // Llama 2's files spell Metaspace as these two steps.
+  const json replaces = {{"type", "Replace"}, {"pattern", {{"String", " "}}}, {"content", kMark}};
+  if (!steps.empty() && steps.back() == replaces && !bpe.is_byte_level && !bpe.metaspace) {
+    steps.pop_back();
+    const bool prepends = !steps.empty() && steps.back() == json{{"type", "Prepend"}, {"prepend", kMark}};
+    if (prepends) steps.pop_back();
+    bpe.metaspace = {prepends, prepends, true};
+  }
+  for (const json& step : steps) {
     if (step.at("type") != "NFC" && step.at("type") != "NFKC") refuse_step("normalizer", step);
     bpe.normalization = std::max(
         bpe.normalization, step.at("type") == "NFC" ? Bpe::Normalization::nfc : Bpe::Normalization::nfkc);
@@ -84,16 +97,47 @@ Splitter splitter_of(const json& step) {
 
 void read_pre_tokenizer(const json& section, Bpe& bpe) {
   const std::vector<json> steps = steps_of(section, "pretokenizers");
-  require(!steps.empty() && steps.back().at("type") == "ByteLevel",
-          "its pre_tokenizer does not end in ByteLevel, and heed reads only byte-level BPE");
+  bpe.is_byte_level = !steps.empty() && steps.back().at("type") == "ByteLevel";
+  if (!bpe.is_byte_level) {
+    if (steps.empty()) return;
+    const json& step = steps[0];
+    require(steps.size() == 1 && step.at("type") == "Metaspace" && step.at("replacement") == kMark,
+            "its pre_tokenizer is not Metaspace alone, and does not end in ByteLevel");
+    const json scheme =
+        step.value("add_prefix_space", true) ? step.value("prepend_scheme", "always") : "never";
+    bpe.metaspace = {scheme != "never", scheme == "always"};
+    if (step.value("split", true)) bpe.last_splitter.emplace("▁[^▁]*");
+    return;
+  }
   for (size_t i = 0; i + 1 < steps.size(); ++i) bpe.splitters.push_back(splitter_of(steps[i]));
   bpe.adds_prefix_space = steps.back().value("add_prefix_space", true);
   if (steps.back().value("use_regex", true)) bpe.last_splitter.emplace(kGpt2Words);
 }
 
+// Enters a token of a model of characters. One such as <0x0A> is a byte.
+void add_characters(const std::string& token, int32_t id, bool falls_back, Bpe& bpe) {
+  uint8_t byte = 0;
+  if (falls_back && token.size() == 6 && token.starts_with("<0x") && token.ends_with('>') &&
+      std::from_chars(&token[3], &token[5], byte, 16).ptr == &token[5]) {
+    bpe.byte_ids[byte] = id;
+    return spell(bpe, id, {static_cast<char>(byte)});
+  }
+  if (!token.empty() && std::cmp_equal(decode_utf8(token).bytes, token.size()))
+    bpe.character_ids[decode_utf8(token).character] = id;
+  std::string spelling = token;
+  for (size_t at = 0; bpe.metaspace && (at = spelling.find(kMark, at)) != std::string::npos;)
+    spelling.replace(at, kMark.size(), " ");
+  spell(bpe, id, std::move(spelling));
+}
+
+bool joins_words(std::string_view token) {
+  while (token.starts_with(kMark)) token.remove_prefix(kMark.size());
+  return token.find(kMark) != std::string_view::npos;
+}
+
 void read_model(const json& model, Bpe& bpe) {
   require(model.value("type", "BPE") == "BPE", "its model is ", model.value("type", ""),
-          ", and heed reads only byte-level BPE");
+          ", and heed reads only BPE");
   for (const char* key : {"dropout", "continuing_subword_prefix", "end_of_word_suffix"})
     require(!is_set(model, key), "heed does not implement model.", key);
   std::unordered_map<std::string, int32_t> ids;
@@ -101,6 +145,10 @@ void read_model(const json& model, Bpe& bpe) {
   bpe.byte_ids.fill(-1);
   for (const auto& [token, number] : model.at("vocab").get_ref<const json::object_t&>()) {
     const int32_t id = ids[token] = id_of(number);
+    if (!bpe.is_byte_level) {
+      add_characters(token, id, is_set(model, "byte_fallback"), bpe);
+      continue;
+    }
     const std::optional<std::string> bytes = bytes_of(token);
     spell(bpe, id, bytes.value_or(token));
     if (bytes && bytes->size() == 1) bpe.byte_ids[static_cast<uint8_t>(bytes->front())] = id;
@@ -111,14 +159,19 @@ void read_model(const json& model, Bpe& bpe) {
     require(found != ids.end(), "the model uses '", token, "', which its vocab lacks");
     return found->second;
   };
+  require(bpe.is_byte_level || !ignores_merges,
+          "heed implements model.ignore_merges only for byte-level BPE");
   if (std::ranges::count(bpe.byte_ids, -1) > 0) {
+    require(bpe.is_byte_level || !is_set(model, "unk_token"),
+            "heed does not implement model.unk_token without byte_fallback");
     for (const char* key : {"fuse_unk", "byte_fallback"})
       require(!is_set(model, key), "heed does not implement model.", key);
     if (is_set(model, "unk_token")) std::ranges::replace(bpe.byte_ids, -1, known(model.at("unk_token")));
   }
   int32_t rank = 0;
+  bool keeps_words_apart = bpe.metaspace.has_value();
   for (const json& merge : model.at("merges").get_ref<const json::array_t&>()) {
-    // Older files join the two with a space, which no byte-level token holds.
+    // Older files join the two with a space, which no token holds.
     const std::string joined = merge.is_string()
                                    ? merge.get<std::string>()
                                    : merge.at(0).get<std::string>() + ' ' + merge.at(1).get<std::string>();
@@ -126,7 +179,11 @@ void read_model(const json& model, Bpe& bpe) {
     require(space != std::string::npos, "the merge '", joined, "' is not two tokens");
     const std::string left = joined.substr(0, space), right = joined.substr(space + 1);
     bpe.merges[Bpe::pair_of(known(left), known(right))] = {rank++, known(left + right)};
+    keeps_words_apart = keeps_words_apart && !joins_words(left + right);
   }
+  // These cuts change no token, and spare merging a whole text as one word. Without merges, any cut does.
+  if (!bpe.is_byte_level && !bpe.last_splitter && (keeps_words_apart || rank == 0))
+    bpe.last_splitter.emplace(rank == 0 ? R"(\s*\S+)" : "▁*[^▁]+");
 }
 
 void read_added_tokens(const json& tokens, Bpe& bpe) {
@@ -140,6 +197,7 @@ void read_added_tokens(const json& tokens, Bpe& bpe) {
     spell(bpe, id, content);
     if (is_set(token, "special")) bpe.special.push_back(id);
     const bool is_normalized = is_set(token, "normalized");
+    if (is_normalized && bpe.metaspace && bpe.metaspace->marks_twice) refuse_step("added token", token);
     const std::string sought = is_normalized ? bpe.normalized(content) : content;
     (is_normalized ? bpe.added_after_normalization : bpe.added_before_normalization)[sought[0]].emplace_back(
         sought, id);

@@ -7,6 +7,7 @@
 #include "core/device.h"
 #include "core/log.h"
 #include "data/files/output_file.h"
+#include "data/text/labelled.h"
 
 namespace heed {
 namespace {
@@ -127,6 +128,37 @@ Corpus read_shards(const Sources& sources, const CorpusOptions& options) {
     return tokens;
   });
   for (const Split split : kSplits) corpus.tokens[split].check(kTokensCheckedEarly);
+  return corpus;
+}
+
+bool is_labelled(const CorpusFile& file, const CorpusOptions& options) {
+  constexpr int64_t kLongestFirstRecord = 1 << 24;
+  if (!file.has_records()) return false;
+  const bool is_packed = file.form == CorpusFile::Form::json_lines && file.contents.is_zstd();
+  return starts_labelled(
+      text_of(is_packed ? CorpusFile{file.contents.unpacked(kLongestFirstRecord), file.form} : file, options),
+      options.field.value_or(""));
+}
+
+// A held-out share counts examples.
+Corpus read_examples(const Sources& sources, const CorpusOptions& options) {
+  require(options.trained || options.tokenizer == Kind::bytes,
+          "prompts and segments need bytes or a tokenizer.json as data.tokenizer");
+  Corpus corpus =
+      empty_corpus(options.trained.value_or(Vocabulary{.size = options.model_vocabulary.value_or(256)}));
+  corpus.is_labelled = true;
+  for (const Split split : kSplits) {
+    for (const SourceFiles& source : sources.of[split]) {
+      std::vector<LabelledText> examples = read_labelled(source.files, corpus.vocabulary, options);
+      const Cuts cuts = cuts_of(std::ssize(examples), options);
+      for (int64_t i = 0; i < std::ssize(examples); ++i) {
+        const Split share = i < cuts.train_end    ? Split::train
+                            : i < cuts.test_begin ? Split::validation
+                                                  : Split::test;
+        corpus.labelled[split == Split::train ? share : split].push_back(std::move(examples[i]));
+      }
+    }
+  }
   return corpus;
 }
 
@@ -258,7 +290,9 @@ Corpus read_corpus(const CorpusOptions& options) {
     warn("data.vocabulary is for token shards, and has no effect on text");
   }
   const auto read_text = kind == Kind::bpe ? read_bpe_tokens : kind == Kind::chars ? read_chars : read_bytes;
-  Corpus corpus = (shards ? read_shards : read_text)(sources, options);
+  Corpus corpus = (shards                                  ? read_shards
+                   : is_labelled(sources.first(), options) ? read_examples
+                                                           : read_text)(sources, options);
   corpus.stamps = std::move(sources.stamps);
   const std::vector<SourceFiles>& training = sources.of.train;
   const double share = options.validation_share + options.test_share;

@@ -36,6 +36,14 @@ struct CorpusOptions {
   Vocabulary::Kind kind() const { return trained ? trained->kind : tokenizer; }
 };
 
+// An example of supervised data.
+struct LabelledText {
+  std::vector<int32_t> ids;
+  std::vector<bool> is_labelled;
+  std::shared_ptr<const std::string> file;
+  int64_t number = 0;  // among the file's records, from 1
+};
+
 struct Corpus {
   Vocabulary vocabulary;
   BySplit<Tokens> tokens;
@@ -43,6 +51,9 @@ struct Corpus {
   int64_t left_out = 0;                       // characters that the vocabulary lacks
   std::vector<FileStamp> stamps;
   std::optional<FileStamp> grouping;  // of the training files, if they make several sources
+
+  bool is_labelled = false;  // If so, it has these in place of `tokens`.
+  BySplit<std::vector<LabelledText>> labelled;
 
   int64_t size() const {
     return tokens.train.size() + tokens.validation.size() + tokens.test.size() + left_out;
@@ -80,6 +91,9 @@ struct Sources {
 // Skips binary files met in folders, and keeps held-out files out of training.
 Sources open_sources(const CorpusOptions& options);
 
+// How the user starts heed-convert, as a word for the shell.
+std::string converter_name();
+
 // The first bytes of a file that may be in zstd.
 std::string start_of(const MappedFile& file, int64_t bytes);
 
@@ -98,11 +112,13 @@ using TakeCharacters = std::function<void(std::u32string_view)>;
 std::vector<std::string> read_characters(std::span<const MappedFile> files, const TakeCharacters& take);
 
 // records.cpp reads JSON. A record is an object with its text under `field`, or in an array also a string.
+// Without that field it may be labelled: it then has a `prompt` and a `completion`, or `segments`.
 
 // Whether the text's first line is a record. Only `leniently` may it have what Python adds to JSON.
 bool starts_with_record_line(std::string_view text, const std::string& field, bool leniently = true);
 // Why the text's first value, or the first in its array, is no record. Empty if it is one.
-std::string fault_of_first_record(std::string_view text, const std::string& field);
+std::string fault_of_first_record(std::string_view text, const std::string& field,
+                                  const std::string& path = "");
 // Of an array of records, or records that follow each other.
 MappedFile as_json_lines(const MappedFile& file, const std::string& field);
 
@@ -112,6 +128,16 @@ int64_t next_line(const MappedFile& file, int64_t offset);
 // Hands on the text of each line from `begin` to `end`. Blank lines are skipped.
 void read_records(const MappedFile& file, int64_t begin, int64_t end, const std::string& field,
                   const TakeText& take);
+
+struct LabelledRecord {
+  std::vector<std::pair<std::string, bool>> segments;  // each text, and whether it is labelled
+  bool is_whole;                                       // if not, it has yet to get its start and end tokens
+};
+
+// Whether the first record of JSON Lines is a labelled one.
+bool starts_labelled(const MappedFile& lines, const std::string& field);
+void read_labelled_records(const MappedFile& file, int64_t begin, int64_t end, const std::string& field,
+                           const std::function<void(const LabelledRecord&)>& take);
 
 // "file:line" of the byte at `offset`.
 std::string place_in(const MappedFile& file, int64_t offset);

@@ -1,5 +1,6 @@
 // Takes the texts out of JSON Lines and JSON arrays.
 #include <algorithm>
+#include <filesystem>
 #include <sstream>
 
 #include "core/error.h"
@@ -68,6 +69,25 @@ Parsed parse_line(std::string_view line, bool leniently) try {
   return not_valid(error.what());
 }
 
+bool is_labelled(const json& record, const std::string& field) {
+  return record.is_object() && !record.contains(field) &&
+         (record.contains("segments") || (record.contains("prompt") && record.contains("completion")));
+}
+
+std::string fault_of_labelled(const json& record) {
+  const auto is_segment = [](const json& one) {
+    return one.is_object() && one.value("text", json()).is_string() &&
+           one.value("label", json()).is_boolean();
+  };
+  if (!record.contains("segments"))
+    return record["prompt"].is_string() && record["completion"].is_string()
+               ? ""
+               : "has a prompt or a completion that is not a string";
+  const json& segments = record["segments"];
+  if (segments.is_array() && std::all_of(segments.begin(), segments.end(), is_segment)) return "";
+  return R"(has segments that are not a list of {"text": ..., "label": true or false})";
+}
+
 // Empty for a record.
 std::string fault_of(const Parsed& parsed, const std::string& field) {
   const json& record = parsed.value;
@@ -79,12 +99,43 @@ std::string fault_of(const Parsed& parsed, const std::string& field) {
     return message("has ", text.is_null() ? "null or NaN" : text.type_name(), " under '", field,
                    "', not a string");
   }
+  if (is_labelled(record, field)) return fault_of_labelled(record);
   std::string others;
   for (const auto& [name, value] : record.get_ref<const json::object_t&>()) {
     if (value.is_string() && others.size() < 100)
       others += message(others.empty() ? ", but has '" : ", '", name.substr(0, 40), "'");
   }
   return message("has no field '", field, "'", others);
+}
+
+bool is_blank(std::string_view line) { return line.find_first_not_of(" \t\r\n") == std::string::npos; }
+
+// What follows a fault in a message. A chat needs its model's template, which only the converter can apply.
+std::string advice_on(const json& record, const std::string& path) {
+  const auto is_chat = [&](const char* name) { return record.value(name, json()).is_array(); };
+  if (!record.is_object() || !(is_chat("messages") || is_chat("completion"))) return kFieldAdvice;
+  const std::filesystem::path file = path;
+  return message(". Turn its messages into segments, with the folder of your model as MODEL:\n  ",
+                 converter_name(), ' ', shell_word(path), ' ',
+                 shell_word((file.parent_path() / file.stem()).string() + "-segments"), " --chat MODEL");
+}
+
+void for_each_record(const MappedFile& file, int64_t begin, int64_t end, const std::string& field,
+                     bool labelled, const std::function<void(const json&)>& take) {
+  for (int64_t next = begin; begin < end; begin = next) {
+    next = next_line(file, begin + 1);
+    const std::string line = file.part(begin, next - begin);
+    if (is_blank(line)) continue;
+    if (const char* excess = json_excess(line)) refuse(place_in(file, begin), ": the line ", excess);
+    const Parsed record = parse_line(line, /*leniently=*/true);
+    if (const std::string fault = fault_of(record, field); !fault.empty())
+      refuse(place_in(file, begin), ": the line ", fault, advice_on(record.value, file.path()));
+    if (is_labelled(record.value, field) != labelled) {
+      refuse(place_in(file, begin), ": the line has ", labelled ? "plain text" : "a prompt or segments",
+             ", but the first of data.path does not; give only one kind");
+    }
+    take(record.value);
+  }
 }
 
 std::string_view without_mark(std::string_view text) {
@@ -132,10 +183,11 @@ bool starts_with_record_line(std::string_view text, const std::string& field, bo
          fault_of(parse_line(line, leniently), field).empty();
 }
 
-std::string fault_of_first_record(std::string_view text, const std::string& field) {
-  const char* excess = json_excess(text, /*limits_values=*/false);
-  const std::string fault = excess != nullptr ? excess : fault_of(JsonValues(text).next(field), field);
-  return fault.empty() ? "" : fault + kFieldAdvice;
+std::string fault_of_first_record(std::string_view text, const std::string& field, const std::string& path) {
+  if (const char* excess = json_excess(text, /*limits_values=*/false)) return message(excess, kFieldAdvice);
+  const Parsed record = JsonValues(text).next(field);
+  const std::string fault = fault_of(record, field);
+  return fault.empty() ? "" : fault + advice_on(record.value, path);
 }
 
 MappedFile as_json_lines(const MappedFile& file, const std::string& field) {
@@ -148,8 +200,9 @@ MappedFile as_json_lines(const MappedFile& file, const std::string& field) {
   while (!values.has_ended()) {
     Parsed record = values.next(field);
     if (const std::string fault = fault_of(record, field); !fault.empty())
-      refuse(file.path(), ':', values.line(), ": the record ", fault, kFieldAdvice);
-    lines.append(json{{field, std::move(record.value[field])}}.dump()).push_back('\n');
+      refuse(file.path(), ':', values.line(), ": the record ", fault, advice_on(record.value, file.path()));
+    if (!is_labelled(record.value, field)) record.value = json{{field, std::move(record.value[field])}};
+    lines.append(record.value.dump()).push_back('\n');
   }
   return {file.path(), std::move(lines)};
 }
@@ -164,16 +217,32 @@ int64_t next_line(const MappedFile& file, int64_t offset) {
 
 void read_records(const MappedFile& file, int64_t begin, int64_t end, const std::string& field,
                   const TakeText& take) {
-  for (int64_t next = begin; begin < end; begin = next) {
-    next = next_line(file, begin + 1);
-    const std::string line = file.part(begin, next - begin);
-    if (line.find_first_not_of(" \t\r\n") == std::string::npos) continue;
-    if (const char* excess = json_excess(line)) refuse(place_in(file, begin), ": the line ", excess);
-    const Parsed record = parse_line(line, /*leniently=*/true);
-    if (const std::string fault = fault_of(record, field); !fault.empty())
-      refuse(place_in(file, begin), ": the line ", fault, kFieldAdvice);
-    take(record.value[field].get_ref<const std::string&>());
+  for_each_record(file, begin, end, field, false,
+                  [&](const json& record) { take(record[field].get_ref<const std::string&>()); });
+}
+
+bool starts_labelled(const MappedFile& lines, const std::string& field) {
+  for (int64_t begin = 0, next = 0; begin < lines.size(); begin = next) {
+    next = next_line(lines, begin + 1);
+    const std::string line = lines.part(begin, next - begin);
+    if (!is_blank(line))
+      return json_excess(line) == nullptr && is_labelled(parse_line(line, true).value, field);
   }
+  return false;
+}
+
+void read_labelled_records(const MappedFile& file, int64_t begin, int64_t end, const std::string& field,
+                           const std::function<void(const LabelledRecord&)>& take) {
+  for_each_record(file, begin, end, field, true, [&](const json& record) {
+    if (!record.contains("segments"))
+      return take(
+          {{{record["prompt"].get<std::string>(), false}, {record["completion"].get<std::string>(), true}},
+           false});
+    LabelledRecord whole = {{}, true};
+    for (const json& segment : record["segments"])
+      whole.segments.emplace_back(segment["text"].get<std::string>(), segment["label"].get<bool>());
+    take(whole);
+  });
 }
 
 std::string place_in(const MappedFile& file, int64_t offset) {

@@ -176,18 +176,19 @@ class SourceReader {
       return Form::text;
     }
     const std::string head = head_of(file);
+    if (!is_corrected_ && starts_labelled({file.path(), head}, field)) return Form::text;
     if (starts_with_record_line(head, field, is_corrected_)) return Form::json_lines;
     if (!is_corrected_) return Form::text;
     return fault_of_first_record(head, field).empty() ? Form::json_values : Form::other_json;
   }
 
   std::string fault_in(const CorpusFile& file) const {
-    return message(file.contents.path(), ": the first record ",
-                   fault_of_first_record(head_of(file.contents), options_.field.value_or("")));
+    return message(
+        file.contents.path(), ": the first record ",
+        fault_of_first_record(head_of(file.contents), options_.field.value_or(""), file.contents.path()));
   }
 
   [[noreturn]] void refuse_columnar(const std::string& file, const std::string& path) const {
-    const fs::path beside = fs::path(program_invocation_name).parent_path() / "heed-convert";
     // The converter takes a glob too. Its output is named after the last folder or file that is spelt out.
     const size_t wildcard = path.find_first_of("*?[");
     const fs::path spelt = wildcard == std::string::npos ? path : path.substr(0, path.rfind('/', wildcard));
@@ -196,9 +197,8 @@ class SourceReader {
     refuse(file,
            " is a Parquet or Arrow file, which heed does not read. Leave it out with a glob, or convert it "
            "and name the result in ",
-           key_of(split_), ":\n  ",
-           shell_word(fs::exists(beside) ? beside.native() : beside.filename().native()), ' ',
-           shell_word(path), ' ', output, field == "text" ? "" : " --field " + shell_word(field));
+           key_of(split_), ":\n  ", converter_name(), ' ', shell_word(path), ' ', output,
+           field == "text" ? "" : " --field " + shell_word(field));
   }
 
   void refuse_what_stands_in_for_data(const std::string& path) const {
@@ -321,6 +321,11 @@ Sources open_sources(const CorpusOptions& options) {
     }
   }
   return sources;
+}
+
+std::string converter_name() {
+  const fs::path beside = fs::path(program_invocation_name).parent_path() / "heed-convert";
+  return shell_word(fs::exists(beside) ? beside.native() : beside.filename().native());
 }
 
 std::string start_of(const MappedFile& file, int64_t bytes) {

@@ -62,7 +62,8 @@ std::vector<Job> plan_jobs(const std::vector<Piece>& files, const Bpe& bpe) {
   return jobs;
 }
 
-void run(Job& job, const Bpe& bpe, int32_t record_end) {
+// Unless `doubles`, a record that spells its own start or end token gets no second one.
+void run(Job& job, const Bpe& bpe, int32_t record_end, bool doubles) {
   BpeEncoder encoder(bpe);
   const auto add = [&](const std::vector<int32_t>& ids) {
     job.ids.insert(job.ids.end(), ids.begin(), ids.end());
@@ -70,10 +71,13 @@ void run(Job& job, const Bpe& bpe, int32_t record_end) {
   for (const auto& [file, begin, end, field] : job.pieces) {
     if (field != nullptr) {
       read_records(*file, begin, end, *field, [&](std::string_view text) {
-        add(bpe.prefix);
-        encoder.encode(text, job.ids);
-        add(bpe.suffix);
-        if (bpe.suffix.empty() || bpe.suffix.back() != record_end) job.ids.push_back(record_end);
+        std::vector<int32_t> ids;
+        encoder.encode(text, ids);
+        if (doubles || !starts_with(ids, bpe.prefix)) add(bpe.prefix);
+        add(ids);
+        if (doubles || !ends_with(ids, bpe.suffix)) add(bpe.suffix);
+        const std::vector<int32_t>& last = doubles || !bpe.suffix.empty() ? bpe.suffix : ids;
+        if (last.empty() || last.back() != record_end) job.ids.push_back(record_end);
       });
       continue;
     }
@@ -84,14 +88,14 @@ void run(Job& job, const Bpe& bpe, int32_t record_end) {
     if (begin == 0) add(bpe.prefix);
     encoder.encode(std::string_view(text).substr(
                        begin == 0 && text.starts_with(kByteOrderMark) ? kByteOrderMark.size() : 0),
-                   job.ids);
+                   job.ids, begin == 0 ? BpeEncoder::After::nothing : BpeEncoder::After::text);
     if (end == file->size()) add(bpe.suffix);
   }
   job.has_left_out_bytes = encoder.has_left_out_bytes();
 }
 
-void write_tokens(const std::vector<Piece>& files, const Bpe& bpe, int32_t record_end, int64_t width,
-                  const TakeText& write) {
+void write_tokens(const std::vector<Piece>& files, const Bpe& bpe, int32_t record_end, bool doubles,
+                  int64_t width, const TakeText& write) {
   std::vector<Job> jobs = plan_jobs(files, bpe);
   if (jobs.size() > 256)
     note(message("Tokenizing ", files[0].file->path(), files.size() > 1 ? " and the rest" : "", ", once"));
@@ -100,7 +104,7 @@ void write_tokens(const std::vector<Piece>& files, const Bpe& bpe, int32_t recor
     const std::span some = std::span(jobs).subspan(first, std::min(wave, std::ssize(jobs) - first));
     std::vector<std::string> packed(some.size());
     parallel_for(std::ssize(some), 1, [&](int64_t i, int64_t) {
-      run(some[i], bpe, record_end);
+      run(some[i], bpe, record_end, doubles);
       for (const int32_t id : std::exchange(some[i].ids, {}))
         packed[i].append(reinterpret_cast<const char*>(&id), width);
     });
@@ -127,10 +131,11 @@ Tokens tokenize(std::span<const CorpusFile> files, const CorpusOptions& options)
   const std::string field = options.field.value_or("");
   const int32_t record_end = vocabulary.start_token();
   const int64_t width = vocabulary.size <= 1 << 16 ? 2 : 4;
+  const bool doubles = options.rules < 2;
   std::string recipe = message(kRecipeVersion, ' ', width, ' ', bpe.file);
   for (const CorpusFile& file : files) {
     recipe += message('\n', file.contents.size(), ' ', digest_of(file.contents),
-                      file.has_records() ? message(' ', record_end, ' ', field) : "");
+                      file.has_records() ? message(doubles ? " " : " once ", record_end, ' ', field) : "");
   }
   tokens.append(cached_shard(recipe, width, [&](const TakeText& write) {
     for (auto file = files.begin(); file != files.end();) {
@@ -141,7 +146,7 @@ Tokens tokenize(std::span<const CorpusFile> files, const CorpusOptions& options)
         whole_files.push_back({&text, 0, text.size(), file->has_records() ? &field : nullptr});
         bytes += text.size();
       }
-      write_tokens(whole_files, bpe, record_end, width, write);
+      write_tokens(whole_files, bpe, record_end, doubles, width, write);
     }
   }));
   return tokens;

@@ -94,6 +94,8 @@ Vocabulary bpe_vocabulary(std::string file, const std::string& name, std::option
   for (const char* usual : {"<|endoftext|>", "<|end_of_text|>"}) {
     if (const std::optional<int32_t> id = vocabulary.find(usual)) vocabulary.end_tokens.push_back(*id);
   }
+  if (const std::optional<int32_t> id = bpe->metaspace ? vocabulary.find("</s>") : std::nullopt)
+    vocabulary.end_tokens.push_back(*id);
   return vocabulary;
 }
 

@@ -64,8 +64,12 @@ AttentionSublayer::AttentionSublayer(const AttentionSetup& setup, bool crosses, 
       out_(setup.parameters, name_ + ".out", setup.model.attention_width(), setup.model.width,
            setup.model.has_out_bias(), output_gain) {
   const int64_t kv_width = kv_heads_ * setup.model.head_size();
-  if (!crosses)
-    setup.parameters.mark_stacked(name_ + ".qkv.weight", {setup.model.attention_width(), kv_width, kv_width});
+  const TransformerOptions& model = setup.model;
+  if (!crosses) {
+    projections_[0].set_parts(setup.parameters, model, model.width,
+                              {model.attention_width(), kv_width, kv_width});
+    out_.set_parts(setup.parameters, model, model.attention_width(), {model.width});
+  }
   if (options_.kind != setup.options.kind)
     note_ =
         message(setup.options.kind, " has no meaning across two sequences, so ", options_.kind, " serves");

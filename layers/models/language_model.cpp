@@ -22,14 +22,16 @@ LanguageModel::LanguageModel(Parameters& parameters, const TransformerOptions& o
                                   {.deviation = options.zero_init ? 0 : kEmbeddingDeviation}, Role::output)) {
 }
 
-Score LanguageModel::score_into(const Tensor& losses, const std::vector<Tensor>& batch,
-                                const Pass& pass) const {
+Score LanguageModel::score_into(const Tensor& losses, const std::vector<Tensor>& batch, const Pass& pass,
+                                const Tensor& right) const {
   const Tensor& targets = batch.at(1);
   const Tensor is_scored = Tensor::empty(targets.shape(), DType::f32, targets.device());
   launch(Map{.op = MapOp::less_equal, .out = is_scored, .b = targets});  // The missing operand reads as 0.
   Pass packed = pass;
   if (batch.size() > 2) packed.documents = batch[2];
-  return {linear_cross_entropy(body_(embedding(*tokens_, batch[0]), packed), *head_, targets,
+  const Var hidden = body_(embedding(*tokens_, batch[0]), packed);
+  if (right) copy(right, sum_to(right_answers(hidden.value, head_->value, targets), {}));
+  return {linear_cross_entropy(hidden, *head_, targets,
                                /*chunk_rows=*/0, logit_cap_, losses),
           sum_to(is_scored, {})};
 }

@@ -16,8 +16,10 @@ class LanguageModel : public Model {
   Score score(const std::vector<Tensor>& batch, const Pass& pass) const override {
     return score_into({}, batch, pass);
   }
-  // The same, with each target's loss written to `losses`: fp32 [examples × length].
-  Score score_into(const Tensor& losses, const std::vector<Tensor>& batch, const Pass& pass) const;
+  // The same, with each target's loss written to `losses`: fp32 [examples × length]. `right`, a scalar if it
+  // is given, gets the count of the targets that are the likeliest token.
+  Score score_into(const Tensor& losses, const std::vector<Tensor>& batch, const Pass& pass,
+                   const Tensor& right = {}) const;
 
   // From int32 [examples, length] to the fp32 [examples, vocabulary] logits of the token that follows.
   // A model that has carried_tokens() can go on from what it has `carried`, to which it adds these tokens.

@@ -2,6 +2,7 @@
 #include <bit>
 
 #include "kernels/fused/fused.h"
+#include "kernels/generate.h"
 #include "kernels/map.h"
 #include "kernels/matmul.h"
 #include "kernels/softmax.h"
@@ -66,6 +67,27 @@ Var cross_entropy(const Var& logits, const Tensor& targets) {
                 [d_logits, grad = logits.grad](const Tensor& dy) { add_scaled(grad, d_logits, dy); });
 }
 
+Tensor right_answers(const Tensor& x, const Tensor& weight, const Tensor& targets) {
+  constexpr int64_t kLogitsAtOnce = 1 << 24;
+  const int64_t rows = targets.count(), classes = weight.size(0),
+                chunk = std::max<int64_t>(1, kLogitsAtOnce / classes);
+  const Tensor inputs = reshape(x, {rows, x.size(-1)}), ids = generate({classes}, x.device(), Counting{0});
+  Tensor right = Tensor::empty(targets.shape(), DType::f32, x.device());
+  for (int64_t begin = 0; begin < rows; begin += chunk) {
+    const int64_t end = std::min(begin + chunk, rows);
+    const auto part = [&](const Tensor& all) { return reshape(all, {rows, 1}).slice(0, begin, end); };
+    const auto row_sums = [](const Tensor& terms) { return sum_to(terms, {terms.size(0), 1}); };
+    const Tensor logits = Tensor::empty({end - begin, classes}, DType::f32, x.device()),
+                 is_target = empty_like(logits);
+    launch(Matmul{.out = logits, .a = inputs.slice(0, begin, end), .b = weight.transpose(0, 1)});
+    launch(Map{.op = MapOp::equal, .out = is_target, .a = ids, .b = part(targets)});
+    const Tensor own = row_sums(map(MapOp::multiply, logits, is_target)), is_scored = row_sums(is_target);
+    const Tensor is_alone = map(MapOp::equal, row_sums(map(MapOp::less_equal, own, logits)), is_scored);
+    launch(Map{.op = MapOp::multiply, .out = part(right), .a = is_alone, .b = is_scored});
+  }
+  return right;
+}
+
 Var linear_cross_entropy(const Var& x, const Var& weight, const Tensor& targets, int64_t chunk_rows,
                          float cap, const Tensor& row_losses) {
   const Tensor wanted = flat_targets(targets, x);
@@ -80,7 +102,8 @@ Var linear_cross_entropy(const Var& x, const Var& weight, const Tensor& targets,
   // The gradients are taken now, while a chunk's logits exist, so that backward need not compute them again.
   const bool with_gradients = needs_backward({x.grad, weight.grad});
   const Tensor dx = with_gradients ? empty_like(inputs) : Tensor();
-  const Tensor d_weight = with_gradients ? Tensor::empty(padded.shape(), DType::f32, device) : Tensor();
+  const Tensor d_weight =
+      with_gradients && weight.grad ? Tensor::empty(padded.shape(), DType::f32, device) : Tensor();
   const Tensor losses = row_losses ? row_losses : Tensor::empty({rows}, DType::f32, device);
   const Tensor buffer = Tensor::empty({chunk, padded.size(0)}, inputs.dtype(), device);
   const bool is_fused = MatmulCrossEntropy{.x = inputs.slice(0, 0, chunk), .weight = padded}.is_fused();
@@ -98,12 +121,13 @@ Var linear_cross_entropy(const Var& x, const Var& weight, const Tensor& targets,
       launch(CrossEntropy{part(losses), logits, part(wanted), classes, with_gradients, cap});
     }
     if (!with_gradients) continue;
+    launch(Matmul{.out = part(dx), .a = logits, .b = padded});
+    if (!d_weight) continue;
     // The rows' factors are applied to the narrow matrices: to the input here, and to dx in backward.
     if (is_fused) {
       input = empty_like(input);
       launch(Map{.op = MapOp::multiply, .out = input, .a = part(inputs), .b = part(factors)});
     }
-    launch(Matmul{.out = part(dx), .a = logits, .b = padded});
     launch(Matmul{.out = d_weight, .a = logits.transpose(0, 1), .b = input, .accumulate = begin > 0});
   }
   return record(sum_to(losses, {}), {x.grad, weight.grad},
@@ -113,7 +137,7 @@ Var linear_cross_entropy(const Var& x, const Var& weight, const Tensor& targets,
                     add_scaled(x_grad, dx.view(shape),
                                factors ? map(MapOp::multiply, factors.view(with_width(shape, 1)), dy) : dy);
                   }
-                  add_scaled(weight_grad, d_weight.slice(0, 0, classes), dy);
+                  if (d_weight) add_scaled(weight_grad, d_weight.slice(0, 0, classes), dy);
                 });
 }
 

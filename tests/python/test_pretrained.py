@@ -105,8 +105,48 @@ def test_token_ids(tmp_path, style):
     text = mixed_text(12_000)  # long enough to be cut
     assert train.ids("tokenizer.json", text) == tokenizer.encode(text).ids
     lines = "".join(json.dumps({"text": sample}) + "\n" for sample in SAMPLES)
-    expected = [token for sample in SAMPLES for token in [*tokenizer.encode(sample).ids, 0]]
+    start, expected = tokenizer.encode("").ids, []
+    for ids in (tokenizer.encode(sample, add_special_tokens=False).ids for sample in SAMPLES):
+        # A record that spells its own start or end gets no second one.
+        expected += (start if ids[:1] != start else []) + ids + ([0] if ids[-1] != 0 else [])
     assert train.ids("tokenizer.json", lines, "lines.jsonl") == expected
+
+
+def sentencepiece_tokenizer(scheme, split=False):
+    """With byte fallback. The scheme `normalizer` is that of Llama 2's files."""
+    tokenizer = tokenizers.Tokenizer(
+        tokenizers.models.BPE(byte_fallback=True, unk_token="<unk>", fuse_unk=True)
+    )
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Metaspace(split=scheme != "never")
+    special = ["<unk>", "<s>", "</s>", "<|endoftext|>"]
+    bytes_ = [f"<0x{byte:02X}>" for byte in range(256)]
+    trainer = tokenizers.trainers.BpeTrainer(
+        vocab_size=400, special_tokens=special + bytes_, limit_alphabet=40, show_progress=False
+    )
+    tokenizer.train_from_iterator([mixed_text(300)], trainer)
+    file = json.loads(tokenizer.to_str())
+    file["added_tokens"] = file["added_tokens"][: len(special)]
+    file["pre_tokenizer"] |= {"prepend_scheme": scheme, "split": split}
+    if scheme == "normalizer":
+        steps = [
+            {"type": "Prepend", "prepend": "▁"},
+            {"type": "Replace", "pattern": {"String": " "}, "content": "▁"},
+        ]
+        file |= {"pre_tokenizer": None, "normalizer": {"type": "Sequence", "normalizers": steps}}
+    tokenizer = tokenizers.Tokenizer.from_str(json.dumps(file))
+    tokenizer.post_processor = tokenizers.processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 1)])
+    return tokenizer
+
+
+@pytest.mark.parametrize(
+    ("scheme", "split"),
+    [("normalizer", False), ("first", False), ("always", False), ("always", True), ("never", False)],
+)
+def test_token_ids_with_metaspace_and_byte_fallback(tmp_path, scheme, split):
+    train, tokenizer = Folder(tmp_path), sentencepiece_tokenizer(scheme, split)
+    tokenizer.save(str(tmp_path / "tokenizer.json"))
+    for text in (mixed_text(12_000), " a  b▁c ", "<|endoftext|>She said", "She</s> said</s>she"):
+        assert train.ids("tokenizer.json", text) == tokenizer.encode(text).ids
 
 
 def loaded(folder):
@@ -148,11 +188,10 @@ def compare(train, folder, text, tokens, context, lr):
     ]
     scored = [train.shard("scored.bin", ids), f"context={context}"]
 
-    train(*start, "steps=1", "lr=0")
     with torch.no_grad():
         each = losses_of(model, ids, context)
     expected = each.mean().item()
-    loss = json.loads(train("eval", "run", *scored, "--output", "tokens.csv"))["loss"]
+    loss = json.loads(train("eval", folder, "precision=fp32", *scored, "--output", "tokens.csv"))["loss"]
     assert loss == pytest.approx(expected, abs=1e-4)
     with (train.path / "tokens.csv").open(encoding="utf-8", newline="") as file:
         rows = list(csv.DictReader(file))
@@ -164,12 +203,11 @@ def compare(train, folder, text, tokens, context, lr):
         prompt, attention_mask=torch.ones_like(prompt), max_new_tokens=32, do_sample=False, eos_token_id=None
     )
     rest = tokenizer.decode(continued[0, prompt.shape[1] :].tolist(), skip_special_tokens=False)
-    written = train(
-        "predict", "run", "She said:", "tokens=32", "temperature=0", "stop=false", f"context={context}"
-    )
+    greedy = ["precision=fp32", "tokens=32", "temperature=0", "stop=false", f"context={context}"]
+    written = train("predict", folder, "She said:", *greedy)
     assert written == f"She said:{rest}\n"
 
-    train(*start, "--overwrite", "steps=10", f"lr={lr}", "warmup=0", "schedule=constant", "log_every=1")
+    train(*start, "steps=10", f"lr={lr}", "warmup=0", "schedule=constant", "log_every=1")
     losses = [
         json.loads(line)["loss"] for line in (train.path / "run/metrics.jsonl").read_text().splitlines()
     ]
@@ -263,10 +301,9 @@ TINY = {
 }
 
 
-@pytest.mark.parametrize("name", TINY)
-def test_tiny_models(tmp_path, device, name):
+def save_tiny_model(name, folder):
     family, dtype, settings = TINY[name]
-    tokenizer, folder = trained_tokenizer(family), tmp_path / "model"
+    tokenizer = trained_tokenizer(family)
     config = transformers.AutoConfig.for_model(
         family, vocab_size=416, bos_token_id=1, eos_token_id=0, **settings
     )
@@ -281,7 +318,13 @@ def test_tiny_models(tmp_path, device, name):
         model.get_output_embeddings().weight[unprintable] *= 0.01
     model.to(dtype).save_pretrained(folder, max_shard_size="30KB")
     tokenizer.save(str(folder / "tokenizer.json"))
-    compare(Folder(tmp_path, device), folder, mixed_text(100), tokens=300, context=64, lr=3e-3)
+    return tokenizer
+
+
+@pytest.mark.parametrize("name", TINY)
+def test_tiny_models(tmp_path, device, name):
+    save_tiny_model(name, tmp_path / "model")
+    compare(Folder(tmp_path, device), tmp_path / "model", mixed_text(100), tokens=300, context=64, lr=3e-3)
 
 
 def test_the_text_model_of_a_hybrid_that_also_reads_images(tmp_path):
@@ -347,6 +390,7 @@ def test_a_model_from_scratch_exports_with_its_tokenizer(tmp_path, kind, setting
     assert tokenizer.decode(ids) == text
     loss = json.loads(train("eval", "run", "path=text.txt"))["loss"]
     assert loss == pytest.approx(loss_of(loaded(tmp_path / "exported"), ids, 16).item(), abs=1e-4)
+    assert json.loads(train("eval", "exported", "path=text.txt"))["loss"] == pytest.approx(loss, abs=1e-5)
 
 
 @pytest.fixture(params=["gpt2", "SmolLM2-135M-Instruct"])

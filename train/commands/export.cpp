@@ -4,6 +4,7 @@
 #include "data/files/find.h"
 #include "data/files/json.h"
 #include "data/files/safetensors.h"
+#include "layers/lora.h"
 #include "train/commands/commands.h"
 #include "train/run/folder.h"
 #include "train/run/pretrained/pretrained.h"
@@ -119,7 +120,8 @@ int export_command(const Arguments& arguments) {
                            published.value("model_type", ""));
     texts = texts_of(model, vocabulary, published, dtype);
   });
-  write_folder(folder, hub_weights_of(checkpoint.weights(), model, dtype), texts);
+  write_folder(folder, hub_weights_of(with_adapters_merged(checkpoint.weights(), config.model), model, dtype),
+               texts);
   if (text.separator)
     warn(
         "transformers does not keep documents apart at data.separator, so its loss on packed text will "

@@ -11,6 +11,7 @@
 #include "train/commands/compare/compare.h"
 #include "train/config/keys.h"
 #include "train/run/folder.h"
+#include "train/run/pretrained/pretrained.h"
 #include "train/tasks/outputs.h"
 
 namespace heed {
@@ -22,8 +23,20 @@ using Reads = TaskRequest::Reads;
 struct TrainedModel {
   // Refuses overrides that would make it another model. Another attention is let through: loading the weights
   // shows whether they fit it.
-  explicit TrainedModel(const Arguments& arguments) : checkpoint(open_trained(arguments.target)) {
-    LoadedConfig loaded = checkpoint.config(arguments.overrides);
+  explicit TrainedModel(const Arguments& arguments) {
+    LoadedConfig loaded;
+    if (std::filesystem::exists(std::filesystem::path(arguments.target) / "config.json")) {
+      // As the start of a run without a file, whose data is at first the folder itself.
+      const std::string folder = config::flow_yaml(config::Word::write(arguments.target));
+      std::vector<std::string> overrides = {"model.from=" + folder, "data.path=" + folder};
+      overrides.insert(overrides.end(), arguments.overrides.begin(), arguments.overrides.end());
+      loaded.config = load_config("/dev/null", overrides);
+      if (loaded.config.data.paths != std::vector{loaded.config.from}) loaded.overridden = {"data.path"};
+      published = open_pretrained(loaded.config);
+    } else {
+      loaded = checkpoint.emplace(open_trained(arguments.target)).config(arguments.overrides);
+      assets = checkpoint->assets();
+    }
     config = std::move(loaded.config);
     overridden = std::move(loaded.overridden);
     for (const auto& [key, before, after] : changes(config::kStructural)) {
@@ -40,10 +53,28 @@ struct TrainedModel {
 
   bool is_overridden(const std::string& key) const { return std::ranges::count(overridden, key) > 0; }
   std::vector<ConfigDifference> changes(config::Traits traits) const {
-    return run_differences(checkpoint.config().config, config, traits);
+    return checkpoint ? run_differences(checkpoint->config().config, config, traits)
+                      : std::vector<ConfigDifference>();
   }
 
-  Checkpoint checkpoint;
+  std::unique_ptr<Task> open(Reads reads, Split split = Split::test) const {
+    if (checkpoint) return open_task(config, {reads, &assets, split, nullptr, checkpoint->assets_file()});
+    require(reads != Reads::one_split, config.from,
+            " is no run, and has no data of its own; give it data.path=FILE");
+    return open_task(config, {.reads = reads, .from = &published});
+  }
+
+  void load_into(Engine& engine, const Task& task) const {
+    if (checkpoint) return checkpoint->load_into(engine);
+    const std::vector<std::string> lacking = fresh_weights(config, task);
+    require(lacking.empty(), config.from, " lacks ", lacking.empty() ? "" : lacking[0],
+            ", which these overrides need");
+    load_pretrained(config, task, engine);
+  }
+
+  std::optional<Checkpoint> checkpoint;  // none for a Hugging Face folder
+  nlohmann::ordered_json assets;
+  Pretrained published;
   Config config;
   std::vector<std::string> overridden;
   Hardware hardware;
@@ -69,19 +100,17 @@ nlohmann::ordered_json score_run(const Arguments& arguments) {
   }
   const bool other_data = model.is_overridden("data.path") && !arguments.split;
   const Split split = other_data || arguments.split == "test" ? Split::test : Split::validation;
-  const auto assets = model.checkpoint.assets();
-  const auto task = open_task(model.config, {other_data ? Reads::other_data : Reads::one_split, &assets,
-                                             split, nullptr, model.checkpoint.assets_file()});
-  if (!other_data) {
-    const auto change = model.checkpoint.first_change_in(*task);
+  const auto task = model.open(other_data ? Reads::other_data : Reads::one_split, split);
+  if (!other_data && model.checkpoint) {
+    const auto change = model.checkpoint->first_change_in(*task);
     if (change) warn("this is not the data that the run had: " + *change);
     for (const ConfigDifference& each : model.changes(config::kSplitsData))
       warn(each.key + " is not the run's own, so the score may count examples that it trained on");
   }
 
   Engine engine(model.config, model.hardware, task->model_spec(), Purpose::inference);
-  model.checkpoint.load_into(engine);
-  note(message("Scoring step ", model.checkpoint.state().step, " on ",
+  model.load_into(engine, *task);
+  note(message("Scoring ", model.checkpoint ? message("step ", model.checkpoint->state().step) : "it", " on ",
                other_data ? "all of data.path" : "the " + arguments.split.value_or("validation") + " split",
                ", on ", model.hardware.description));
   if (arguments.output)
@@ -150,12 +179,9 @@ int predict_command(const Arguments& arguments) {
   require(arguments.output != "", "--output '' must name a file");
   const TrainedModel model = open_model(arguments);
   if (arguments.output) require_not_a_source("--output", *arguments.output, arguments.input, model.config);
-  const auto assets = model.checkpoint.assets();
-  const auto task =
-      open_task(model.config,
-                {.reads = Reads::nothing, .assets = &assets, .assets_file = model.checkpoint.assets_file()});
+  const auto task = model.open(Reads::nothing);
   Engine engine(model.config, model.hardware, task->model_spec(), Purpose::inference);
-  model.checkpoint.load_into(engine);
+  model.load_into(engine, *task);
   engine.with_model([&](const LoadedModel& loaded) {
     if (arguments.output) return task->predict_into(loaded, arguments.input, *arguments.output);
     task->predict(loaded, arguments.input, std::cout);

@@ -245,12 +245,14 @@ Keys keys_of(Config& config) {
       key("model.positions", model.positions,
           Choice<PositionKind>{{{"learned", "rotary", "sinusoidal", "none"}}}),
       key("model.rotary_base", model.rotary.base, Number{1, 1e15}),
-      key("model.rotary_factor", model.rotary.factor, kPositive),
+      key("model.rotary_factor", model.rotary.factor, kPositive, kInherited),
       key("model.rotary_ramp_start", model.rotary.ramp_start, Number{0, 1e15}),
       key("model.rotary_ramp_end", model.rotary.ramp_end, Number{0, 1e15}),
       key("model.linear_bias", model.linear_bias, Flag{}),
       key("model.qkv_bias", model.qkv_bias, Optional<Flag>{}),
       key("model.out_bias", model.out_bias, Optional<Flag>{}),
+      key("model.lora", model.lora, Optional<Count>{{1, 4096}}),
+      key("model.lora_alpha", model.lora_alpha, Optional<Number>{kPositive}),
       key("model.zero_init", model.zero_init, Flag{}, kNoTraits),
       key("model.recompute", model.recompute, Flag{}, kIncidental),
       key("model.from", config.from, PathOrNull{}, kStructural),
@@ -285,6 +287,8 @@ Keys keys_of(Config& config) {
       key("train.keep", train.keep, Optional<Count>{{0, 1000}, "auto"}, kIncidental),
       key("train.log_every", train.log_every, Count{1, kMaxSteps}, kIncidental),
       key("train.patience", train.patience, Optional<Count>{{1, kMaxSteps}}),
+      key("train.freeze", train.freeze, Optional<Patterns>{}),
+      key("train.unfreeze", train.unfreeze, Optional<Patterns>{}, kSticky),
   });
   add(own_keys_of<TaskKind>(config.task, config));
   return keys;

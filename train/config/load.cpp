@@ -60,6 +60,8 @@ void check_agreement(const Config& config, const Settings& settings, const fs::p
   require(!config.train.patience || data.validation.fraction > 0 || !data.validation.paths.empty(),
           at({"train.patience"}),
           "train.patience counts validations, but data.validation is off; set it or remove patience");
+  require(!model.lora || !config.from.empty(), at({"model.lora"}),
+          "model.lora adapts the weights of model.from, which is not set");
   if (task.check) task.check(config, at);
 }
 

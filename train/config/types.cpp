@@ -99,6 +99,15 @@ Value Paths::write(const std::vector<std::string>& paths) {
   return paths.size() == 1 ? list.items[0] : list;
 }
 
+std::optional<std::vector<std::string>> Patterns::read(const Value& value) {
+  std::vector<std::string> patterns;
+  for (const Value& item : value.as_list()) {
+    if (!item.is_scalar()) return std::nullopt;
+    patterns.push_back(item.text);
+  }
+  return patterns;
+}
+
 std::optional<HeldOut> Split::read(const Value& value) {
   if (value.kind == Kind::null) return HeldOut{};
   if (const std::optional<double> fraction = kShare.read(value)) return HeldOut{.fraction = *fraction};

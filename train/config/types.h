@@ -35,6 +35,13 @@ struct Paths {
   static Value write(const std::vector<std::string>& paths);
 };
 
+// Names of parameters, in which * stands for any text.
+struct Patterns {
+  static std::string expected() { return R"(a pattern or a list of them, such as ["blocks.*.mlp.*"])"; }
+  static std::optional<std::vector<std::string>> read(const Value& value);
+  static Value write(const std::vector<std::string>& patterns) { return Paths::write(patterns); }
+};
+
 struct Split {
   static std::string expected() { return kShare.expected() + ", or paths, or null"; }
   static std::optional<HeldOut> read(const Value& value);

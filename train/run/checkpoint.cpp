@@ -6,6 +6,7 @@
 #include "data/files/json.h"
 #include "data/files/output_file.h"
 #include "data/files/safetensors.h"
+#include "kernels/map.h"
 
 namespace heed {
 
@@ -21,6 +22,7 @@ constexpr const char* kState = "state.json";
 constexpr const char* kAssets = "assets.json";
 constexpr const char* kFingerprint = "data.json";
 constexpr const char* kWeights = "model.safetensors";
+constexpr const char* kFrozen = "frozen.safetensors";
 constexpr const char* kOptimizer = "optimizer.safetensors";
 
 // Calls visit(name, member) for each member. The names are part of the format.
@@ -37,28 +39,6 @@ void visit_members(State& state, const Visit& visit) {
   visit("peak_memory_bytes", state.peak_memory_bytes);
   visit("seen", state.seen);
   visit("seconds", state.seconds);
-}
-
-void write_files(const fs::path& folder, const Snapshot& snapshot, Purpose purpose) {
-  Json files;
-  const auto add = [&]<class Content>(const char* name, const Content& content) {
-    OutputFile file(folder / name);
-    if constexpr (std::is_same_v<Content, NamedTensors>) {
-      write_safetensors(file, content);
-    } else {
-      file.write(content);
-    }
-    file.sync();
-    files[name] = {{"bytes", file.bytes_written()}, {"crc32", file.checksum_written()}};
-  };
-  add(kConfig, config_yaml(snapshot.config));
-  add(kState, snapshot.state.text());
-  add(kAssets, json_text(snapshot.task.assets(), kOneLine));
-  add(kFingerprint, json_text(fingerprint_of(snapshot.task), kOneLine));
-  add(kWeights,
-      purpose == Purpose::training ? snapshot.engine.weights() : snapshot.engine.weights_for_inference());
-  if (purpose == Purpose::training) add(kOptimizer, snapshot.engine.optimizer_state());
-  replace_file(folder / kManifest, json_text(Json{{"format", kFormat}, {"files", files}}));
 }
 
 [[noreturn]] void damaged(const fs::path& file, const std::string& fault) {
@@ -103,6 +83,64 @@ Json read_manifest(const fs::path& file) {
   return manifest;
 }
 
+// Returns the file's entry in the manifest, or null if there is no such file or the disk has no links.
+Json link_frozen(const fs::path& from, const fs::path& to) try {
+  if (from.empty() || !fs::exists(from / kFrozen)) return nullptr;
+  Json entry = read_manifest(from / kManifest).at("files").at(kFrozen);
+  if (entry.at("bytes") != fs::file_size(from / kFrozen)) return nullptr;
+  fs::create_hard_link(from / kFrozen, to / kFrozen);
+  return entry;
+} catch (const std::exception&) {
+  return nullptr;
+}
+
+void write_files(const fs::path& folder, const Snapshot& snapshot, Purpose purpose, const fs::path& earlier) {
+  Json files;
+  const auto add = [&]<class Content>(const char* name, const Content& content) {
+    OutputFile file(folder / name);
+    if constexpr (std::is_same_v<Content, NamedTensors>) {
+      write_safetensors(file, content);
+    } else {
+      file.write(content);
+    }
+    file.sync();
+    files[name] = {{"bytes", file.bytes_written()}, {"crc32", file.checksum_written()}};
+  };
+  add(kConfig, config_yaml(snapshot.config));
+  add(kState, snapshot.state.text());
+  add(kAssets, json_text(snapshot.task.assets(), kOneLine));
+  add(kFingerprint, json_text(fingerprint_of(snapshot.task), kOneLine));
+  NamedTensors weights =
+      purpose == Purpose::training ? snapshot.engine.weights() : snapshot.engine.weights_for_inference();
+  if (const NamedTensors frozen = snapshot.engine.frozen_weights(); !frozen.empty()) {
+    std::erase_if(weights, [&](const auto& entry) { return frozen.contains(entry.first); });
+    files[kFrozen] = link_frozen(earlier, folder);
+    if (files[kFrozen].is_null()) add(kFrozen, frozen);
+  }
+  add(kWeights, weights);
+  if (purpose == Purpose::training) add(kOptimizer, snapshot.engine.optimizer_state());
+  replace_file(folder / kManifest, json_text(Json{{"format", kFormat}, {"files", files}}));
+}
+
+// Only frozen weights may change their dtype, which is that of the run that wrote them.
+void load_tensors(const NamedTensors& stored, const std::string& path, const NamedTensors& targets,
+                  const NamedTensors& frozen = {}) {
+  for (const auto& [name, source] : stored)
+    require(targets.contains(name), path, " holds ", name, ", which this model has no place for");
+  for (const auto& [name, target] : targets) {
+    require(stored.contains(name), path, " lacks ", name, ", which this model needs");
+    const Tensor& source = stored.at(name);
+    const bool converts =
+        source.dtype() != target.dtype() && frozen.contains(name) && is_float(source.dtype());
+    require(source.shape() == target.shape() && (source.dtype() == target.dtype() || converts), path,
+            " holds ", name, " as ", source.dtype(), source.shape(), ", but this model needs ",
+            target.dtype(), target.shape());
+    const Tensor values = converts ? cast(source.copied_to(Device::cpu), target.dtype()) : source;
+    target.copy_from(values);
+    synchronize(target.device());
+  }
+}
+
 }  // namespace
 
 std::string TrainingState::text() const {
@@ -132,13 +170,14 @@ TrainingState TrainingState::from_text(std::string_view text) try {
   throw WrongValue(error.what());
 }
 
-void save_checkpoint(const fs::path& folder, const Snapshot& snapshot, Purpose purpose) {
+void save_checkpoint(const fs::path& folder, const Snapshot& snapshot, Purpose purpose,
+                     const fs::path& earlier) {
   const fs::path draft = draft_of(folder);
   fs::remove_all(draft);
   fs::remove_all(older_of(folder));  // first, so that the disk never holds three
   try {
     make_folder(draft);
-    write_files(draft, snapshot, purpose);
+    write_files(draft, snapshot, purpose, earlier);
   } catch (...) {
     std::error_code ignored;
     fs::remove_all(draft, ignored);
@@ -182,7 +221,8 @@ Json Checkpoint::map_files() {
   Json manifest = read_manifest(folder_ / kManifest);
   Json& listed = manifest["files"];
   files_.clear();
-  for (const char* name : {kConfig, kState, kAssets, kFingerprint, kWeights, kOptimizer}) {
+  for (const char* name : {kConfig, kState, kAssets, kFingerprint, kWeights, kFrozen, kOptimizer}) {
+    if (name == std::string_view(kFrozen) && !listed.contains(kFrozen)) continue;
     if (name == std::string_view(kOptimizer) && purpose_ != Purpose::training) continue;
     if (!listed.is_object() || !listed[name].is_object() || !listed[name]["bytes"].is_number()) {
       damaged(folder_ / kManifest, message("does not list ", name));
@@ -228,30 +268,18 @@ std::optional<std::string> Checkpoint::first_change_in(const Task& task) const t
 }
 
 void Checkpoint::load_into(Engine& engine) const {
-  load_tensors(kWeights, engine.weights());
-  if (purpose_ == Purpose::training) load_tensors(kOptimizer, engine.optimizer_state());
+  load_tensors(weights(), folder_ / kWeights, engine.weights(), engine.frozen_weights());
+  if (purpose_ == Purpose::training) {
+    const std::string path = folder_ / kOptimizer;
+    load_tensors(read_safetensors(files_.at(kOptimizer).bytes(), path), path, engine.optimizer_state());
+  }
   engine.weights_changed();
 }
 
 NamedTensors Checkpoint::weights() const {
-  return read_safetensors(files_.at(kWeights).bytes(), folder_ / kWeights);
-}
-
-void Checkpoint::load_tensors(const std::string& file, const NamedTensors& targets) const {
-  const std::string path = (folder_ / file).string();
-  const NamedTensors stored = read_safetensors(files_.at(file).bytes(), path);
-  for (const auto& [name, source] : stored) {
-    require(targets.contains(name), path, " holds ", name, ", which this model has no place for");
-  }
-  for (const auto& [name, target] : targets) {
-    require(stored.contains(name), path, " lacks ", name, ", which this model needs");
-    const Tensor& source = stored.at(name);
-    require(source.shape() == target.shape() && source.dtype() == target.dtype(), path, " holds ", name,
-            " as ", source.dtype(), source.shape(), ", but this model needs ", target.dtype(),
-            target.shape());
-    target.copy_from(source);
-    synchronize(target.device());
-  }
+  NamedTensors all = read_safetensors(files_.at(kWeights).bytes(), folder_ / kWeights);
+  if (files_.contains(kFrozen)) all.merge(read_safetensors(files_.at(kFrozen).bytes(), folder_ / kFrozen));
+  return all;
 }
 
 }  // namespace heed

@@ -40,8 +40,10 @@ struct Snapshot {
 };
 
 // Writes draft_of(folder), then renames the checkpoint that was there to older_of(folder) and the draft to
-// `folder`. Only a checkpoint for training holds the optimizer.
-void save_checkpoint(const std::filesystem::path& folder, const Snapshot& snapshot, Purpose purpose);
+// `folder`. Only a checkpoint for training holds the optimizer. If `earlier`, a checkpoint of the same run,
+// has the frozen weights, they are linked from there.
+void save_checkpoint(const std::filesystem::path& folder, const Snapshot& snapshot, Purpose purpose,
+                     const std::filesystem::path& earlier = {});
 std::filesystem::path older_of(const std::filesystem::path& folder);
 bool has_manifest(const std::filesystem::path& folder);
 // What a checkpoint says of itself, if that can be read. Nothing else of it is checked.
@@ -72,7 +74,6 @@ class Checkpoint {
 
  private:
   nlohmann::ordered_json map_files();
-  void load_tensors(const std::string& file, const NamedTensors& targets) const;
 
   std::filesystem::path folder_;
   Purpose purpose_;

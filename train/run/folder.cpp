@@ -41,7 +41,7 @@ void prepare_rewind(const fs::path& run, const Snapshot& snapshot,
   const int64_t reached = std::max(
       {step, losses.empty() ? 0 : losses.back().step, state_in(run / kLast).value_or(TrainingState()).step});
   const fs::path left = Kept(run).free_name(Kept::kRewound, reached), next = draft_of(left) / kNext;
-  save_checkpoint(next / kLast, snapshot, Purpose::training);
+  save_checkpoint(next / kLast, snapshot, Purpose::training, run / kLast);
   if (fs::exists(run / kMetrics)) fs::copy_file(run / kMetrics, next / kMetrics);
   MetricsLog log(next / kMetrics, step);
   Json changed;
@@ -351,7 +351,7 @@ void RunFolder::save(const Snapshot& snapshot) {
     const Kept kept(run);
     kept.take_older(kLast);
     kept.thin(snapshot.config.train.keep);
-    save_checkpoint(run / kLast, snapshot, Purpose::training);
+    save_checkpoint(run / kLast, snapshot, Purpose::training, run / kLast);
     kept.drop_rewound_up_to(snapshot.state.step - 1);
   });
   if (snapshot.state.best_step == snapshot.state.step) save_best(snapshot);
@@ -361,7 +361,7 @@ void RunFolder::save_best(const Snapshot& snapshot) {
   write([&](const fs::path& run) {
     const Kept kept(run);
     kept.take_older(kBest);  // which a kill may have left
-    save_checkpoint(run / kBest, snapshot, Purpose::inference);
+    save_checkpoint(run / kBest, snapshot, Purpose::inference, run / kLast);
     kept.take_older(kBest);
     kept.thin(snapshot.config.train.keep);
   });

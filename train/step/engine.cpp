@@ -166,6 +166,14 @@ NamedTensors Engine::weights_for_inference() const {
   return named;
 }
 
+NamedTensors Engine::frozen_weights() const {
+  NamedTensors named;
+  for (const Parameter& parameter : step_.parameters().all()) {
+    if (parameter.is_frozen) named[parameter.name] = parameter.var.value;
+  }
+  return named;
+}
+
 void Engine::gather_state() {
   use_average(false);
   step_.optimizer().gather();

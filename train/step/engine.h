@@ -67,6 +67,7 @@ class Engine {
   NamedTensors weights() const { return step_.parameters().weights(); }
   NamedTensors optimizer_state() const { return step_.optimizer_state(); }
   NamedTensors weights_for_inference() const;  // the averaged ones, if there are any
+  NamedTensors frozen_weights() const;         // which are among both
   void weights_changed() { step_.parameters().refresh_working_copy(); }
   // Those views are for rank 0. Every rank calls the first before they are read, and the second after they
   // were written: for inference, it shares only the weights.

@@ -1,9 +1,13 @@
 #include "train/step/train_step.h"
 
+#include <fnmatch.h>
+
+#include <algorithm>
 #include <cmath>
 #include <cstddef>
 
 #include "kernels/map.h"
+#include "layers/lora.h"
 #include "train/ranks/process_group.h"
 
 namespace heed {
@@ -16,6 +20,30 @@ void add_to(const Tensor& total, const Tensor& part) {
   add_aside(SideJob::sum, total, [=] { launch(Map{.op = MapOp::add, .out = total, .a = total, .b = part}); });
 }
 
+void freeze(Parameters& parameters, const Config& config) {
+  const auto named_by = [&](const char* key, const std::optional<std::vector<std::string>>& patterns) {
+    std::set<std::string> names;
+    for (const std::string& pattern : patterns.value_or(std::vector<std::string>())) {
+      bool matches = false;
+      for (const Parameter& parameter : parameters.all()) {
+        if (fnmatch(pattern.c_str(), parameter.name.c_str(), 0) == 0)
+          names.insert(parameter.name), matches = true;
+      }
+      require(matches, key, " has '", pattern, "', which matches no parameter. They have names such as ",
+              parameters.all().front().name, " and ", parameters.all()[parameters.all().size() / 2].name);
+    }
+    return names;
+  };
+  const std::set frozen = named_by("train.freeze", config.train.freeze);
+  const std::set spared = named_by("train.unfreeze", config.train.unfreeze);
+  parameters.freeze([&](const Parameter& one) {
+    return !spared.contains(one.name) &&
+           (frozen.contains(one.name) || (config.model.lora && !is_adapter(one.name)));
+  });
+  require(parameters.all().empty() || !std::ranges::all_of(parameters.all(), &Parameter::is_frozen),
+          "train.freeze leaves no parameter to train");
+}
+
 }  // namespace
 
 TrainStep::TrainStep(const Config& config, const Hardware& hardware, const ModelSpec& spec, Purpose purpose)
@@ -24,6 +52,7 @@ TrainStep::TrainStep(const Config& config, const Hardware& hardware, const Model
       group_(hardware.group),
       side_streams_(hardware.overlaps_matmuls) {
   const Device device = hardware.device;
+  freeze(parameters_, config);
   parameters_.allocate(device, hardware.dtype,
                        purpose == Purpose::training ? std::optional(config.run.seed) : std::nullopt);
   if (purpose == Purpose::inference) return;

@@ -2,7 +2,6 @@
 // value, and then the same pairs in a new order. Only the values of the second half are scored.
 #include <algorithm>
 
-#include "kernels/generate.h"
 #include "kernels/map.h"
 #include "kernels/sum.h"
 #include "layers/ops/general.h"
@@ -80,17 +79,8 @@ class RecallModel : public Model {
     launch(Map{.op = MapOp::less_equal, .out = is_asked, .b = answers});  // The missing operand reads as 0.
     Score score = {linear_cross_entropy(at_keys, *tokens_, answers.view({-1})), sum_to(is_asked, {})};
     if (pass.is_training()) return score;
-
-    // An answer is right if no other token scores as high, so a tie is never right.
-    const Tensor logits = linear(cast(at_keys, DType::f32), cast(*tokens_, DType::f32), {}).value;
-    const Tensor ids = generate({logits.size(1)}, logits.device(), Counting{0}),
-                 is_answer = empty_like(logits);
-    launch(Map{.op = MapOp::equal, .out = is_answer, .a = ids, .b = answers.view({-1, 1})});
-    const auto row_sums = [](const Tensor& x) { return sum_to(x, {x.size(0), 1}); };
-    const Tensor own = row_sums(map(MapOp::multiply, logits, is_answer));
-    const Tensor as_high = row_sums(map(MapOp::less_equal, own, logits)).view(answers.shape());
-    const Tensor is_right = map(MapOp::multiply, map(MapOp::equal, as_high, is_asked), is_asked);
-    score.sums = sum_to(map(MapOp::multiply, groups, row_sums(is_right)), {groups.size(1)});
+    const Tensor right = sum_to(right_answers(at_keys.value, tokens_->value, answers), {answers.size(0), 1});
+    score.sums = sum_to(map(MapOp::multiply, groups, right), {groups.size(1)});
     return score;
   }
 

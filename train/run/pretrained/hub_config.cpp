@@ -13,25 +13,24 @@ namespace {
 
 using nlohmann::json;
 using Biases = HubFamily::Biases;
-using Windows = HubFamily::Windows;
 
 constexpr int64_t kMaxLayers = 1024, kMaxSize = 1 << 24;
 
 constexpr std::array<HubFamily, 7> kFamilies = {{
     {.type = "gpt2", .architecture = "GPT2LMHeadModel", .is_tied = true},
     {"llama", "LlamaForCausalLM", Biases::attention_and_mlp},
-    {"mistral", "MistralForCausalLM", Biases::none, Windows::everywhere},
-    {"qwen2", "Qwen2ForCausalLM", Biases::qkv, Windows::by_layer},
+    {"mistral", "MistralForCausalLM", Biases::none, HubFamily::Windows::everywhere},
+    {"qwen2", "Qwen2ForCausalLM", Biases::qkv, HubFamily::Windows::by_layer},
     {.type = "qwen3",
      .architecture = "Qwen3ForCausalLM",
      .biases = Biases::attention,
-     .windows = Windows::by_layer,
+     .windows = HubFamily::Windows::by_layer,
      .has_qk_norm = true},
     {.type = "qwen3_5_text", .architecture = "Qwen3_5ForCausalLM", .has_qk_norm = true, .is_hybrid = true},
     {.type = "smollm3",
      .architecture = "SmolLM3ForCausalLM",
      .biases = Biases::attention_and_mlp,
-     .windows = Windows::by_layer,
+     .windows = HubFamily::Windows::by_layer,
      .is_tied = true,
      .rotary_base = 2e6,
      .may_skip_rope = true},
@@ -182,9 +181,9 @@ void read_skipped_rope(Fields& fields, TransformerOptions& options) {
 
 void read_windows(Fields& fields, HubModel& model) {
   TransformerOptions& options = model.options;
-  if (model.family.windows == Windows::everywhere && !fields.is_null("sliding_window"))
+  if (model.family.windows == HubFamily::Windows::everywhere && !fields.is_null("sliding_window"))
     options.attention[0].window = {fields.count("sliding_window", 4096)};
-  if (model.family.windows != Windows::by_layer) return;
+  if (model.family.windows != HubFamily::Windows::by_layer) return;
   const json first = fields.take("max_window_layers", 28);
   if (!first.is_number_integer()) fields.refuse_value("max_window_layers", first, "a whole number");
   const bool slides = fields.flag("use_sliding_window", false);

@@ -280,7 +280,7 @@ NamedTensors hub_weights_of(const NamedTensors& weights, const HubModel& model, 
     require(is_zero || (weights.contains(link.ours) && weights.at(link.ours).shape() == link.shape()),
             "the checkpoint is damaged: it lacks ", link.ours, " of shape ", link.shape());
     Tensor whole = is_zero ? Tensor::zeros(link.shape(), DType::f32, Device::cpu) : weights.at(link.ours);
-    if (link.form == Link::Form::less_one) whole = affine(whole, 1, -1);
+    if (link.form == Link::Form::less_one) whole = affine(cast(whole, DType::f32), 1, -1);
     link.for_each_part(whole, [&](const Part& part, const Tensor& rows) {
       Tensor& stored = theirs[part.name == kHead ? part.name : body_prefix(model) + part.name];
       if (rows.shape() == link.stored_shape(part) && link.form == Link::Form::same) {

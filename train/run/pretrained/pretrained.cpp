@@ -7,6 +7,8 @@
 #include "core/log.h"
 #include "core/stream.h"
 #include "data/files/json.h"
+#include "kernels/map.h"
+#include "layers/lora.h"
 #include "train/run/folder.h"
 #include "train/tasks/language/language.h"
 
@@ -62,7 +64,8 @@ StoredModel open_run(const fs::path& folder) {
   return {{checkpoint.config().config, checkpoint.assets(), checkpoint.assets_file()}, [checkpoint] {
             StoredWeights weights;
             for (const auto& [name, view] : checkpoint.weights()) {
-              weights[name] = {view.shape(), [checkpoint, stored = view] { return stored; }};
+              weights[name] = {view.shape(),
+                               [checkpoint, stored = view] { return stored.copied_to(Device::cpu); }};
             }
             return weights;
           }};
@@ -82,7 +85,9 @@ StoredModel open_source(const Config& config) {
   return open_run(folder);
 }
 
-void copy_what_fits(const Config& config, const Task& task, const NamedTensors& targets) {
+// Returns the names of the others.
+std::vector<std::string> copy_what_fits(const Config& config, const Task& task, const NamedTensors& targets,
+                                        bool is_quiet = false) {
   const StoredModel source = open_source(config);
   const StoredWeights stored = source.weights();
   const bool has_other_classes = source.assets.contains("classes") &&
@@ -90,6 +95,7 @@ void copy_what_fits(const Config& config, const Task& task, const NamedTensors& 
   std::set<std::string> unused;
   for (const auto& entry : stored) unused.insert(entry.first);
   std::vector<std::string> fresh;
+  int64_t copied = 0;
   for (const auto& [name, target] : targets) {
     const auto found =
         stored.find(name == "head" && !stored.contains(name) ? "tokens" : name);  // no longer tied
@@ -97,20 +103,31 @@ void copy_what_fits(const Config& config, const Task& task, const NamedTensors& 
                         target.size(0) < found->second.shape[0];
     if (found == stored.end() || (found->second.shape != target.shape() && !is_cut) ||
         (has_other_classes && name.starts_with("head."))) {
-      fresh.push_back(name);
+      if (!is_adapter(name)) fresh.push_back(name);
       continue;
     }
-    unused.erase(found->first);
+    unused.erase(found->first), ++copied;
     if (is_dry_run()) continue;
-    const Tensor values = found->second.read();
+    const Tensor values = cast(found->second.read(), target.dtype());
     target.copy_from(is_cut ? values.slice(0, 0, target.size(0)) : values);
     synchronize(target.device());
   }
-  note(fmt::format("{} of {} tensors start from {}", targets.size() - fresh.size(), targets.size(),
-                   config.from));
+  if (is_quiet) return fresh;
+  note(fmt::format("{} of {} tensors start from {}", copied, targets.size(), config.from));
   if (!fresh.empty()) note(fmt::format("These start fresh: {}", fmt::join(fresh, ", ")));
   if (!unused.empty())
     warn(fmt::format("this model has no place for these of model.from: {}", fmt::join(unused, ", ")));
+  return fresh;
+}
+
+std::vector<std::string> try_what_fits(const Config& config, const Task& task, bool is_quiet) {
+  const ModelSpec spec = task.model_spec();
+  Pool counting(Pool::Mode::dry);
+  const AllocatorScope scope(counting);
+  Parameters parameters;
+  const std::unique_ptr<Model> model = spec.build_model(parameters);
+  parameters.allocate(Device::cpu, DType::f32, 0);
+  return copy_what_fits(config, task, parameters.weights(), is_quiet);
 }
 
 }  // namespace
@@ -142,14 +159,10 @@ void load_pretrained(const Config& config, const Task& task, Engine& engine) {
   engine.weights_changed();
 }
 
-void check_pretrained(const Config& config, const Task& task) {
-  const ModelSpec spec = task.model_spec();
-  Pool counting(Pool::Mode::dry);
-  const AllocatorScope scope(counting);
-  Parameters parameters;
-  const std::unique_ptr<Model> model = spec.build_model(parameters);
-  parameters.allocate(Device::cpu, DType::f32, 0);
-  copy_what_fits(config, task, parameters.weights());
+void check_pretrained(const Config& config, const Task& task) { try_what_fits(config, task, false); }
+
+std::vector<std::string> fresh_weights(const Config& config, const Task& task) {
+  return try_what_fits(config, task, true);
 }
 
 }  // namespace heed

@@ -27,6 +27,8 @@ Pretrained open_pretrained(const Config& config);
 void load_pretrained(const Config& config, const Task& task, Engine& engine);
 // Refuses and names the same, and copies nothing.
 void check_pretrained(const Config& config, const Task& task);
+// The names of the weights that model.from has no values for, apart from adapters.
+std::vector<std::string> fresh_weights(const Config& config, const Task& task);
 
 // What tells apart the families of Hugging Face models that heed reads and writes. All but GPT-2 vary Llama.
 struct HubFamily {
@@ -76,7 +78,7 @@ nlohmann::json hub_config_of(const HubModel& model);
 
 struct StoredWeight {
   Shape shape;
-  std::function<Tensor()> read;  // as fp32 on the CPU
+  std::function<Tensor()> read;  // on the CPU
 };
 using StoredWeights = std::map<std::string, StoredWeight>;  // by heed's names
 

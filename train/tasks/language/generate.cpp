@@ -10,6 +10,7 @@
 #include "core/log.h"
 #include "core/random.h"
 #include "core/text.h"
+#include "data/text/bpe.h"
 #include "data/text/tokens.h"
 
 namespace heed {
@@ -106,16 +107,22 @@ void generate(const Config& config, const Vocabulary& vocabulary, const NextLogi
               std::string_view prompt, std::ostream& out) {
   const auto& settings = config.own.get<PredictOptions>();
   std::string pending;
+  const auto metaspace = vocabulary.bpe ? vocabulary.bpe->metaspace : std::nullopt;
+  const bool is_first_space_added =
+      metaspace && metaspace->marks_text && (metaspace->marks_twice || !prompt.starts_with(' '));
   bool is_first = true;
   const auto write = [&](int32_t token) {
     if (vocabulary.kind == Vocabulary::Kind::ids && !is_first) pending += ' ';
-    is_first = false;
     pending += vocabulary.decode(token);
+    if (std::exchange(is_first, false) && pending.starts_with(' ') && is_first_space_added)
+      pending.erase(0, 1);
     write_settled(pending, out);
   };
 
+  const std::vector<int32_t> given = vocabulary.encode(prompt);
   std::vector<int32_t> tokens = vocabulary.prefix();
-  for (const int32_t token : vocabulary.encode(prompt)) write(tokens.emplace_back(token));
+  if (starts_with(given, tokens)) tokens.clear();  // as in a prompt from a chat template
+  for (const int32_t token : given) write(tokens.emplace_back(token));
   if (tokens.empty()) tokens.push_back(vocabulary.start_token());
   for (int64_t i = 0; i < settings.tokens && out.good(); ++i) {
     const uint64_t bits = philox(config.run.seed, 0, random_site("generation"), i).double_word(0);

@@ -7,6 +7,7 @@
 #include "data/text/bpe.h"
 #include "data/text/by_source.h"
 #include "data/text/corpus.h"
+#include "data/text/labelled.h"
 #include "data/text/tokens.h"
 #include "train/config/keys.h"
 #include "train/config/types.h"
@@ -164,6 +165,7 @@ class LanguageTask : public Task {
     if (request.reads == Reads::other_data) {
       std::swap(corpus_.tokens.train, corpus_.tokens.test);
       std::swap(corpus_.sources.train, corpus_.sources.test);
+      std::swap(corpus_.labelled.train, corpus_.labelled.test);
       add_scored(Split::test, "data.path");
     } else if (request.reads == Reads::one_split) {
       add_scored(request.split, key_of(request.split));
@@ -178,10 +180,10 @@ class LanguageTask : public Task {
     return {.build_model =
                 [this, context = has_table ? trained_context_ : text_.context](Parameters& parameters) {
                   return std::make_unique<ModelOfSources>(parameters, config_.model, corpus_.vocabulary.size,
-                                                          context, marks());
+                                                          context, marks(), corpus_.is_labelled);
                 },
-            .fields = Windows::fields_for(text_.context, text_.separator.has_value()),
-            .sums = marks() + 2 * text_.context};
+            .fields = Windows::fields_for(text_.context, text_.separator || corpus_.is_labelled),
+            .sums = corpus_.is_labelled ? 1 : marks() + 2 * text_.context};
   }
 
   const Dataset* dataset(Split split) const override { return datasets_[split].get(); }
@@ -193,6 +195,7 @@ class LanguageTask : public Task {
 
   ordered_json describe_data() const override {
     const auto& [train, validation, test] = corpus_.tokens;
+    if (corpus_.is_labelled) return describe_examples();
     ordered_json data = {{"files", corpus_.stamps.size()},
                          {"tokenizer", name_of(corpus_.vocabulary.kind)},
                          {"vocabulary", corpus_.vocabulary.size},
@@ -235,7 +238,8 @@ class LanguageTask : public Task {
 
   void eval_into(const LoadedModel& loaded, Split split, const std::string& output) const override {
     write_output(output, Output::text, [&](OutputFile& file) {
-      write_log_probabilities(loaded, windows_of(corpus_.tokens[split]), corpus_.vocabulary,
+      const Windows windows = windows_of(corpus_.tokens[split]);
+      write_log_probabilities(loaded, corpus_.is_labelled ? *dataset(split) : windows, corpus_.vocabulary,
                               [&](std::string_view lines) { file.write(lines); });
     });
   }
@@ -262,6 +266,17 @@ class LanguageTask : public Task {
   }
 
  private:
+  ordered_json describe_examples() const {
+    const auto& [train, validation, test] = corpus_.labelled;
+    return {{"files", corpus_.stamps.size()},
+            {"tokenizer", name_of(corpus_.vocabulary.kind)},
+            {"vocabulary", corpus_.vocabulary.size},
+            {"train_examples", train.size()},
+            {"validation_examples", validation.size()},
+            {"test_examples", test.size()},
+            {"train_contexts", datasets_.train ? datasets_.train->size() : 0}};
+  }
+
   void continue_text(const LoadedModel& loaded, const Config& config, const std::string& prompt,
                      std::ostream& out) const {
     const auto& model = loaded.as<LanguageModel>();
@@ -296,7 +311,11 @@ class LanguageTask : public Task {
   }
 
   void set_separator(Vocabulary& vocabulary) const {
-    if (text_.separator) vocabulary.separator = separator_id(*text_.separator, vocabulary);
+    if (!text_.separator) return;
+    const int32_t id = separator_id(*text_.separator, vocabulary);
+    vocabulary.separator = id;
+    const bool is_special = vocabulary.bpe && std::ranges::count(vocabulary.bpe->special, id) > 0;
+    if (is_special && std::ranges::count(vocabulary.end_tokens, id) == 0) vocabulary.end_tokens.push_back(id);
   }
 
   void keep_context(int64_t trained) {
@@ -315,6 +334,23 @@ class LanguageTask : public Task {
   }
 
   void add_training() {
+    corpus_.is_labelled ? add_examples(Split::train, key_of(Split::train)) : add_training_text();
+    for (const Split split : {Split::validation, Split::test}) {
+      if (has(split)) add_scored(split, key_of(split));
+    }
+  }
+
+  // Where a model knows absolute positions, each example must start at the first.
+  void add_examples(Split split, const char* key) {
+    require(split != Split::train || text_.mixture.empty(),
+            "data.mixture does not take prompts or segments; remove it");
+    const TransformerOptions& model = config_.model;
+    const bool shares = (model.positions == PositionKind::rotary || model.positions == PositionKind::none) &&
+                        !model.has_learned_bias();
+    datasets_[split] = std::make_unique<PackedExamples>(corpus_.labelled[split], text_.context, shares, key);
+  }
+
+  void add_training_text() {
     const int64_t context = text_.context;
     const Tokens& train = corpus_.tokens.train;
     const int64_t total = corpus_.size();
@@ -325,9 +361,6 @@ class LanguageTask : public Task {
             " needs at least ", context + 1, "; add text or lower data.context");
     if (corpus_.vocabulary.separator) warn_if_absent(*corpus_.vocabulary.separator, train);
     datasets_.train = text_.mixture.empty() ? std::make_unique<Windows>(windows_of(train)) : mixture();
-    for (const Split split : {Split::validation, Split::test}) {
-      if (has(split)) add_scored(split, key_of(split));
-    }
   }
 
   Windows windows_of(const Tokens& tokens) const {
@@ -357,6 +390,7 @@ class LanguageTask : public Task {
   }
 
   void add_scored(Split split, const char* key) {
+    if (corpus_.is_labelled) return add_examples(split, key);
     const Tokens& tokens = corpus_.tokens[split];
     require(tokens.size() >= 2, key, " gives ", tokens.size(),
             " tokens, but a score needs at least 2; give it more text");

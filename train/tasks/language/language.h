@@ -39,17 +39,18 @@ struct PredictOptions {
 };
 
 // In evaluation it also sums the loss of each of `marks` sources, where the examples are MarkedWindows; then
-// the loss at each position, and then the targets at each.
+// the loss at each position, and then the targets at each. One that `counts_right` has only that count.
 class ModelOfSources : public LanguageModel {
  public:
   ModelOfSources(Parameters& parameters, const TransformerOptions& options, int64_t vocabulary,
-                 int64_t context, int64_t marks)
-      : LanguageModel(parameters, options, vocabulary, context), marks_(marks) {}
+                 int64_t context, int64_t marks, bool counts_right = false)
+      : LanguageModel(parameters, options, vocabulary, context), marks_(marks), counts_right_(counts_right) {}
 
   Score score(const std::vector<Tensor>& batch, const Pass& pass) const override;
 
  private:
   int64_t marks_;
+  bool counts_right_;
 };
 
 struct Corpus;
@@ -57,7 +58,7 @@ nlohmann::ordered_json text_metrics(const Evaluation& evaluation, const Corpus& 
                                     int64_t context);
 
 // Writes a line of CSV for each target of `windows`.
-void write_log_probabilities(const LoadedModel& loaded, const Windows& windows, const Vocabulary& vocabulary,
+void write_log_probabilities(const LoadedModel& loaded, const Dataset& windows, const Vocabulary& vocabulary,
                              const TakeText& write);
 
 RecipeDefaults modern_recipe(const Config& config);

@@ -70,6 +70,12 @@ ordered_json loss_by_position(std::span<const double> losses, std::span<const do
 Score ModelOfSources::score(const std::vector<Tensor>& batch, const Pass& pass) const {
   if (pass.is_training()) return LanguageModel::score(batch, pass);
   const Tensor& targets = batch.at(1);
+  if (counts_right_) {
+    const Tensor right = Tensor::empty({1}, DType::f32, targets.device());
+    Score result = score_into({}, batch, pass, right);
+    result.sums = right;
+    return result;
+  }
   const int64_t length = targets.size(1);
   const bool is_marked = batch.back().dtype() == DType::f32;
   const Tensor losses = Tensor::empty(targets.shape(), DType::f32, targets.device());
@@ -88,6 +94,11 @@ Score ModelOfSources::score(const std::vector<Tensor>& batch, const Pass& pass) 
 }
 
 ordered_json text_metrics(const Evaluation& evaluation, const Corpus& corpus, Split split, int64_t context) {
+  if (corpus.is_labelled) {
+    ordered_json scores = scores_of(evaluation.loss, evaluation.count, 0);
+    scores["accuracy"] = evaluation.sums.at(0) / static_cast<double>(evaluation.count);
+    return scores;
+  }
   const std::vector<int64_t> bytes_by_id = bytes_of_tokens(corpus.vocabulary);
   const std::vector<TokenSource>& sources = corpus.sources[split];
   ordered_json by_source;
@@ -110,7 +121,7 @@ ordered_json text_metrics(const Evaluation& evaluation, const Corpus& corpus, Sp
   return scores;
 }
 
-void write_log_probabilities(const LoadedModel& loaded, const Windows& windows, const Vocabulary& vocabulary,
+void write_log_probabilities(const LoadedModel& loaded, const Dataset& windows, const Vocabulary& vocabulary,
                              const TakeText& write) {
   const int64_t context = windows.fields()[0].shape[0],
                 pass_size = std::min(loaded.pass_size, windows.size());
