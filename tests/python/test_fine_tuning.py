@@ -99,7 +99,8 @@ def test_a_chat_gets_the_command_that_converts_it(tmp_path):
     )
     turn = [(prompt, False), (tokenizer.encode("She said<|endoftext|>"), True)]
     assert_scores(
-        train("eval", "model", "path=segments"), scores_of(loaded(tmp_path / "model"), [turn, 2 * turn])
+        train("eval", "model", "path=segments", "context=200"),
+        scores_of(loaded(tmp_path / "model"), [turn, 2 * turn]),
     )
 
 
@@ -234,5 +235,5 @@ def test_freeze_takes_patterns(tmp_path):
         f"blocks.0.mlp.{layer}.{part}" for layer in ("up", "down") for part in ("weight", "bias")
     }
     assert "matches no parameter" in refusal(tmp_path, "check", *start, "freeze=mlp")
-    assert "no parameter to train" in refusal(tmp_path, "check", *start, "freeze='*'")
+    assert "no parameter to train" in refusal(tmp_path, "check", *start, "freeze='*'", "dir=other")
     assert "model.from" in refusal(tmp_path, "check", *start, "lora=4")

@@ -58,7 +58,7 @@ class Folder:
 
     def ids(self, tokenizer_file, text, name="text.txt"):
         (self.path / name).write_bytes(text.encode())
-        self("check", "base.yaml", f"path={name}", f"tokenizer={tokenizer_file}", "context=1")
+        self("check", "base.yaml", f"path={name}", f"tokenizer={tokenizer_file}", "context=1", "validation=0")
         (shard,) = (self.path / "cache").iterdir()
         ids = np.fromfile(shard, "<u2", offset=1024).tolist()
         shard.unlink()
