@@ -71,11 +71,22 @@ def texts_in(batch: Any, field: str) -> list[str | None]:
     return texts
 
 
+def records_in(batch: Any, field: str) -> list[Record | None]:
+    """A record for each row, or None for a row without a text. Supervised data keeps its columns."""
+    types = {column.name: column.type for column in batch.schema}
+    if field not in types:
+        if any(name in types and pa.types.is_nested(types[name]) for name in ("messages", "completion")):
+            raise Refusal("it holds chats; name the folder of the model whose template they need with --chat")
+        for names in (["segments"], ["prompt", "completion"]):
+            if set(names) <= set(types):
+                return [None if None in row.values() else row for row in batch.select(names).to_pylist()]
+    return [None if text is None else {field: text} for text in texts_in(batch, field)]
+
+
 def texts_of(path: Path, field: str) -> Iterator[Record | None] | None:
-    """A record for each row, or None for a row without a text."""
     if (batches := batches_of(path)) is None:
         return None
-    return (None if text is None else {field: text} for batch in batches for text in texts_in(batch, field))
+    return (record for batch in batches for record in records_in(batch, field))
 
 
 def json_rows(path: Path) -> Iterator[Any]:
@@ -92,16 +103,17 @@ def segments_of(row: Any, tokenizer: Any) -> list[Record]:
 
     Some templates rewrite earlier turns, as by dropping their reasoning. Each turn then gets its own record.
     """
-    parts = [row.get(name) for name in ("messages", "prompt", "completion")] if isinstance(row, dict) else []
-    messages = [message for part in parts if isinstance(part, list) for message in part]
+    names = ["messages"] if not isinstance(row, dict) or row.get("messages") else ["prompt", "completion"]
+    parts = [row[name] for name in names if isinstance(row, dict) and isinstance(row.get(name), list)]
+    messages = [message for part in parts for message in part]
     if not messages or not all(isinstance(message, dict) and "role" in message for message in messages):
         raise Refusal("it has no `messages`, each with a role")
     render = functools.partial(tokenizer.apply_chat_template, tokenize=False, tools=row.get("tools"))
-    first = len(row["prompt"]) if isinstance(row.get("prompt"), list) else 0
+    first = len(parts[0]) if len(parts) == 2 else 0
     records: list[Record] = []
     so_far = None
     for turn in range(max(first, 1), len(messages)):
-        if messages[turn]["role"] != "assistant":
+        if messages[turn]["role"] != "assistant" or messages[turn].get("weight") == 0:
             continue
         prompt, whole = render(messages[:turn], add_generation_prompt=True), render(messages[: turn + 1])
         if not whole.startswith(prompt):

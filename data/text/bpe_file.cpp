@@ -101,7 +101,7 @@ void read_pre_tokenizer(const json& section, Bpe& bpe) {
   if (!bpe.is_byte_level) {
     if (steps.empty()) return;
     const json& step = steps[0];
-    require(steps.size() == 1 && step.at("type") == "Metaspace" && step.at("replacement") == kMark,
+    require(steps.size() == 1 && step.at("type") == "Metaspace" && step.value("replacement", "") == kMark,
             "its pre_tokenizer is not Metaspace alone, and does not end in ByteLevel");
     const json scheme =
         step.value("add_prefix_space", true) ? step.value("prepend_scheme", "always") : "never";

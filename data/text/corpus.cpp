@@ -131,8 +131,14 @@ Corpus read_shards(const Sources& sources, const CorpusOptions& options) {
   return corpus;
 }
 
-bool is_labelled(const CorpusFile& file, const CorpusOptions& options) {
+// The first file that is not empty decides.
+bool is_labelled(const Sources& sources, const CorpusOptions& options) {
   constexpr int64_t kLongestFirstRecord = 1 << 24;
+  const CorpusFile* first = &sources.first();
+  for (const SourceFiles& source : sources.of.train) {
+    for (const CorpusFile& each : source.files) first = first->contents.size() == 0 ? &each : first;
+  }
+  const CorpusFile& file = *first;
   if (!file.has_records()) return false;
   const bool is_packed = file.form == CorpusFile::Form::json_lines && file.contents.is_zstd();
   return starts_labelled(
@@ -290,9 +296,9 @@ Corpus read_corpus(const CorpusOptions& options) {
     warn("data.vocabulary is for token shards, and has no effect on text");
   }
   const auto read_text = kind == Kind::bpe ? read_bpe_tokens : kind == Kind::chars ? read_chars : read_bytes;
-  Corpus corpus = (shards                                  ? read_shards
-                   : is_labelled(sources.first(), options) ? read_examples
-                                                           : read_text)(sources, options);
+  Corpus corpus = (shards                          ? read_shards
+                   : is_labelled(sources, options) ? read_examples
+                                                   : read_text)(sources, options);
   corpus.stamps = std::move(sources.stamps);
   const std::vector<SourceFiles>& training = sources.of.train;
   const double share = options.validation_share + options.test_share;

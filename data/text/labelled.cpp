@@ -54,7 +54,7 @@ std::vector<LabelledText> read_labelled(std::span<const CorpusFile> files, const
   std::vector<LabelledText> all;
   for (const CorpusFile& each : files) {
     const MappedFile file = text_of(each, options);
-    require(each.has_records(), file.path(),
+    require(each.has_records() || file.size() == 0, file.path(),
             " is plain text, but other files hold prompts or segments; give only one kind");
     std::vector<std::vector<LabelledText>> parts(ceil_div(file.size(), kJobBytes));
     parallel_for(std::ssize(parts), 1, [&](int64_t job, int64_t) {

@@ -124,7 +124,11 @@ def _transformers_attention(
         if given.get(name) is not None:
             raise ValueError(f'heed cannot honour `{name}`; use attn_implementation="eager"')
     # A mask holds everything, the sliding window included. There is none where plain attention will do.
-    is_causal = getattr(module, "is_causal", True) if given.get("is_causal") is None else given["is_causal"]
+    is_causal = getattr(module, "is_causal", None) if given.get("is_causal") is None else given["is_causal"]
+    if is_causal is None and attention_mask is None:
+        raise ValueError(
+            f'{type(module).__name__} does not say whether it is causal; use attn_implementation="eager"'
+        )
     causal = bool(is_causal and attention_mask is None and query.shape[2] > 1)
     mask = None if attention_mask is None else attention_mask[..., : key.shape[2]]
     if (bias := given.get("position_bias")) is not None:

@@ -89,7 +89,7 @@ TEST(Bpe, RefusesWhatItDoesNotImplement) {
   const std::string file = tokenizer_file();
   const std::pair<std::string, const char*> cases[] = {
       {replaced(file, "null", R"({"type": "Lowercase"})"), "Lowercase"},
-      {replaced(file, "ByteLevel", "Metaspace"), "byte-level"},
+      {replaced(file, "ByteLevel", "Metaspace"), "Metaspace alone"},
       {replaced(file, "\"BPE\"", "\"BPE\", \"dropout\": 0.1"), "dropout"},
       {replaced(file, "\"id\": 260", "\"lstrip\": true, \"id\": 260"), "lstrip"},
       {replaced(file, "a b", "b a"), "'ba'"},

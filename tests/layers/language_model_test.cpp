@@ -1,5 +1,6 @@
 #include "layers/models/language_model.h"
 
+#include "layers/attention/tables.h"
 #include "reference/rows.h"
 #include "support/tensors.h"
 
@@ -74,10 +75,12 @@ std::vector<TransformerOptions> variants() {
   for (const int i : {1, 2}) {
     all.push_back(all[i]);
     all.back().qk_norm = i == 2;
+    if (i == 1) all.back().lora = 2, all.back().lora_alpha = 3;
     all.back().attention = {{.kind = "delta"},
                             {.kind = "lightning", .decay = DecayKind::gated, .convolution = i == 1 ? 3 : 0}};
   }
   all[3].attention[0].convolution = 2;
+  all[5].attention[0].rotary = 0.5, all[7].attention[0].own.get<SoftmaxOptions>().gate = true;
   for (const int i : {1, 2}) {  // the modern block, with and without RoPE
     TransformerOptions modern = all[i];
     modern.qk_norm = modern.embedding_norm = true;

@@ -87,7 +87,11 @@ def test_a_chat_gets_the_command_that_converts_it(tmp_path):
     tokenizer.chat_template = TEMPLATE
     tokenizer.save_pretrained(tmp_path / "model")
     turns = [{"role": role, "content": "She said"} for role in ("user", "assistant") * 2]
-    write_lines(tmp_path / "chats.jsonl", [{"messages": turns[:count]} for count in (2, 1, 4)])
+    write_lines(
+        tmp_path / "chats.jsonl",
+        [{"messages": turns[:count]} for count in (2, 1, 4)]
+        + [{"messages": [turns[0], {**turns[1], "weight": 0}]}],
+    )
     assert (
         "chats.jsonl " in refusal(tmp_path, "eval", "model", "path=chats.jsonl").partition("heed-convert")[2]
     )
@@ -108,9 +112,13 @@ def test_examples_that_do_not_fit_are_named(tmp_path):
     Folder(tmp_path)
     pairs = [{"prompt": "a" * length, "completion": "b"} for length in (3, 30, 3, 40)]
     write_lines(tmp_path / "pairs.jsonl", pairs)
+    (tmp_path / "empty.jsonl").touch()
     start = ["check", "base.yaml", "validation=0", "positions=rotary"]
     done = subprocess.run(
-        [TRAIN, *start, "path=pairs.jsonl", "context=16"], cwd=tmp_path, capture_output=True, check=True
+        [TRAIN, *start, "path=[empty.jsonl, pairs.jsonl]", "context=16"],
+        cwd=tmp_path,
+        capture_output=True,
+        check=True,
     )
     assert json.loads(done.stdout)["data"]["train_contexts"] == 1
     assert all(words in done.stderr for words in (b"2 of 4 examples", b"record 2 of", b"context of 41"))
@@ -174,6 +182,9 @@ def test_ten_lora_steps_follow_pytorch_and_export_merged(tmp_path, device):
     train("export", "run", "merged", device=False)
     merged = loss_of(loaded(tmp_path / "merged"), ids, 32).item()
     assert json.loads(train("eval", "run", "path=ids.bin"))["loss"] == pytest.approx(merged, abs=1e-4)
+    for change in ("lora=4", "lora=null", "lora=2", "lora_alpha=1"):  # None loses what the adapters learned.
+        train(*start, "from=run", "dir=next", "--overwrite", "steps=1", "lr=0", change)
+        assert json.loads(train("eval", "next", "path=ids.bin"))["loss"] == pytest.approx(merged, abs=1e-4)
 
 
 def test_a_swapped_layer_trains_and_the_frozen_weights_are_written_once(tmp_path, device):
@@ -193,14 +204,15 @@ def test_a_swapped_layer_trains_and_the_frozen_weights_are_written_once(tmp_path
         "checkpoint_every=2",
         "batch=2",
     ]
-    start += ["deterministic=true"]
+    start += ["deterministic=true", "unfreeze=tokens", "freeze=blocks.0.attention.beta.*"]
     train(*start, "dir=straight")
     train(*start, "--stop-after", "3")
     inode = (tmp_path / "run/last/frozen.safetensors").stat().st_ino
     shutil.rmtree(tmp_path / "model")
     train(*start)
     trained = load_file(tmp_path / "run/last/model.safetensors")
-    assert "blocks.0.attention.log_rates" in trained
+    assert {"blocks.0.attention.log_rates", "tokens"} <= set(trained)
+    assert "blocks.0.attention.beta.weight" not in trained
     assert "blocks.1.attention.qkv.weight" in load_file(tmp_path / "run/last/frozen.safetensors")
     assert (tmp_path / "run/last/frozen.safetensors").stat().st_ino == inode
     assert os.path.samefile(*(tmp_path / f"straight/{name}/frozen.safetensors" for name in ("last", "best")))
@@ -237,3 +249,12 @@ def test_freeze_takes_patterns(tmp_path):
     assert "matches no parameter" in refusal(tmp_path, "check", *start, "freeze=mlp")
     assert "no parameter to train" in refusal(tmp_path, "check", *start, "freeze='*'", "dir=other")
     assert "model.from" in refusal(tmp_path, "check", *start, "lora=4")
+
+
+def test_the_converter_keeps_the_columns_of_prompts(tmp_path):
+    pa, parquet = pytest.importorskip("pyarrow"), pytest.importorskip("pyarrow.parquet")
+    parquet.write_table(
+        pa.table({"prompt": ["a", None], "completion": ["b", "c"], "id": [1, 2]}), tmp_path / "x.parquet"
+    )
+    subprocess.run([sys.executable, ROOT / "tools/convert.py", "x.parquet", "out"], cwd=tmp_path, check=True)
+    assert (tmp_path / "out/x.jsonl").read_text() == '{"prompt": "a", "completion": "b"}\n'

@@ -36,6 +36,9 @@ Texts texts_of(const HubModel& model, const Vocabulary& vocabulary, const json& 
   for (const char* name : kPublishedFiles) {
     if (published.contains(name)) texts[name] = published[name];
   }
+  if (published.contains("left_out"))
+    warn("the run did not keep these files of its source's tokenizer; copy them from there: " +
+         published["left_out"].dump());
   if (model.family.type == "qwen2" &&
       texts["tokenizer_config.json"].find("Qwen2Tokenizer") == std::string::npos) {
     warn(

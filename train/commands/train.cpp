@@ -150,9 +150,12 @@ int train_in(const ProcessGroup& group, const Arguments& typed) {
   if (folder && arguments.rewind)
     note("After an interruption, this resumes the run:\n  " + command_for(arguments, *folder));
   const MemoryPlan& plan = loop.engine().plan();
-  note(fmt::format("Training {} parameters on {}: {} steps of {} examples, {} in a pass{}\nRun folder: {}",
-                   plan.parameters, hardware.description, config.train.steps, config.train.batch,
-                   plan.pass_size, plan.recompute ? ", recomputed" : "", config.run.dir));
+  int64_t trained = plan.parameters;
+  for (const auto& entry : loop.engine().frozen_weights()) trained -= entry.second.count();
+  note(fmt::format("Training {}{} parameters on {}: {} steps of {} examples, {} in a pass{}\nRun folder: {}",
+                   trained < plan.parameters ? message(trained, " of ") : "", plan.parameters,
+                   hardware.description, config.train.steps, config.train.batch, plan.pass_size,
+                   plan.recompute ? ", recomputed" : "", config.run.dir));
   announce_departures(config);
   warn_of_long_validations(config.train, task->dataset(Split::validation));
 

@@ -80,8 +80,8 @@ struct TrainConfig {
   std::optional<int64_t> patience;
   std::optional<int64_t> keep;          // earlier checkpoints; empty: auto
   std::optional<int64_t> total_tokens;  // a task that has tokens declares its key, and completes `steps`
-  // Patterns of parameters' names. Under model.lora the second is by default what model.from lacks.
-  std::optional<std::vector<std::string>> freeze, unfreeze;
+  // Patterns of parameters' names. model.lora spares the last, which by default are what model.from lacks.
+  std::optional<std::vector<std::string>> freeze, unfreeze, fresh;
 };
 
 struct Config {

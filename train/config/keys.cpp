@@ -288,7 +288,8 @@ Keys keys_of(Config& config) {
       key("train.log_every", train.log_every, Count{1, kMaxSteps}, kIncidental),
       key("train.patience", train.patience, Optional<Count>{{1, kMaxSteps}}),
       key("train.freeze", train.freeze, Optional<Patterns>{}),
-      key("train.unfreeze", train.unfreeze, Optional<Patterns>{}, kSticky),
+      key("train.unfreeze", train.unfreeze, Optional<Patterns>{}),
+      key("train.fresh", train.fresh, Optional<Patterns>{}, kSticky),
   });
   add(own_keys_of<TaskKind>(config.task, config));
   return keys;

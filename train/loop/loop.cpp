@@ -68,7 +68,7 @@ std::unique_ptr<Task> prepare_training(Config& config) {
   std::unique_ptr<Task> task =
       open_task(config, {.reads = TaskRequest::Reads::training_data, .from = from ? &*from : nullptr});
   task->complete(config);
-  if (config.model.lora && !config.train.unfreeze) config.train.unfreeze = fresh_weights(config, *task);
+  if (config.model.lora && !config.train.fresh) config.train.fresh = fresh_weights(config, *task);
   config.train.steps = total_steps(config.train, *task->dataset(Split::train));
   return task;
 }

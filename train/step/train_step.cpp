@@ -36,9 +36,10 @@ void freeze(Parameters& parameters, const Config& config) {
   };
   const std::set frozen = named_by("train.freeze", config.train.freeze);
   const std::set spared = named_by("train.unfreeze", config.train.unfreeze);
+  const std::set fresh = named_by("train.fresh", config.train.fresh);
   parameters.freeze([&](const Parameter& one) {
-    return !spared.contains(one.name) &&
-           (frozen.contains(one.name) || (config.model.lora && !is_adapter(one.name)));
+    const bool is_adapted = config.model.lora && !is_adapter(one.name) && !fresh.contains(one.name);
+    return (is_adapted || frozen.contains(one.name)) && !spared.contains(one.name);
   });
   require(parameters.all().empty() || !std::ranges::all_of(parameters.all(), &Parameter::is_frozen),
           "train.freeze leaves no parameter to train");

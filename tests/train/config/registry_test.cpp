@@ -103,8 +103,9 @@ TEST_F(ConfigRegistry, AKindsOwnOptionIsReadPrintedAndSuggested) {
     EXPECT_EQ(config.model.attention[layer].own.get<Own>().plain, plain);
     EXPECT_EQ(config.model.attention[layer].own.get<Own>().rank, 2);
   }
-  EXPECT_EQ(attention_json(config.model.attention[0]).dump(),
-            R"({"kind":"chunked","causal":true,"decay":"none","plain":7,"chunk":64,"rank":2})");
+  EXPECT_EQ(
+      attention_json(config.model.attention[0]).dump(),
+      R"({"kind":"chunked","causal":true,"decay":"none","plain":7,"chunk":64,"rank":2,"convolution":0})");
   EXPECT_EQ(config_yaml(load_config(write("again.yaml", config_yaml(config)))), config_yaml(config));
   EXPECT_TRUE(refuses("model: {attention: {kind: chunked, plian: 1}}", {"my.yaml:1", "mean plain?"}));
   EXPECT_TRUE(
@@ -145,7 +146,8 @@ TEST_F(ConfigRegistry, AKindsOptionsComeOnceAndInTheOrderThatItLists) {
   AttentionOptions options = {.kind = "neighborhood"};
   for (const Key& option : attention_keys(options))
     names.push_back(option.name.substr(kAttention.size() + 1));
-  EXPECT_EQ(names, words_in("causal dropout scale window dilation stride bias memory softcap"));
+  EXPECT_EQ(names,
+            words_in("causal dropout scale window dilation stride bias memory softcap rotary convolution"));
 }
 
 TEST_F(ConfigRegistry, ATaskMayChooseTheDefaultOptimizer) {

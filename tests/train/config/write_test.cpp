@@ -38,7 +38,7 @@ TEST_F(ConfigWrite, JsonKeepsTheTypes) {
   EXPECT_EQ(
       attention_json(config.model.attention[0]).dump(),
       R"({"kind":"flash","causal":true,"dropout":0,"scale":null,"window":null,"bias":"none","memory":0,)"
-      R"("softcap":null,"sinks":false})");
+      R"("softcap":null,"sinks":false,"gate":false,"rotary":1,"convolution":0})");
 }
 
 TEST_F(ConfigWrite, OnlyKeysThatChangeTheResultMakeAnotherRun) {

@@ -92,6 +92,8 @@ void check_layers(const HubModel& model) {
     need(window.empty() || window == attention.window, layer, "a second size of window");
     window = attention.window;
   }
+  need(softmax != nullptr,
+       "a model of delta layers alone");  // transformers loads it, but cannot make its cache.
 }
 
 void write_gpt2(const HubModel& model, json& config) {

@@ -22,7 +22,7 @@ using nlohmann::ordered_json;
 constexpr int64_t kLongestDefaultContext = 1024;
 
 struct StoredModel : Pretrained {  // NOLINT(bugprone-exception-escape): a null JSON value cannot throw
-  std::function<StoredWeights()> weights;
+  std::function<StoredWeights(const TransformerOptions& target)> weights;
 };
 
 std::string text_of(const fs::path& file) { return std::string(MappedFile::open(file).bytes()); }
@@ -35,6 +35,10 @@ void add_tokenizer(const fs::path& folder, const json& config, Pretrained& sourc
   for (const char* name : kPublishedIds) assets["published"][name] = config.value(name, json());
   for (const char* name : kPublishedFiles) {
     if (fs::exists(folder / name)) assets["published"][name] = text_of(folder / name);
+  }
+  for (const char* name : {"tokenizer.model", "vocab.json", "merges.txt", "added_tokens.json",
+                           "chat_template.json", "additional_chat_templates"}) {
+    if (fs::exists(folder / name)) assets["published"]["left_out"].push_back(name);
   }
   const fs::path generation = folder / "generation_config.json";
   for (const json& settings :
@@ -52,23 +56,27 @@ StoredModel open_hub_folder(const fs::path& folder) {
   const HubModel model = read_hub_config(config, file);
   StoredModel source = {
       {{.model = model.options}, {{"vocabulary", model.vocabulary}, {"context", model.context}}, file},
-      [=] { return read_hub_weights(folder, model); }};
+      [=](const TransformerOptions&) { return read_hub_weights(folder, model); }};
   source.config.own.get<TextOptions>().context = std::min(model.context, kLongestDefaultContext);
   source.assets["published"]["model_type"] = model.family.type;
   if (fs::exists(folder / "tokenizer.json")) add_tokenizer(folder, config, source);
   return source;
 }
 
+// Adapters go on training if the target has the same. Otherwise what they learned joins the weights.
 StoredModel open_run(const fs::path& folder) {
   const Checkpoint checkpoint = open_trained(folder);
-  return {{checkpoint.config().config, checkpoint.assets(), checkpoint.assets_file()}, [checkpoint] {
-            StoredWeights weights;
-            for (const auto& [name, view] : checkpoint.weights()) {
-              weights[name] = {view.shape(),
-                               [checkpoint, stored = view] { return stored.copied_to(Device::cpu); }};
-            }
-            return weights;
-          }};
+  const Config config = checkpoint.config().config;
+  const auto weights_for = [checkpoint, own = config.model](const TransformerOptions& target) {
+    NamedTensors tensors = checkpoint.weights();
+    if (own.lora != target.lora || own.lora_alpha != target.lora_alpha)
+      tensors = with_adapters_merged(tensors, own);
+    StoredWeights weights;
+    for (const auto& [name, view] : tensors)
+      weights[name] = {view.shape(), [checkpoint, stored = view] { return stored.copied_to(Device::cpu); }};
+    return weights;
+  };
+  return {{config, checkpoint.assets(), checkpoint.assets_file()}, weights_for};
 }
 
 StoredModel open_source(const Config& config) {
@@ -89,7 +97,7 @@ StoredModel open_source(const Config& config) {
 std::vector<std::string> copy_what_fits(const Config& config, const Task& task, const NamedTensors& targets,
                                         bool is_quiet = false) {
   const StoredModel source = open_source(config);
-  const StoredWeights stored = source.weights();
+  const StoredWeights stored = source.weights(config.model);
   const bool has_other_classes = source.assets.contains("classes") &&
                                  source.assets["classes"] != task.assets().value("classes", ordered_json());
   std::set<std::string> unused;

@@ -340,13 +340,16 @@ class LanguageTask : public Task {
     }
   }
 
-  // Where a model knows absolute positions, each example must start at the first.
+  // Where a model knows absolute positions, as memory keys do under RoPE, each example must start at the
+  // first.
   void add_examples(Split split, const char* key) {
     require(split != Split::train || text_.mixture.empty(),
             "data.mixture does not take prompts or segments; remove it");
     const TransformerOptions& model = config_.model;
-    const bool shares = (model.positions == PositionKind::rotary || model.positions == PositionKind::none) &&
-                        !model.has_learned_bias();
+    const bool shares =
+        (model.positions == PositionKind::rotary || model.positions == PositionKind::none) &&
+        !model.has_learned_bias() &&
+        std::ranges::all_of(model.attention, [](const auto& layer) { return layer.memory == 0; });
     datasets_[split] = std::make_unique<PackedExamples>(corpus_.labelled[split], text_.context, shares, key);
   }
 
