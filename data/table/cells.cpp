@@ -84,6 +84,11 @@ bool starts_like_number(std::string_view cell) {
   return first != std::string_view::npos && is_digit(cell[first]);
 }
 
+std::optional<double> parse_flag(std::string_view cell) {
+  const std::string word = lowercase(std::string(cell));
+  return is_among(word, {"true", "false"}) ? std::optional<double>(word == "true") : std::nullopt;
+}
+
 std::optional<double> parse_number(std::string_view cell, char decimal) {
   if (decimal == '.') {
     if (const std::optional<double> value = parse_plain(cell)) return value;

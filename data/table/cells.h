@@ -3,7 +3,6 @@
 
 #include <cstdint>
 #include <optional>
-#include <span>
 #include <string>
 #include <string_view>
 
@@ -25,6 +24,8 @@ bool starts_like_number(std::string_view cell);
 
 // A finite number with this decimal mark. It may have grouped thousands, and a currency or percent sign.
 std::optional<double> parse_number(std::string_view cell, char decimal);
+// 1 for true and 0 for false, in any case.
+std::optional<double> parse_flag(std::string_view cell);
 
 inline constexpr int64_t kSecond = 1'000'000, kMinute = 60 * kSecond, kHour = 60 * kMinute, kDay = 24 * kHour;
 
@@ -42,21 +43,11 @@ enum class DateOrder : uint8_t { dmy, mdy, ymd };
 // A date in any usual spelling, with or without a time of day.
 std::optional<Time> parse_date(std::string_view cell, DateOrder order);
 std::optional<Time> parse_clock(std::string_view cell);
+// The Monday of an ISO week that is written as 202252, and back.
+std::optional<Time> parse_week(std::string_view cell);
+std::string week_text(const Time& time);
 
 // ISO 8601, with `separator` before the time of day, or without that if it is 0.
 std::string iso_time(const Time& time, char separator = 'T');
-
-// What leads from one row's time to the next.
-struct TimeStep {
-  int64_t length = 0;  // the usual distance
-  int months = 0;      // if set, it goes by the calendar,
-  unsigned day = 0;    // to this day of the month or else to its last
-  bool skips_weekends = false;
-
-  // From the newest of `times`, which ascend.
-  static TimeStep of(std::span<const Time> times, bool are_dates);
-  Time after(Time time) const;
-  std::string text() const;  // of dates: "15 min"
-};
 
 }  // namespace heed

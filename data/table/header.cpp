@@ -147,6 +147,19 @@ Row choose_header(std::span<const Row> above, size_t columns) {
   return is_title ? Row{} : header;
 }
 
+// pandas writes a line for each level of its columns' names, and then one that names only the index.
+std::vector<std::string> names_of_levels(std::span<const Row> above, size_t columns) {
+  if (above.size() < 3 || distinct_cells(above.back()) != 1 || above.back().cells[0].empty()) return {};
+  std::vector<std::string> names(columns);
+  for (const Row& level : above.first(above.size() - 1)) {
+    if (level.cells.size() != columns || names_a_time(level.cells[0])) return {};
+    for (size_t c = 1; c < columns; ++c) names[c] = cell_text(names[c] + ' ' + level.cells[c]);
+  }
+  if (std::ranges::count(names, "") > 1) return {};
+  names[0] = cell_text(above.back().cells[0]);
+  return names;
+}
+
 bool starts_with_row_names(const TableHead& head, Holds first_column) {
   if (names_a_time(head.header.cells[0]) && first_column == Holds::dates) return false;
   std::vector<std::string> first_cells;
@@ -165,7 +178,7 @@ bool names_a_time(std::string_view name) {
                    "week", "day", "period", "epoch"});
 }
 
-TableHead read_head(const std::string& path) {
+TableHead read_head(const std::string& path, int64_t rules) {
   const std::string candidates = {'\t', ';', '|', ',', Records::kNoDelimiter};
   TableHead head = {.delimiter = detect_delimiter(candidates, std::bind_front(bytes_of_values, path))};
   const std::vector<Row> rows = first_rows(path, head.delimiter);
@@ -185,6 +198,9 @@ TableHead read_head(const std::string& path) {
   head.header = choose_header(std::span(rows).first(start), columns.size());
   head.rows_above = static_cast<int64_t>(start) - (head.header.line > 0 ? 1 : 0);
   for (const std::string& cell : head.header.cells) head.names.push_back(cell_text(cell));
+  if (auto joined = names_of_levels(std::span(rows).first(start), columns.size());
+      rules > 1 && !joined.empty())
+    std::tie(head.names, head.rows_above) = std::pair(std::move(joined), 0);
   if (head.header.line > 0 && head.names.size() < columns.size()) {
     require(head.names.size() + 1 == columns.size() && starts_with_row_names(head, columns[0]), path, ':',
             head.data[0].line, ": the rows have ", columns.size(), " fields, but the header in line ",

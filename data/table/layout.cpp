@@ -19,6 +19,7 @@ struct Place {
 // What the cells of one column have shown so far.
 struct Evidence {
   int64_t numbers = 0, dates = 0, clocks = 0, words = 0;
+  int64_t flags = 0;                       // of those words, the ones that are true or false
   int64_t only_point = 0, only_comma = 0;  // numbers that can be read with just one of the decimal marks
   int64_t unmarked = 0;                    // numbers without either
   Place doubtful_comma, doubtful_point;    // such as 1,234 and 1.234
@@ -28,6 +29,7 @@ struct Evidence {
 
   int64_t cells() const { return numbers + dates + words; }
   bool is_numeric() const { return numbers > 0 && numbers >= dates + words; }
+  bool has_flags() const { return flags > 0 && flags == dates + words; }
   bool has_dates() const { return dates > numbers + words && dates >= clocks; }
 
   void add(std::string_view cell, int64_t line) {
@@ -40,6 +42,7 @@ struct Evidence {
       if (doubt.line == 0) doubt = {line, std::string(cell)};
       return;
     }
+    flags += parse_flag(cell) ? 1 : 0;
     clocks += parse_clock(cell) ? 1 : 0;
     const auto dmy = parse_date(cell, DateOrder::dmy), mdy = parse_date(cell, DateOrder::mdy);
     if (!dmy && !mdy) return void(++words);
@@ -138,9 +141,16 @@ bool is_steady(const std::vector<double>& numbers) {
 }
 
 // Times that are numbers are dates without marks, Unix times, a spreadsheet's days, or just numbers.
-TimeFormat numeric_format(const TableHead& head, size_t column) {
+TimeFormat numeric_format(const TableHead& head, size_t column, int64_t rules) {
   const std::string name = folded(head.names[column]);
   const std::vector<std::string> cells = first_cells(head, column);
+  const auto is_week = [](const std::string& cell) {
+    return is_among(cell.substr(0, 2), {"19", "20"}) && parse_week(cell);
+  };
+  const auto is_no_month = [](const std::string& cell) { return cell.substr(4) > "12"; };
+  if (rules > 1 && !cells.empty() && std::ranges::all_of(cells, is_week) &&
+      (name.find("week") != std::string::npos || std::ranges::any_of(cells, is_no_month)))
+    return {.column = column, .has_weeks = true};
   const auto is_date = [&](const std::string& cell) {
     return std::ranges::all_of(cell, is_digit) && cell.size() % 2 == 0 && parse_date(cell, DateOrder::ymd) &&
            (cell.size() == 4 ? name.starts_with("year") : is_among(cell.substr(0, 2), {"18", "19", "20"}));
@@ -174,19 +184,56 @@ std::optional<size_t> find_clock(const TableHead& head, const std::vector<Eviden
   return {};
 }
 
-std::optional<size_t> detect_time(const TableHead& head, const std::vector<Evidence>& columns,
-                                  const std::vector<size_t>& wanted) {
-  const auto dates = std::ranges::find_if(columns, &Evidence::has_dates);
-  if (dates != columns.end()) return dates - columns.begin();
+std::optional<size_t> detect_time(const Layout& layout, const std::vector<Evidence>& columns, int64_t rules) {
+  const auto is_id = [&](size_t c) { return std::ranges::count(layout.id, c) > 0; };
   for (size_t c = 0; c < columns.size(); ++c) {
-    if (!columns[c].is_numeric() || !names_a_time(head.names[c]) || std::ranges::count(wanted, c) > 0)
+    if (columns[c].has_dates() && !is_id(c)) return c;
+  }
+  TableHead head = layout.head;  // with the rows of its first series alone
+  std::erase_if(head.data, [&first = layout.head.data[0].cells, &layout](const Row& row) {
+    return std::ranges::any_of(layout.id, [&](size_t c) {
+      return c < std::min(row.cells.size(), first.size()) && row.cells[c] != first[c];
+    });
+  });
+  for (size_t c = 0; c < columns.size(); ++c) {
+    if (!columns[c].is_numeric() || !names_a_time(head.names[c]) || is_id(c) ||
+        std::ranges::count(layout.numeric, c) > 0)
       continue;
     // A month or a year that repeats is only a part of the time.
-    const bool is_whole_date = !is_among(folded(head.names[c]), {"year", "month", "week", "day"}) &&
-                               numeric_format(head, c).are_dates;
-    if (is_whole_date || is_steady(first_numbers(head, c))) return c;
+    const bool is_part = is_among(folded(head.names[c]), {"year", "month", "week", "day"});
+    if (!is_part && (!layout.id.empty() || numeric_format(head, c, rules).are_dates)) return c;
+    if (is_steady(first_numbers(head, c))) return c;
   }
   return {};
+}
+
+// A year, and then a month, a day, an hour, a minute and a second as far as they go, or a week or a quarter.
+TimeFormat format_of_parts(const std::string& path, const TableHead& head, size_t year,
+                           const std::vector<std::string>& names) {
+  TimeFormat format = {.column = year};
+  for (const std::string& name : std::span(names).subspan(1))
+    format.parts.push_back(find_column(head.names, name, path, "data.time"));
+  const std::string second = folded(names[1]);
+  format.has_weeks = second.starts_with('w');
+  format.has_quarters = second.starts_with('q');
+  require(
+      !second.starts_with('d') && (names.size() == 2 || !(format.has_weeks || format.has_quarters)),
+      "data.time takes a date's parts as year, month, day, hour, minute and second, or as a year and a week "
+      "or a quarter");
+  return format;
+}
+
+void warn_of_parts(const std::string& path, const TableHead& head) {
+  std::vector<std::string> parts;
+  for (const char* part : {"year", "month", "day", "hour", "minute"}) {
+    const auto name = std::ranges::find(head.names, part, folded);
+    if (name == head.names.end()) break;
+    parts.push_back(*name);
+  }
+  if (parts.size() > 1)
+    warn(message(path,
+                 ": the parts of a date are read as series; to read them as the time, set data.time to ",
+                 parts));
 }
 
 std::optional<TimeFormat> time_format(const std::string& path, const Layout& layout,
@@ -194,19 +241,23 @@ std::optional<TimeFormat> time_format(const std::string& path, const Layout& lay
   const TableHead& head = layout.head;
   if (options.time.size() == 1 && folded(options.time[0]) == "none") return {};
   const std::optional<size_t> column = options.time.empty()
-                                           ? detect_time(head, columns, layout.numeric)
+                                           ? detect_time(layout, columns, options.rules)
                                            : find_column(head.names, options.time[0], path, "data.time");
-  if (!column) return {};
+  if (!column) {
+    warn_of_parts(path, head);
+    return {};
+  }
   const Evidence& evidence = columns[*column];
-  TimeFormat format = evidence.is_numeric() ? numeric_format(head, *column) : TimeFormat{.column = *column};
+  const auto is_year = [](const std::string& cell) { return cell.size() == 4; };
+  if (options.time.size() > 1 && evidence.is_numeric() &&
+      std::ranges::all_of(first_cells(head, *column), is_year))
+    return format_of_parts(path, head, *column, options.time);
+  require(options.time.size() < 3, path, ": data.time lists a date's parts, but ",
+          in_quotes(head.names[*column]), " does not hold years of four digits; start with those");
+  TimeFormat format =
+      evidence.is_numeric() ? numeric_format(head, *column, options.rules) : TimeFormat{.column = *column};
   format.clock = options.time.size() > 1 ? find_column(head.names, options.time[1], path, "data.time")
                                          : find_clock(head, columns, *column);
-  const auto is_year = [](const std::string& cell) { return cell.size() == 4; };
-  require(options.time.size() < 2 || !evidence.is_numeric() ||
-              !std::ranges::all_of(first_cells(head, *column), is_year),
-          path, ": ", in_quotes(head.names[*column]),
-          " holds years, but the two columns of data.time are a date and a time of day; join a year and a "
-          "month in one column, as 2024-01");
   if (!evidence.needs_order) return format;
   format.order = options.date_order;
   if (format.order) return format;
@@ -221,14 +272,20 @@ std::optional<TimeFormat> time_format(const std::string& path, const Layout& lay
 }
 
 // Returns which columns had no name of their own, or one that stands for a row's number.
-std::vector<bool> complete_names(const std::string& path, TableHead& head) {
+std::vector<bool> complete_names(const std::string& path, TableHead& head, int64_t rules) {
   std::vector<bool> is_nameless;
   std::set<std::string> taken;
   for (std::string& name : head.names) {
     const std::string place = std::to_string(is_nameless.size() + 1);
-    is_nameless.push_back(name.empty() || name.starts_with("Unnamed: ") ||
-                          (is_among(folded(name), {"index", "id", "rownames"}) &&
-                           is_steady(first_numbers(head, is_nameless.size()))));
+    const auto numbers = [&] { return first_numbers(head, is_nameless.size()); };
+    const auto breaks_count = [](double a, double b) { return b != a + 1; };
+    const auto is_counter = [&](const std::vector<double>& all) {
+      return all.size() > 2 && std::ranges::adjacent_find(all, breaks_count) == all.end();
+    };
+    is_nameless.push_back(
+        name.empty() || name.starts_with("Unnamed: ") ||
+        (is_among(folded(name), {"index", "id", "rownames"}) && is_steady(numbers())) ||
+        (rules > 1 && is_among(folded(name), {"no", "no.", "nr", "row"}) && is_counter(numbers())));
     if (name.empty()) name = "column" + place;
     if (taken.contains(name)) {
       warn(message(path, ": two columns are called ", in_quotes(name), ", so the later is ",
@@ -239,13 +296,45 @@ std::vector<bool> complete_names(const std::string& path, TableHead& head) {
   return is_nameless;
 }
 
+std::optional<size_t> place_of(const std::vector<std::string>& names, const std::string& name) {
+  auto found = std::ranges::find(names, name);
+  if (found == names.end()) found = std::ranges::find(names, folded(name), folded);
+  if (found == names.end()) found = std::ranges::find(names, '\'' + name);  // as csv_cell writes a formula
+  return found != names.end() ? std::optional<size_t>(found - names.begin()) : std::nullopt;
+}
+
+bool names_a_series(const std::string& name) {
+  const std::string text = folded(name);
+  return text.ends_with("_id") || is_among(text, {"id", "series", "name", "shop", "store", "item", "product",
+                                                  "sku", "site", "station", "ticker", "symbol"});
+}
+
+std::optional<Time> time_of_parts(const TimeFormat& format, const std::vector<std::string_view>& cells) {
+  const std::vector<size_t>& parts = format.parts;
+  if (std::ranges::max(parts) >= cells.size()) return {};
+  const auto part = [&](size_t i) {  // in two digits
+    const std::string text(i < parts.size() ? cells[parts[i]] : i == 1 ? "1" : "0");
+    return text.size() == 1 ? '0' + text : text;
+  };
+  const std::string year(cells[format.column]);
+  if (format.has_weeks) return parse_week(year + part(0));
+  if (format.has_quarters)
+    return parse_date(year + 'Q' + part(0).substr(part(0).empty() ? 0 : 1), DateOrder::ymd);
+  if (part(0).empty() || part(1).empty()) return {};
+  std::string clock = part(2);
+  for (size_t i = 3; i < parts.size(); ++i) clock += ':' + part(i);
+  return clock.empty() ? std::nullopt
+                       : parse_date(year + '-' + part(0) + '-' + part(1) + ' ' + clock, DateOrder::ymd);
+}
+
 }  // namespace
 
 std::optional<Time> TimeFormat::parse(const std::vector<std::string_view>& cells, char decimal) const {
   if (std::max(column, clock.value_or(0)) >= cells.size()) return {};
+  if (!parts.empty()) return time_of_parts(*this, cells);
   std::optional<Time> time;
   if (unit == 0) {
-    time = parse_date(cells[column], order.value_or(DateOrder::dmy));
+    time = has_weeks ? parse_week(cells[column]) : parse_date(cells[column], order.value_or(DateOrder::dmy));
   } else if (const auto number = parse_number(cells[column], decimal);
              number && std::abs(*number * unit) < 1e18) {
     const int64_t grain = unit == kDay ? kSecond : 1;  // a fraction of a day is never exact
@@ -258,10 +347,7 @@ std::optional<Time> TimeFormat::parse(const std::vector<std::string_view>& cells
 
 size_t find_column(const std::vector<std::string>& names, const std::string& name, const std::string& path,
                    const std::string& wanted_by) {
-  auto found = std::ranges::find(names, name);
-  if (found == names.end()) found = std::ranges::find(names, folded(name), folded);
-  if (found == names.end()) found = std::ranges::find(names, '\'' + name);  // as csv_cell writes a formula
-  if (found != names.end()) return found - names.begin();
+  if (const std::optional<size_t> place = place_of(names, name)) return *place;
   constexpr size_t kMostListed = 30;
   std::string listed;
   for (size_t i = 0; i < std::min(names.size(), kMostListed); ++i)
@@ -271,28 +357,52 @@ size_t find_column(const std::vector<std::string>& names, const std::string& nam
 }
 
 Layout survey(const std::string& path, const TableOptions& options) {
-  Layout layout = {.head = read_head(path)};
-  const std::vector<bool> is_nameless = complete_names(path, layout.head);
+  Layout layout = {.head = read_head(path, options.rules)};
+  const std::vector<bool> is_nameless = complete_names(path, layout.head, options.rules);
   const std::vector<std::string>& names = layout.head.names;
   const std::vector<Evidence> columns = gather(path, layout.head, options);
-  for (const std::string& name : options.columns) {
-    layout.numeric.push_back(find_column(names, name, path, options.columns_wanted_by));
-    require(std::ranges::count(layout.numeric, layout.numeric.back()) == 1, options.columns_wanted_by,
-            " has the column ", in_quotes(name), " twice; keep one");
-  }
+  const auto places = [&](const std::vector<std::string>& wanted, const std::string& key) {
+    std::vector<size_t> found;
+    for (const std::string& name : wanted) {
+      found.push_back(find_column(names, name, path, key));
+      require(std::ranges::count(found, found.back()) == 1, key, " has the column ", in_quotes(name),
+              " twice; keep one");
+    }
+    return found;
+  };
+  const auto has = [](const std::vector<size_t>& list, size_t c) { return std::ranges::count(list, c) > 0; };
+  layout.numeric = places(options.columns, options.columns_wanted_by);
+  const std::vector<size_t> future = places(options.future, "data.future");
+  layout.categories = places(options.categories, "data.categories");
+  if (options.has_id() && (!options.names_by_file || place_of(names, options.id[0])))
+    layout.id = places(options.id, "data.id");
   layout.time = time_format(path, layout, columns, options);
 
   const auto is_time = [&](size_t c) {
-    return layout.time && (c == layout.time->column || c == layout.time->clock);
+    return layout.time && (c == layout.time->column || c == layout.time->clock || has(layout.time->parts, c));
   };
+  const auto is_numeric = [&](size_t c) { return columns[c].is_numeric() || has(layout.flags, c); };
   bool has_named_numbers = false;
-  for (size_t c = 0; c < names.size(); ++c)
-    has_named_numbers |= columns[c].is_numeric() && !is_nameless[c] && !is_time(c);
   for (size_t c = 0; c < names.size(); ++c) {
-    if (is_time(c) || (!options.columns.empty() && std::ranges::count(layout.numeric, c) > 0)) continue;
-    const char* reason = !options.columns.empty()              ? "not asked for"
+    if (options.rules > 1 && columns[c].has_flags()) layout.flags.push_back(c);
+    has_named_numbers |= columns[c].is_numeric() && !is_nameless[c] && !is_time(c) && !has(layout.id, c);
+  }
+  for (size_t c = 0; c < names.size(); ++c) {
+    require(!is_time(c) || !has(future, c), "data.future lists ", in_quotes(names[c]),
+            ", which holds the times of ", path, "; remove it, as the model reads the calendar anyway");
+    require(!has(layout.id, c) || !(is_time(c) || has(future, c) || has(layout.numeric, c)), "data.id lists ",
+            in_quotes(names[c]), ", so data.time, data.columns and data.future cannot; remove it there");
+    if (is_time(c) || has(layout.id, c)) continue;
+    const bool is_text = columns[c].cells() > 0 && !columns[c].is_numeric();
+    if (is_text && has(future, c)) layout.categories.push_back(c);
+    if (options.id.empty() && options.rules > 1 && layout.time && !has(future, c) && !has(layout.flags, c) &&
+        !has(layout.numeric, c) && !columns[c].has_dates() && (is_text || names_a_series(names[c])))
+      layout.possible_ids.emplace_back(c, c < layout.time->column || names_a_series(names[c]));
+    if (!options.columns.empty() && has(layout.numeric, c)) continue;
+    const char* reason = has(future, c)                        ? nullptr
+                         : !options.columns.empty()            ? "not asked for"
                          : columns[c].cells() == 0             ? "empty"
-                         : !columns[c].is_numeric()            ? "text"
+                         : !is_numeric(c)                      ? "text"
                          : is_nameless[c] && has_named_numbers ? (c == 0 ? "row names" : "no name")
                                                                : nullptr;
     if (reason == nullptr) layout.numeric.push_back(c);

@@ -20,7 +20,7 @@ struct TableHead {
   int64_t rows_above = 0;          // titles, units and the like
 };
 
-TableHead read_head(const std::string& path);
+TableHead read_head(const std::string& path, int64_t rules);
 
 // Such as "date", "Time (UTC)" or "ds".
 bool names_a_time(std::string_view name);
@@ -31,6 +31,8 @@ struct TimeFormat {
   std::optional<size_t> clock;       // the column with the time of day, if that has its own
   std::optional<DateOrder> order;    // if the dates need one
   bool may_start_with_year = false;  // as 24/01/31, which is read as a day unless the user says so
+  std::vector<size_t> parts;         // if `column` holds years: the columns of the month, the day and so on
+  bool has_weeks = false, has_quarters = false;  // in place of months
   // For times that are numbers:
   double unit = 0;  // in microseconds
   int64_t origin = 0;
@@ -43,7 +45,11 @@ struct TimeFormat {
 struct Layout {
   TableHead head;  // its names are all set here, and differ
   char decimal = '.';
-  std::vector<size_t> numeric;  // the columns to read
+  std::vector<size_t> numeric;            // the columns to read
+  std::vector<size_t> categories, flags;  // those of them that hold text, and true or false
+  std::vector<size_t> id;                 // empty if the file is one series
+  // Without data.id: the columns that may name series, and whether their name or place says that they do.
+  std::vector<std::pair<size_t, bool>> possible_ids;
   std::optional<TimeFormat> time;
   std::vector<std::pair<std::string, const char*>> left_out;  // each other column, and the reason
 };

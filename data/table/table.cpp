@@ -4,11 +4,13 @@
 #include <cmath>
 #include <filesystem>
 #include <map>
-#include <numeric>
+#include <set>
+#include <unordered_map>
 
 #include "core/device.h"
 #include "core/log.h"
 #include "data/files/csv.h"
+#include "data/table/arrange.h"
 #include "data/table/layout.h"
 
 namespace heed {
@@ -16,34 +18,112 @@ namespace {
 
 using Cells = std::vector<std::string_view>;
 
+// Numbers each text in the order in which it first comes.
+using Numbering = std::unordered_map<std::string, size_t>;
+
+// What the files have given so far.
+struct Gathered {
+  Table table;
+  RowSources sources;
+  Numbering ids;
+  std::vector<Numbering> labels;  // by column
+};
+
+// Follows a column for as long as each of its values fills one block of rows, as the ids of a long table do.
+struct Blocks {
+  size_t column;
+  bool is_likely_id;
+  std::set<std::string, std::less<>> seen;
+  std::string current;
+  bool holds = true;
+
+  void add(std::string_view cell) {
+    constexpr size_t kMostFollowed = 100'000;
+    if (!holds || (cell == current && !seen.empty())) return;
+    current = cell;
+    holds = !cell.empty() && seen.size() < kMostFollowed && seen.insert(current).second;
+  }
+};
+
+// Adds one file's rows to the table.
 class Reader {
  public:
-  Reader(const std::string& path, const TableOptions& options)
-      : layout_(survey(path, options)), records_(path, layout_.head.delimiter), table_{.path = path} {
+  Reader(const std::string& path, const TableOptions& options, Gathered& all)
+      : path_(path),
+        layout_(survey(path, options)),
+        records_(path, layout_.head.delimiter),
+        all_(all),
+        has_future_(!options.future.empty()) {
     for (const std::string& word : options.missing) {
       const std::optional<double> number = parse_number(word, '.');
       number ? missing_numbers_.push_back(*number) : missing_words_.push_back(folded(word));
     }
-    for (const size_t c : layout_.numeric) table_.columns.push_back({layout_.head.names[c], {}});
-    for (const auto& column : layout_.left_out) table_.left_out.push_back(column.first);
+    for (const auto& [column, is_likely] : layout_.possible_ids) blocks_.push_back({column, is_likely});
+    Table& table = all.table;
+    if (table.stamps.empty()) describe_columns(options);
+    require(layout_.time.has_value() != table.time_name.empty() &&
+                (!layout_.time || layout_.time->are_dates == table.has_dates),
+            path, " does not have its times as ", all.sources.paths[0],
+            " does; name their column in data.time");
+    all.sources.may_start_with_year |= layout_.time && layout_.time->may_start_with_year;
+    if (!options.has_id() || !layout_.id.empty()) return;
+    table.names_by_file = true;
+    std::filesystem::path name = std::filesystem::path(path).filename();
+    own_id_ = cell_text((name.extension() == ".gz" ? name.stem() : name).stem().string());
   }
 
-  Table read() && {
+  void read() {
     while (records_.next()) {
       if (records_.line() >= layout_.head.data[0].line) add_row(records_.cells());
     }
-    if (lines_.empty()) refuse(footer_fault_.empty() ? table_.path + " has no rows of data" : footer_fault_);
-    table_.stamp = {Split::train, std::filesystem::path(table_.path).filename(), records_.bytes(),
-                    records_.checksum()};
-    if (layout_.time) order_times();
-    report();
-    return std::move(table_);
+    if (rows_ == 0) refuse(footer_fault_.empty() ? path_ + " has no rows of data" : footer_fault_);
+    all_.table.stamps.push_back(
+        {Split::train, std::filesystem::path(path_).filename(), records_.bytes(), records_.checksum()});
+    if (skipped_) warn(message(path_, ": skipped what is not data, at ", skipped_.places()));
+    constexpr int64_t kShortestSeries = 8;
+    for (const Blocks& each : blocks_) {
+      if (!each.holds || each.seen.size() < 2 || rows_ < kShortestSeries * std::ssize(each.seen)) continue;
+      const std::string fault =
+          message(path_, ": ", in_quotes(layout_.head.names[each.column]),
+                  " seems to name several series, one after the other. Set data.id to that "
+                  "column, or to none if the rows are one series");
+      each.is_likely_id ? refuse(fault) : warn(fault);
+    }
+  }
+
+  // How the file is written. `times` is what arrange() said.
+  std::string describe(const std::string& times) const {
+    const TableHead& head = layout_.head;
+    std::string text = describe_form() + "; " + describe_times() + times;
+    if (head.rows_above > 0) text += message("\nSkipped above the data: ", head.rows_above, " rows");
+    if (records_.blank_rows() > 0) text += message("\nSkipped as blank: ", records_.blank_rows(), " rows");
+    constexpr size_t kMostListed = 20;
+    for (size_t i = 0; i < std::min(layout_.left_out.size(), kMostListed); ++i)
+      text += message(i == 0 ? "\nLeft out: " : ", ", in_quotes(layout_.left_out[i].first), " (",
+                      layout_.left_out[i].second, ')');
+    return text + (layout_.left_out.size() > kMostListed ? " and more" : "");
   }
 
  private:
+  void describe_columns(const TableOptions& options) {
+    Table& table = all_.table;
+    const std::vector<std::string>& names = layout_.head.names;
+    for (const size_t c : layout_.numeric)
+      table.columns.push_back({names[c], std::ranges::count(layout_.categories, c) > 0});
+    all_.labels.resize(table.columns.size());
+    for (const auto& column : layout_.left_out) table.left_out.push_back(column.first);
+    for (size_t i = 0; options.has_id() && i < options.id.size(); ++i)
+      table.id_name += (i > 0 ? "/" : "") + options.id[i];
+    if (!layout_.time) return;
+    table.time_name = layout_.time->parts.empty() ? names[layout_.time->column] : "time";
+    table.has_dates = layout_.time->are_dates;
+    table.has_weeks = layout_.time->has_weeks;
+    table.date_order = layout_.time->order;
+  }
+
   std::string at(size_t column) const {
     const std::vector<std::string>& names = layout_.head.names;
-    return message(table_.path, ": line ", records_.line(), ", column ", column + 1,
+    return message(path_, ": line ", records_.line(), ", column ", column + 1,
                    column < names.size() ? " (" + in_quotes(names[column]) + ")" : "", ": ");
   }
 
@@ -61,7 +141,8 @@ class Reader {
   bool may_be_footer(const Cells& cells) const {
     const bool has_data = std::ranges::any_of(layout_.numeric, [&](size_t c) {
       return c < cells.size() && (starts_like_number(cells[c]) || parse_number(cells[c], layout_.decimal) ||
-                                  (!layout_.time && !cells[c].empty() && is_gap(cells[c])));
+                                  (!layout_.time && !cells[c].empty() &&
+                                   (is_gap(cells[c]) || std::ranges::count(layout_.categories, c) > 0)));
     });
     if (layout_.time)
       return !has_data || layout_.time->column >= cells.size() ||
@@ -79,8 +160,9 @@ class Reader {
   std::string time_fault(const Cells& cells) const {
     const TimeFormat& format = *layout_.time;
     const auto cell = [&](size_t c) { return c < cells.size() ? std::string(cells[c]) : ""; };
-    return at(format.column) +
-           in_quotes(cell(format.column) + (format.clock ? ' ' + cell(*format.clock) : "")) +
+    std::string text = cell(format.column) + (format.clock ? ' ' + cell(*format.clock) : "");
+    for (const size_t part : format.parts) text += ' ' + cell(part);
+    return at(format.column) + in_quotes(text) +
            " is not a time like the others; correct it, or set data.time or data.date_order";
   }
 
@@ -106,97 +188,61 @@ class Reader {
              fields, " columns; correct the row");
     }
     if (layout_.time && !time) refuse(time_fault(cells));
-    if (lines_.size() == lines_.capacity()) grow();
-    if (time) table_.times.push_back(*time);
-    lines_.push_back(records_.line());
-    for (size_t i = 0; i < layout_.numeric.size(); ++i)
-      table_.columns[i].values.push_back(value(cells, layout_.numeric[i]));
+    for (Blocks& each : blocks_) each.add(cells[each.column]);
+    const size_t index = series_of(cells);
+    Rows& series = all_.table.series[index];
+    if (time) series.times.push_back(*time);
+    all_.sources.places[index].push_back(std::ssize(all_.table.stamps) * RowSources::kLinesInFile +
+                                         records_.line());
+    for (size_t i = 0; i < layout_.numeric.size(); ++i) {
+      series.values[i].push_back(all_.table.columns[i].is_category ? category(cells[layout_.numeric[i]], i)
+                                                                   : value(cells, layout_.numeric[i]));
+    }
+    if (++rows_ % (1 + (1 << 22) / std::ssize(series.values)) == 0) require_room(series.size());
+  }
+
+  size_t series_of(const Cells& cells) {
+    std::string id = own_id_;
+    for (const size_t c : layout_.id) {
+      if (cells[c].empty()) refuse(at(c), "the row has no id; fill it in, or remove the row");
+      id += (id.empty() ? "" : "/") + cell_text(cells[c]);
+    }
+    const auto [entry, is_new] = all_.ids.try_emplace(id, all_.ids.size());
+    if (is_new) {
+      all_.table.series.push_back({id, std::vector<std::vector<double>>(layout_.numeric.size())});
+      all_.sources.places.emplace_back();
+    }
+    return entry->second;
+  }
+
+  double category(std::string_view cell, size_t column) {
+    const std::optional<double> flag = parse_flag(cell), number = parse_number(cell, layout_.decimal);
+    const bool is_whole = number && std::abs(*number) < 1e15 && *number == std::floor(*number);
+    std::string label = flag           ? folded(cell)
+                        : is_whole     ? std::to_string(static_cast<int64_t>(*number))  // 1.0 is 1
+                        : is_gap(cell) ? ""
+                                       : cell_text(cell);
+    const auto [entry, is_new] = all_.labels[column].try_emplace(label, all_.labels[column].size());
+    if (is_new) all_.table.columns[column].labels.push_back(std::move(label));
+    return static_cast<double>(entry->second);
   }
 
   double value(const Cells& cells, size_t column) const {
     if (const std::optional<double> number = parse_number(cells[column], layout_.decimal))
       return std::ranges::count(missing_numbers_, *number) > 0 ? NAN : *number;
     if (is_gap(cells[column])) return NAN;
+    if (const auto flag = parse_flag(cells[column]); flag && std::ranges::count(layout_.flags, column) > 0)
+      return *flag;
     refuse(at(column), in_quotes(cells[column]), " is not a number with a decimal ",
            layout_.decimal == '.' ? "point" : "comma",
-           "; correct it, list it in data.missing, or leave the column out of data.columns");
+           "; correct it, list it in data.missing, or leave the column out of data.columns",
+           has_future_ ? ". data.categories takes future columns that mix numbers and words" : "");
   }
 
-  // Room that is never written takes no memory, so this reserves generously, and copies seldom.
-  void grow() {
-    int64_t rows = std::max<int64_t>(1024, 4 * std::ssize(lines_));
-    const int64_t row_bytes = int64_t{sizeof(double)} * (std::ssize(table_.columns) + 3);
-    if (std::ssize(lines_) * row_bytes >= 1 << 26) {
-      const int64_t room = available_memory(Device::cpu) / row_bytes;
-      require(std::ssize(lines_) < room, table_.path, " has more than ", lines_.size(),
-              " rows, which do not fit the free memory; list fewer data.columns, or shorten the file");
-      rows = std::min(rows, std::ssize(lines_) + room / 2);
-    }
-    lines_.reserve(rows);
-    if (layout_.time) table_.times.reserve(rows);
-    for (Column& column : table_.columns) column.values.reserve(rows);
-  }
-
-  void rearrange(const auto& change) {
-    change(table_.times);
-    change(lines_);
-    for (Column& column : table_.columns) change(column.values);
-  }
-
-  // Counts the steps between neighbouring rows for which `holds` is true.
-  int64_t count_steps(const auto& holds) const {
-    int64_t count = 0;
-    for (size_t i = 1; i < table_.times.size(); ++i)
-      count += holds(table_.times[i].instant() - table_.times[i - 1].instant()) ? 1 : 0;
-    return count;
-  }
-
-  void sort_rows() {
-    std::vector<size_t> order(lines_.size());
-    std::iota(order.begin(), order.end(), 0);
-    std::ranges::stable_sort(order, {}, [&](size_t row) { return table_.times[row].instant(); });
-    rearrange([&](auto& values) {
-      const auto unsorted = values;
-      for (size_t i = 0; i < order.size(); ++i) values[i] = unsorted[order[i]];
-    });
-  }
-
-  void order_times() {
-    const TimeFormat& format = *layout_.time;
-    table_.time_name = layout_.head.names[format.column];
-    table_.has_dates = format.are_dates;
-    table_.date_order = format.order;
-    is_reversed_ = count_steps([](int64_t step) { return step < 0; }) >
-                   count_steps([](int64_t step) { return step > 0; });
-    if (is_reversed_) rearrange([](auto& values) { std::ranges::reverse(values); });
-
-    // The end of daylight saving steps back once, by less than an hour, and those rows are in order.
-    const int64_t steps_back = count_steps([](int64_t step) { return step < 0; });
-    const int64_t saving_ends = count_steps([](int64_t step) { return step <= -kHour / 2 && step > -kHour; });
-    const bool needs_sorting = steps_back > (format.are_dates ? saving_ends : 0);
-    if (needs_sorting) {
-      require(
-          !format.may_start_with_year, table_.path, ": the dates in ", in_quotes(table_.time_name),
-          " are out of order if their last two digits are the year; set data.date_order to ymd, dmy or mdy");
-      sort_rows();
-    }
-    const int64_t repeats = count_steps([](int64_t step) { return step == 0; });
-    require(repeats < 3 || 4 * repeats < table_.rows(), table_.path, ": ", repeats, " of ", table_.rows(),
-            " rows repeat a time in ", in_quotes(table_.time_name),
-            ". Give each series a column of its own, or set data.time to another column or to none");
-    if (needs_sorting) warn(table_.path + ": the rows are not in the order of their times, and were sorted");
-    table_.step = TimeStep::of(table_.times, format.are_dates);
-
-    Tally irregular;
-    for (size_t i = 1; i < table_.times.size(); ++i) {
-      const int64_t late = table_.times[i].instant() - table_.step.after(table_.times[i - 1]).instant();
-      if (2 * std::abs(late) <= table_.step.length) continue;
-      irregular.add("line ", std::max(lines_[i], lines_[i - 1]),
-                    late < 0 ? " (a time repeats or comes early)" : " (a time is skipped)");
-    }
-    if (irregular)
-      warn(message(table_.path, ": the times are uneven at ", irregular.places(),
-                   "; the rows count as evenly spaced"));
+  // For the next rows, and for putting a series of this length in order.
+  void require_room(int64_t length) const {
+    require(available_memory(Device::cpu) > (1 << 26) + 40 * length, path_, " has more than ", rows_,
+            " rows, which do not fit the free memory; list fewer data.columns, or shorten the file");
   }
 
   std::string describe_form() const {
@@ -217,44 +263,51 @@ class Reader {
     if (!layout_.time) return "no times, so the first row counts as the oldest";
     constexpr std::array kOrders = {", day first", ", month first", ", year first"};
     const TimeFormat& time = *layout_.time;
-    return message(
-        "times in ", in_quotes(table_.time_name),
-        time.clock ? " and " + in_quotes(layout_.head.names[*time.clock]) : "",
-        time.order ? kOrders.at(static_cast<size_t>(*time.order)) : "", is_reversed_ ? ", newest first" : "",
-        time.are_dates ? message(", every ", table_.step.text(), " from ", iso_time(table_.times[0], ' '))
-                       : "");
+    return message("times in ", in_quotes(layout_.head.names[time.column]),
+                   time.clock ? " and " + in_quotes(layout_.head.names[*time.clock]) : "",
+                   time.parts.empty() ? "" : message(" and ", time.parts.size(), " more"),
+                   time.order ? kOrders.at(static_cast<size_t>(*time.order)) : "");
   }
 
-  void report() const {
-    const TableHead& head = layout_.head;
-    std::string text = message(table_.path, ": ", table_.rows(), " rows of ", table_.columns.size(),
-                               " series; ", describe_form(), "; ", describe_times());
-    if (head.rows_above > 0) text += message("\nSkipped above the data: ", head.rows_above, " rows");
-    if (records_.blank_rows() > 0) text += message("\nSkipped as blank: ", records_.blank_rows(), " rows");
-    constexpr size_t kMostListed = 20;
-    for (size_t i = 0; i < std::min(layout_.left_out.size(), kMostListed); ++i)
-      text += message(i == 0 ? "\nLeft out: " : ", ", in_quotes(layout_.left_out[i].first), " (",
-                      layout_.left_out[i].second, ')');
-    note(text + (layout_.left_out.size() > kMostListed ? " and more" : ""));
-    if (skipped_) warn(message(table_.path, ": skipped what is not data, at ", skipped_.places()));
-  }
-
+  std::string path_;
   Layout layout_;
   Records records_;
-  Table table_;
+  Gathered& all_;
+  bool has_future_;
+  std::string own_id_;  // of a file that is one of the series
   std::vector<double> missing_numbers_;
   std::vector<std::string> missing_words_;
-  std::vector<int64_t> lines_;  // of each row
+  std::vector<Blocks> blocks_;
   Tally skipped_;
-  int64_t footer_rows_ = 0;
+  int64_t rows_ = 0, footer_rows_ = 0;
   std::string footer_fault_;  // what is wrong with the footer's first row, should more data follow
-  bool is_reversed_ = false;
 };
 
 }  // namespace
 
-Table read_table(const std::string& path, const TableOptions& options) {
-  return Reader(path, options).read();
+Table read_table(const std::vector<std::string>& paths, const TableOptions& options) {
+  Gathered all = {.sources = {.paths = paths}};
+  Table& table = all.table;
+  table.path = paths.size() > 1 ? message(paths[0], " and ", paths.size() - 1, " more") : paths[0];
+  TableOptions alike = options;
+  alike.names_by_file |= paths.size() > 1;
+  Reader first(paths[0], alike, all);
+  first.read();
+  alike.columns.clear();
+  for (const Column& column : table.columns) alike.columns.push_back(column.name);
+  alike.columns_wanted_by = "being read with " + paths[0];
+  if (table.date_order) alike.likely_order = table.date_order;
+  for (const std::string& path : std::span(paths).subspan(1)) Reader(path, alike, all).read();
+
+  int64_t rows = 0;
+  for (const Rows& series : table.series) rows += series.size();
+  require(!table.time_name.empty() || !TimeStep::parse(options.frequency), "data.frequency is ",
+          options.frequency, ", but ", table.path, " has no times; name their column in data.time");
+  const std::string times = table.time_name.empty() ? "" : arrange(table, all.sources, options);
+  note(message(table.path, ": ", rows, " rows of ", table.columns.size(),
+               options.has_id() ? message(" columns in ", table.series.size(), " series; ") : " series; ",
+               first.describe(times)));
+  return std::move(table);
 }
 
 }  // namespace heed

@@ -5,9 +5,8 @@
 #include <chrono>
 #include <cmath>
 #include <cstdio>
-#include <vector>
 
-#include "core/error.h"
+#include "data/table/timeline.h"
 
 namespace heed {
 namespace {
@@ -72,15 +71,6 @@ int take_date_parts(std::string_view& text, std::array<Digits, 3>& parts) {
   }
   return count;
 }
-
-chrono::sys_days day_of(const Time& time) {
-  return chrono::floor<chrono::days>(
-      chrono::sys_time<chrono::microseconds>(chrono::microseconds(time.local)));
-}
-
-int64_t start_of(chrono::sys_days day) { return day.time_since_epoch().count() * kDay; }
-
-bool is_weekend(const Time& time) { return chrono::weekday(day_of(time)).iso_encoding() > 5; }
 
 }  // namespace
 
@@ -153,6 +143,21 @@ std::optional<Time> parse_date(std::string_view cell, DateOrder order) {
   return time;
 }
 
+std::optional<Time> parse_week(std::string_view cell) {
+  const Digits year = take_digits(cell, 4), week = take_digits(cell, 2);
+  if (week.count != 2 || week.value > 53 || !cell.empty()) return {};
+  const chrono::sys_days in_first_week = chrono::year(static_cast<int>(year.value)) / 1 / 4;
+  return Time{start_of(in_first_week - (chrono::weekday(in_first_week) - chrono::Monday)) +
+              (week.value - 1) * 7 * kDay};
+}
+
+std::string week_text(const Time& time) {
+  const chrono::sys_days thursday = day_of(time) + chrono::days(3);
+  const chrono::year year = chrono::year_month_day(thursday).year();
+  return std::to_string(100 * static_cast<int>(year) +
+                        (thursday - chrono::sys_days(year / 1 / 1)).count() / 7 + 1);
+}
+
 std::string iso_time(const Time& time, char separator) {
   const auto printed = [](const char* format, auto... numbers) {
     char text[64];
@@ -168,55 +173,6 @@ std::string iso_time(const Time& time, char separator) {
   if (!time.offset) return text;
   const int minutes = std::abs(*time.offset);
   return text + printed("%c%02d:%02d", *time.offset < 0 ? '-' : '+', minutes / 60, minutes % 60);
-}
-
-TimeStep TimeStep::of(std::span<const Time> times, bool are_dates) {
-  times = times.last(std::min<size_t>(times.size(), 1000));
-  std::vector<int64_t> distances;
-  for (size_t i = 1; i < times.size(); ++i) {
-    if (times[i].local > times[i - 1].local) distances.push_back(times[i].local - times[i - 1].local);
-  }
-  if (distances.empty()) return {};
-  std::ranges::sort(distances);
-  TimeStep step = {.length = distances[(distances.size() - 1) / 2]};
-  if (!are_dates) return step;
-  step.skips_weekends = step.length == kDay && times.size() > 5 && std::ranges::none_of(times, is_weekend);
-
-  constexpr double kDaysInMonth = 30.437;
-  const double days = static_cast<double>(step.length) / kDay, months = std::round(days / kDaysInMonth);
-  const bool is_fixed =
-      std::ranges::count(distances, step.length) >= std::max<int64_t>(8, std::ssize(distances) * 9 / 10);
-  if (months == 0 || std::abs(days - months * kDaysInMonth) > 3 || is_fixed) return step;
-  step.months = static_cast<int>(months);
-  const auto day_of_month = [](const Time& time) {
-    return static_cast<unsigned>(chrono::year_month_day(day_of(time)).day());
-  };
-  const auto [earliest, latest] = std::ranges::minmax(times, {}, day_of_month);
-  step.day = day_of_month(day_of_month(latest) >= 28 ? latest : earliest);
-  return step;
-}
-
-Time TimeStep::after(Time time) const {
-  require(time.local < INT64_MAX / 2,
-          "the times run past the largest that heed can count; lower data.horizon");
-  if (months == 0) {
-    time.local += length;
-    while (skips_weekends && is_weekend(time)) time.local += kDay;
-    return time;
-  }
-  const chrono::year_month_day date = day_of(time);
-  const chrono::year_month month = date.year() / date.month() + chrono::months(months);
-  time.local += start_of(month / std::min(chrono::day(day), (month / chrono::last).day())) - start_of(date);
-  return time;
-}
-
-std::string TimeStep::text() const {
-  if (months > 0) return message(months, months == 1 ? " month" : " months");
-  if (skips_weekends) return "1 weekday";
-  if (length % kDay == 0) return message(length / kDay, length == kDay ? " day" : " days");
-  if (length % kHour == 0) return message(length / kHour, " h");
-  if (length % kMinute == 0) return message(length / kMinute, " min");
-  return message(static_cast<double>(length) / kSecond, " s");
 }
 
 }  // namespace heed

@@ -1,5 +1,7 @@
 #include "layers/models/forecaster.h"
 
+#include <cmath>
+
 #include "kernels/map.h"
 #include "kernels/sum.h"
 #include "layers/ops/general.h"
@@ -7,134 +9,118 @@
 namespace heed {
 namespace {
 
-// Each series on its own, as in PatchTST: its patches are the tokens, and one layer reads them all.
-class PatchBody : public Forecaster::Body {
- public:
-  PatchBody(Parameters& parameters, const TransformerOptions& model, const ForecasterOptions& options,
-            const ForecastShape& shape)
-      : patch_(options.patch),
-        stride_(options.stride),
-        tokens_(std::max<int64_t>(0, shape.context + stride_ - patch_) / stride_ + 1),
-        embed_(parameters, "embed", patch_, model.width, model.linear_bias, 1, Role::embedding),
-        body_(parameters, model, {tokens_}),
-        head_(parameters, "head", tokens_ * model.width, shape.horizon, false, 0, Role::output) {}
-
-  Var operator()(const std::vector<Tensor>& batch, const Pass& pass) const override {
-    const Tensor history = batch[0].view({-1, batch[0].size(2)});
-    const int64_t rows = history.size(0), context = history.size(1),
-                  length = (tokens_ - 1) * stride_ + patch_;
-    // The last value fills the last patch.
-    const Tensor padded = Tensor::empty({rows, length}, embed_.dtype(), history.device());
-    copy(padded.slice(1, 0, context), history);
-    copy(padded.slice(1, context, length), history.slice(1, context - 1, context));
-    const Tensor patches = Tensor::empty({rows, tokens_, patch_}, padded.dtype(), padded.device());
-    copy(patches, Tensor::borrow(padded.raw(), patches.shape(), {length, stride_, 1}, padded.dtype(),
-                                 padded.device()));
-    return reshape(head_(reshape(body_(embed_(patches), pass), {rows, -1})), batch[1].shape());
-  }
-
- private:
-  int64_t patch_, stride_, tokens_;
-  Linear embed_;
-  Transformer body_;
-  Linear head_;
-};
-
-TransformerOptions decoder_of(TransformerOptions model, int64_t layers) {
-  model.layers = layers;
-  for (AttentionOptions& attention : model.attention) {
-    attention.causal = true;
-    attention.causal_axes.clear();
-  }
-  return model;
+Tensor constant_of(int64_t count, const std::function<double(int64_t)>& element) {
+  std::vector<float> values(std::max<int64_t>(count, 1));
+  for (int64_t i = 0; i < count; ++i) values[i] = static_cast<float>(element(i));
+  return Tensor::from(values, {-1, 1});
 }
 
-// Each row is a token, as in Informer's baseline. The decoder gets the last known rows, and then rows that
-// hold only their time, which it fills in one pass.
-class EncoderDecoderBody : public Forecaster::Body {
- public:
-  EncoderDecoderBody(Parameters& parameters, const TransformerOptions& model,
-                     const ForecasterOptions& options, const ForecastShape& shape)
-      : shape_(shape),
-        start_rows_(std::min(options.start_rows, shape.context)),
-        marks_future_(shape.calendar == 0 &&
-                      (model.positions == PositionKind::rotary || model.positions == PositionKind::none)),
-        encoder_embed_(parameters, "encoder.embed", shape.series + shape.calendar, model.width,
-                       model.linear_bias, 1, Role::embedding),
-        encoder_(parameters, model, {shape.context}, "encoder."),
-        decoder_embed_(parameters, "decoder.embed", shape.series + shape.calendar, model.width,
-                       model.linear_bias, 1, Role::embedding),
-        decoder_(parameters, decoder_of(model, options.decoder_layers), {start_rows_ + shape.horizon},
-                 "decoder.", true),
-        head_(parameters, "head", model.width, shape.targets, false, 0, Role::output) {}
-
-  Var operator()(const std::vector<Tensor>& batch, const Pass& pass) const override {
-    const int64_t context = shape_.context, length = context + shape_.horizon, series = shape_.series;
-    const Tensor rows =
-        full({batch[0].size(0), length, series + shape_.calendar}, 0, head_.dtype(), batch[0].device());
-    copy(rows.slice(1, 0, context).slice(2, 0, series), batch[0].transpose(1, 2));
-    if (marks_future_) fill(rows.slice(1, context, length), 1);
-    if (shape_.calendar > 0) copy(rows.slice(2, series, rows.size(2)), batch.at(3));
-    const Var source = encoder_(encoder_embed_(rows.slice(1, 0, context)), pass);
-    const Var decoded = decoder_(decoder_embed_(rows.slice(1, context - start_rows_, length)), pass, source);
-    return transpose(head_(slice(decoded, 1, start_rows_, decoded.size(1))), 1, 2);
-  }
-
- private:
-  ForecastShape shape_;
-  int64_t start_rows_;
-  bool marks_future_;  // A token of all zeros would ask lightning nothing, and no gradient would start.
-  Linear encoder_embed_;
-  Transformer encoder_;
-  Linear decoder_embed_;
-  Transformer decoder_;
-  Linear head_;
-};
+Var at_least(const Var& x, const Tensor& floor) {
+  const Tensor is_low = map(MapOp::less_equal, x.value, floor);
+  return where(affine(is_low, -1, 1), x, 0) + map(MapOp::multiply, is_low, floor);
+}
 
 }  // namespace
+
+double ForecastSums::factor(int64_t index) {
+  constexpr int64_t kMiddle = kFactors / 2;
+  return std::round(100 * std::pow(4, static_cast<double>(index - kMiddle) / kMiddle)) / 100;
+}
 
 Forecaster::Forecaster(Parameters& parameters, const TransformerOptions& model,
                        const ForecasterOptions& options, const ForecastShape& shape,
                        std::function<float(int64_t)> linear_weight)
     : shape_(shape),
+      options_(options),
+      columns_(&parameters.add_constant(constant_of(shape.columns, std::identity()))),
+      factors_(&parameters.add_constant(constant_of(ForecastSums::kFactors, ForecastSums::factor))),
+      sides_(&parameters.add_constant(
+          constant_of(std::ssize(options.quantiles), [&](int64_t q) { return options.side_of(q); }))),
+      slopes_(&parameters.add_constant(constant_of(std::ssize(options.quantiles),
+                                                   [&](int64_t q) { return 1 - 2 * options.quantiles[q]; }))),
       linear_(shape.linear_rows > 0
                   ? &parameters.add("linear_path.weight", {shape.horizon, shape.linear_rows},
                                     {.pattern = std::move(linear_weight)})
-                  : nullptr) {
-  if (options.kind == ForecasterKind::patch) {
-    require(shape.series == shape.targets, "a patch forecaster reads only the series that it forecasts");
-    body_ = std::make_unique<PatchBody>(parameters, model, options, shape);
-  } else {
-    body_ = std::make_unique<EncoderDecoderBody>(parameters, model, options, shape);
-  }
-}
+                  : nullptr),
+      body_(make_forecast_body(parameters, model, options, shape)) {}
 
-Var Forecaster::forecast(const std::vector<Tensor>& batch, const Pass& pass) const {
-  const Var learned = (*body_)(batch, pass);
-  if (linear_ == nullptr) return cast(learned, DType::f32);
+Forecaster::Forecast Forecaster::forecast(const std::vector<Tensor>& batch, const Pass& pass) const {
   // The weight is used as a constant: it is already the optimum, which gradient steps would only blur.
-  const Tensor past =
-      batch[0].slice(1, 0, shape_.targets).slice(2, shape_.context - shape_.linear_rows, shape_.context);
-  return linear(past, cast(linear_->value, DType::f32), {}) + learned;
+  const Tensor past = batch[kHistory]
+                          .slice(1, 0, shape_.targets)
+                          .slice(2, shape_.context - shape_.linear_rows, shape_.context);
+  const Var base = linear_ != nullptr ? linear(past, cast(linear_->value, DType::f32), {})
+                                      : Var(Tensor::zeros(batch[kFuture].shape(), DType::f32, past.device()));
+  const Var learned = (*body_)(batch, base.value, pass);
+  if (options_.quantiles.empty()) return {base + learned, base};
+  return {base + slice(learned, 1, 0, 1), base, slice(learned, 1, 1, learned.size(1))};
 }
 
 Score Forecaster::score(const std::vector<Tensor>& batch, const Pass& pass) const {
-  const Tensor &future = batch.at(1), &weight = batch.at(2);
-  const Var error = forecast(batch, pass) * weight - future;
-  const Var squares = error * error;
-  const Tensor known = map(MapOp::sign, weight);
-  Score result = {sum(squares), sum_to(known, {})};
-  if (pass.is_training()) return result;
-
-  const int64_t targets = shape_.targets;
-  const Var last = batch[0].slice(1, 0, targets).slice(2, shape_.context - 1, shape_.context);
-  const Var naive = last * weight - future;
-  std::vector<Var> sums;
-  for (const Var& terms : {squares, abs(error), naive * naive, abs(naive), Var(known)})
-    sums.emplace_back(reshape(sum_to(terms.value, {1, targets, 1}), {targets}));
-  sums.emplace_back(reshape(sum_to(map(MapOp::sign, sum_to(known, {known.size(0), 1, 1})), {}), {1}));
-  result.sums = cat(sums, 0).value;
+  const Tensor &future = batch.at(kFuture), &weight = batch.at(kWeight);
+  const Forecast made = forecast(batch, pass);
+  const Var error = made.point * weight - future;
+  Var terms = options_.kind == ForecasterKind::encoder ? abs(error) : error * error;
+  if (!options_.quantiles.empty()) {
+    // Twice the pinball loss, which makes the median's the absolute error. The median is always trained.
+    const Var miss = made.offsets * weight + error, pinball = sum(abs(miss) + miss * *slopes_, 1);
+    const bool has_median = std::ranges::count(options_.quantiles, 0.5) > 0;
+    terms = (has_median ? pinball : pinball + terms) *
+            (1.0F / static_cast<float>(miss.size(1) + (has_median ? 0 : 1)));
+  }
+  if (options_.kind == ForecasterKind::encoder) terms = terms * fact_of(batch, ForecastFact::loss_weight);
+  Score result = {sum(terms), sum_to(map(MapOp::sign, weight), {})};
+  if (!pass.is_training()) result.sums = sums_of(batch, made);
   return result;
+}
+
+Tensor Forecaster::sums_of(const std::vector<Tensor>& batch, const Forecast& made) const {
+  const Tensor &future = batch[kFuture], &weight = batch[kWeight];
+  const Tensor floor = fact_of(batch, ForecastFact::floor), unit = fact_of(batch, ForecastFact::unit),
+               mase_weight = fact_of(batch, ForecastFact::mase_weight);
+  const int64_t examples = future.size(0), targets = shape_.targets;
+  const auto stacked = [&](const Var& x) { return reshape(x, {1, examples, targets, -1}); };
+  const Var known = stacked(map(MapOp::sign, weight));
+  const Var last = batch[kHistory].slice(1, 0, targets).slice(2, shape_.context - 1, shape_.context);
+  const Var forecasts = cat({stacked(at_least(made.point * weight, floor)), stacked(batch[kSeasonal]),
+                             stacked(at_least(made.linear * weight, floor)), stacked(last * weight)},
+                            0);
+  const Var errors = abs(forecasts - future) * known;  // [methods, examples, targets, horizon]
+
+  const Var squares = sum(errors * errors, 3), sizes = sum(errors, 3), counts = sum(known, 3);
+  Var by_column = cat({squares, sizes, squares * unit * unit, sizes * unit, sizes * mase_weight, counts,
+                       counts * map(MapOp::sign, mase_weight)},
+                      0);
+  if (targets < shape_.columns)
+    by_column = by_column * map(MapOp::equal, fact_of(batch, ForecastFact::column), *columns_);
+  const Var by_lead =
+      reshape(cat({errors, errors * unit, known}, 0), {ForecastSums::kLeadRows, -1, shape_.horizon});
+
+  std::vector<Var> parts = {sum(by_column, 1), sum(by_lead, 1)};
+  if (!options_.quantiles.empty()) parts.push_back(misses_of(batch, made));
+  parts.push_back(sum(Var(map(MapOp::sign, sum(counts, 2).value))));
+  for (Var& part : parts) part = reshape(part, {-1});
+  return cat(parts, 0).value;
+}
+
+Var Forecaster::misses_of(const std::vector<Tensor>& batch, const Forecast& made) const {
+  constexpr float kFar = 1e30F;
+  const Tensor &future = batch[kFuture], &weight = batch[kWeight],
+               floor = fact_of(batch, ForecastFact::floor);
+  // The floor lifts a quantile too. So a value that is not above it is never above a quantile, and one below
+  // it is always below.
+  const Tensor is_upper = affine(*sides_, 0.5F, 0.5F), is_lower = affine(*sides_, -0.5F, 0.5F);
+  const Var never = Var(map(MapOp::less_equal, future, floor)) * is_upper;
+  const Var always = Var(affine(map(MapOp::less_equal, floor, future), -1, 1)) * is_lower;
+  const Var beyond =
+      where(weight, (Var(future) - made.point * weight) * *sides_ + (always - never) * kFar, -kFar);
+  const Var reach = made.offsets * weight * *sides_;
+
+  const int64_t quantiles = reach.size(1);
+  const auto flat = [&](const Var& x) { return reshape(transpose(x, 0, 1), {quantiles, 1, -1}); };
+  const Var bounds = flat(reach) * *factors_;  // [quantiles, factors, values]
+  const Var within = sum(Var(map(MapOp::less_equal, flat(beyond).value, bounds.value)), 2);
+  return within * -1 + static_cast<float>(bounds.size(2));
 }
 
 }  // namespace heed

@@ -2,7 +2,7 @@
 
 #include "data/files/csv.h"
 #include "data/table/cells.h"
-#include "data/table/series.h"
+#include "data/table/table.h"
 #include "support/devices.h"
 #include "support/scratch.h"
 
@@ -24,7 +24,7 @@ std::string utf16(const std::string& ascii, bool big) {
   return bytes;
 }
 
-// One stored block, and the checksum that `Table::stamp` has of the same text.
+// One stored block, and the checksum that `Table::stamps` has of the same text.
 std::string gzipped(const std::string& text, uint32_t crc) {
   const auto little = [](uint64_t number, size_t bytes) {
     std::string out;
@@ -42,15 +42,19 @@ class Tables : public testing::Test {
     testing::internal::CaptureStderr();
     const std::shared_ptr<void> release(nullptr,
                                         [this](void*) { said_ = testing::internal::GetCapturedStderr(); });
-    return read_table(path, options);
+    return read_table({path}, options);
   }
 
   // Names, values and times, in a form that compares and prints.
   std::string seen(const std::string& text, const TableOptions& options = {}) {
     const Table table = read(text, options);
     std::string all;
-    for (const Column& column : table.columns) all += message(column.name, column.values, ' ');
-    for (const Time& time : table.times) all += iso_time(time) + ' ';
+    for (const Rows& rows : table.series) {
+      if (!rows.id.empty()) all += rows.id + ": ";
+      for (size_t c = 0; c < rows.values.size(); ++c)
+        all += message(table.columns[c].name, rows.values[c], ' ');
+      for (const Time& time : rows.times.all()) all += iso_time(time) + ' ';
+    }
     return all;
   }
 
@@ -64,7 +68,7 @@ class Tables : public testing::Test {
     for (const std::string& time : times) text += time + ",1.5\n";
     const Table table = read(text);
     Words next;
-    for (Time time = table.times.back(); std::ssize(next) < count;)
+    for (Time time = table.series[0].times.back(); std::ssize(next) < count;)
       next.push_back(iso_time(time = table.step.after(time), 0));
     return next;
   }
@@ -97,7 +101,7 @@ TEST_F(Tables, FilesAsPeopleSaveThemGiveTheCleanOne) {
            utf16(kClean, false),
            utf16(kClean, true),
            utf16(kClean, false).substr(2),
-           gzipped(kClean, read(kClean).stamp.checksum),
+           gzipped(kClean, read(kClean).stamps[0].checksum),
            kClean.substr(0, kClean.size() - 1),
            '"' + replaced(replaced(kClean, ",", "\",\""), "\n", "\"\n\"") + '"',
            replaced(kClean, "\n", "\n \n,,\n"),
@@ -153,9 +157,8 @@ TEST_F(Tables, DateAndClockInTwoColumnsWithACodeForGaps) {
   EXPECT_TRUE(refuses(text, {":2:", "'10/03/2004'", "data.date_order"}));
   EXPECT_EQ(seen(text, {.missing = {"-200"}, .date_order = DateOrder::dmy}),
             "CO[2.6, nan] T[13, nan] 2004-03-10T18:00:00 2004-03-10T19:00:00 ");
-  EXPECT_EQ(iso_time(read(text, {.likely_order = DateOrder::mdy}).times[0]), "2004-10-03T18:00:00");
+  EXPECT_EQ(iso_time(read(text, {.likely_order = DateOrder::mdy}).series[0].times[0]), "2004-10-03T18:00:00");
   EXPECT_TRUE(refuses("d,x\n24/01/31,1\n24/02/01,2\n24/02/02,3\n", {"data.date_order", "ymd"}));
-  EXPECT_THROW(read("Year,Month,x\n2024,1,5\n2024,2,6\n", {.time = {"Year", "Month"}}), InputError);
 }
 
 TEST_F(Tables, TheUsualSpellingsOfAGap) {
@@ -196,8 +199,8 @@ TEST_F(Tables, WhatOnlyALateRowSettles) {
     text += message("12/03/2004 ", minute / 60, ':', minute % 60 / 10, minute % 10, ";1;;\n");
   const Table table = read(text + "13/03/2004 0:00;2,5;7;ok\n");
   EXPECT_EQ(table.date_order, DateOrder::dmy);
-  EXPECT_EQ(table.columns.at(0).values.back(), 2.5);
-  EXPECT_EQ(table.columns.at(1).values.back(), 7);
+  EXPECT_EQ(table.series[0].values.at(0).back(), 2.5);
+  EXPECT_EQ(table.series[0].values.at(1).back(), 7);
   EXPECT_EQ(table.left_out, Words{"note"});
 }
 
@@ -262,36 +265,155 @@ TEST_F(Tables, DamagedFilesAreReadOrRefused) {
     for (int edit = 0; edit <= trial % 8; ++edit)
       text.replace(random() % text.size(), random() % 6, 1, bytes[random() % bytes.size()]);
     try {
-      const Table table = read(text);
-      for (const Column& column : table.columns) ASSERT_EQ(std::ssize(column.values), table.rows()) << text;
-      ASSERT_TRUE(table.rows() > 0 && (table.times.empty() || std::ssize(table.times) == table.rows()))
-          << text;
+      const Table table = read(text, {.frequency = trial % 2 == 0 ? "none" : "auto"});
+      const Rows& rows = table.series.at(0);
+      for (const Values& values : rows.values) ASSERT_EQ(std::ssize(values), rows.size()) << text;
+      ASSERT_TRUE(rows.size() > 0 && (rows.times.empty() || rows.times.size() == rows.size())) << text;
     } catch (const InputError& error) {
       ASSERT_NE(std::string(error.what()).find("t.csv"), std::string::npos) << error.what();
     }
   }
 }
 
-TEST_F(Tables, WindowsFillFromThePastAndKeepTheirTargetsInTheirSplit) {
-  Table table = read("k,x\na,NA\na,2\na,NA\na,6\na,NA\na,NA\na,8\n");
-  const Scale scale = *scale_of(std::span(table.columns[0].values).first(4));
-  EXPECT_EQ((Values{scale.mean, scale.deviation}), (Values{4, 2}));
-  const auto series =
-      std::make_shared<SeriesSet>(table, std::vector<size_t>{0}, std::vector{scale}, WindowShape{2, 2, 1, 1});
-  Values filled;
-  for (int64_t row = 0; row < 7; ++row) filled.push_back(series->value(0, row));
-  EXPECT_EQ(filled, (Values{0, -1, -1, 1, 1, 1, 2}));
+TEST_F(Tables, ALongTableGivesItsSeriesInAnyOrderOfRows) {
+  const std::string series =
+      "A: y[1, 2, 3] 2024-01-01T00:00:00 2024-01-02T00:00:00 2024-01-03T00:00:00 "
+      "007: y[4, nan, 5] 2024-01-02T00:00:00 2024-01-03T00:00:00 2024-01-04T00:00:00 ";
+  const Words rows = {"A,2024-01-01,1\n", "A,2024-01-02,2\n", "A,2024-01-03,3\n", "007,2024-01-02,4\n",
+                      "007,2024-01-04,5\n"};
+  for (const std::string order : {"01234", "01324", "24130", "13042"}) {
+    std::string text = "shop,date,y\n";
+    for (const char row : order) text += rows[row - '0'];
+    EXPECT_EQ(seen(text, {.id = {"Shop"}, .frequency = "auto"}), series) << order;
+  }
+  EXPECT_EQ(read("a,b,ds,y\nx,1,1,5\nx,2,1,6\nx,1,2,7\n", {.id = {"a", "b"}}).series.at(0).id, "x/1");
+  EXPECT_EQ(read("a,ds,y\nx,1,5\nz,1,6\nx,2,7\n", {.id = {"a"}}).time_name, "ds");
+  EXPECT_TRUE(refuses("a,y\nx,1\n,2\n", {"line 3", "no id"}, {.id = {"a"}}));
+  EXPECT_TRUE(refuses(kClean, {"data.id", "'shop'"}, {.id = {"shop"}}));
+}
 
-  const ForecastWindows windows(series, 3, 7);  // the one from row 4 has no known target
-  ASSERT_EQ(windows.size(), 2);
-  EXPECT_EQ(windows.origin(1), 5);
-  Example example;
-  for (const Field& field : windows.fields())
-    example.push_back(Tensor::empty(field.shape, field.dtype, Device::cpu));
-  windows.read(0, example);
-  EXPECT_EQ(example[1].to_vector<float>(), (std::vector<float>{2, 0}));
-  EXPECT_GT(example[2].to_vector<float>()[0], 0);
-  EXPECT_EQ(example[2].to_vector<float>()[1], 0);
+TEST_F(Tables, SeveralSeriesAreNotTakenForOne) {
+  std::string blocks = "date,shop,y\n", overlap = "date,y\n";
+  for (int row = 0; row < 60; ++row) {
+    blocks += message(iso_time({row * kDay}, 0), row < 30 ? ",A," : ",B,", row, '\n');
+    overlap += message(iso_time({(row < 30 ? row : row - 6) * kDay}, 0), ',', row, '\n');
+  }
+  for (const std::string& text : {blocks, overlap}) {
+    EXPECT_TRUE(refuses(text, {"data.id"}));
+    EXPECT_EQ(read(text, {.id = {"none"}}).series.at(0).size(), 60);
+    EXPECT_EQ(read(text, {.rules = 1}).series.at(0).size(), 60);
+  }
+  read(replaced(blocks, "shop", "phase"));
+  EXPECT_NE(said_.find("Set data.id"), std::string::npos) << said_;
+}
+
+TEST_F(Tables, AGridMakesAbsentTimesGaps) {
+  const std::string text = "date,y\n2024-01-01,1\n2024-01-02,2\n2024-01-02,3\n2024-01-03,4\n2024-01-06,5\n";
+  for (const char* frequency : {"auto", "1d", "24h"}) {
+    EXPECT_EQ(message(read(text, {.frequency = frequency}).series[0].values[0]), "[1, 3, 4, nan, nan, 5]");
+    EXPECT_NE(said_.find("repeats at line 4"), std::string::npos) << said_;
+  }
+  EXPECT_EQ(read(text).series[0].size(), 5);
+  EXPECT_NE(said_.find("data.frequency"), std::string::npos) << said_;
+  EXPECT_EQ(seen("date,y\n2024-01-31,1\n2024-03-31,2\n", {.frequency = "1mo"}),
+            "y[1, nan, 2] 2024-01-31T00:00:00 2024-02-29T00:00:00 2024-03-31T00:00:00 ");
+  EXPECT_TRUE(refuses(text, {"off the grid", "1w"}, {.frequency = "1w"}));
+  EXPECT_TRUE(refuses(text, {"add a unit"}, {.frequency = "1"}));
+  EXPECT_TRUE(refuses(text + "2424-01-07,6\n", {"line 7", "data.frequency"}, {.frequency = "auto"}));
+  EXPECT_TRUE(refuses("y\n1\n2\n", {"no times"}, {.frequency = "1d"}));
+}
+
+// 5 January 1970 was a Monday.
+TEST_F(Tables, RegularBreaksStayClosedAndGoOn) {
+  using IsOpen = std::function<bool(int64_t day, int64_t hour)>;
+  const auto day_of_month = [](int64_t day) { return iso_time({(day + 4) * kDay}, 0).substr(8); };
+  for (const auto& [is_open, days, season] : std::vector<std::tuple<IsOpen, int64_t, int64_t>>{
+           {[](int64_t day, int64_t) { return day % 7 < 5; }, 42, 24},
+           {[](int64_t day, int64_t hour) { return day % 7 < 5 && hour >= 9 && hour < 15; }, 42, 6},
+           {[](int64_t, int64_t hour) { return hour == 9 || hour == 17; }, 42, 2},
+           {[](int64_t day, int64_t hour) { return day % 7 < 6 && hour == 0; }, 140, 6},
+           {[&](int64_t day, int64_t hour) {
+              return hour == 0 && is_among(day_of_month(day), {"01", "15"});
+            },
+            900, 24}}) {
+    std::vector<Time> times;
+    for (int64_t hour = 0; hour < 24 * days; ++hour) {
+      if (is_open(hour / 24, hour % 24)) times.push_back({4 * kDay + hour * kHour});
+    }
+    std::string text = "date,y\n";
+    for (size_t row = 0; row < times.size() - 8; ++row)
+      text += row == 20 ? "" : iso_time(times[row]) + ",1.5\n";
+    const Table table = read(text, {.frequency = "auto"});
+    std::vector<Time> got = table.series[0].times.all();
+    while (got.size() < times.size()) got.push_back(table.step.after(got.back()));
+    EXPECT_TRUE(got == times) << season;
+    EXPECT_TRUE(std::isnan(table.series[0].values[0][20]));
+    EXPECT_EQ(table.step.season(), season);
+    EXPECT_TRUE(read(text, {.rules = 1}).step.slots.empty());
+  }
+}
+
+TEST_F(Tables, GapsAtRandomAreNoBreaks) {
+  for (unsigned seed = 0; seed < 20; ++seed) {
+    std::mt19937 random(seed);
+    std::string text = "date,y\n";
+    for (int64_t hour = 0; hour < 400; ++hour)
+      text += hour % 399 == 0 || random() % 5 > 0 ? iso_time({hour * kHour}) + ",1.5\n" : "";
+    EXPECT_EQ(read(text, {.frequency = "auto"}).series[0].size(), 400) << seed;
+  }
+}
+
+TEST_F(Tables, ADateInParts) {
+  const std::string text = "No,year,month,day,hour,y\n1,2024,2,29,22,5\n2,2024,2,29,23,6\n3,2024,3,1,0,7\n";
+  EXPECT_EQ(seen(text, {.time = {"year", "month", "day", "hour"}}),
+            "y[5, 6, 7] 2024-02-29T22:00:00 2024-02-29T23:00:00 2024-03-01T00:00:00 ");
+  read(text);
+  EXPECT_NE(said_.find("data.time to [year, month, day, hour]"), std::string::npos) << said_;
+  EXPECT_EQ(seen("Y,M,x\n2024,Jan,5\n2024,2,6\n", {.time = {"Y", "M"}}),
+            "x[5, 6] 2024-01-01T00:00:00 2024-02-01T00:00:00 ");
+  EXPECT_EQ(seen("Y,Q,x\n2024,Q1,5\n2024,2,6\n", {.time = {"Y", "Q"}}),
+            "x[5, 6] 2024-01-01T00:00:00 2024-04-01T00:00:00 ");
+  EXPECT_EQ(seen("Y,week,x\n2020,53,5\n2021,1,6\n", {.time = {"Y", "week"}}),
+            "x[5, 6] 2020-12-28T00:00:00 2021-01-04T00:00:00 ");
+  EXPECT_TRUE(refuses(replaced(text, "3,1,0", "2,30,0"), {"line 4", "'2024 2 30 0'"},
+                      {.time = {"year", "month", "day", "hour"}}));
+}
+
+TEST_F(Tables, WhatTheFirstRulesMisread) {
+  const std::string century = "month,y\nNov-68,1\nDec-68,2\nJan-69,3\nFeb-69,4\n";
+  EXPECT_TRUE(seen(century).starts_with("y[1, 2, 3, 4] 1968-11-01"));
+  EXPECT_TRUE(seen(century, {.rules = 1}).starts_with("y[3, 4, 1, 2] 1969-01-01"));
+
+  const Table weeks = read("week,y\n202052,1\n202053,2\n");
+  EXPECT_EQ(week_text(weeks.step.after(weeks.series[0].times.back())), "202101");
+
+  const std::string flags = "y,open\n1.5,True\n2,\n3,FALSE\n";
+  EXPECT_EQ(seen(flags), "y[1.5, 2, 3] open[1, nan, 0] ");
+  EXPECT_EQ(seen(flags, {.rules = 1}), "y[1.5, 2, 3] ");
+
+  const std::string levels = "Price,Close,Close\nTicker,A,B\nDate,,\n2024-01-01,1,2\n";
+  EXPECT_EQ(seen(levels), "Close A[1] Close B[2] 2024-01-01T00:00:00 ");
+  EXPECT_EQ(read(levels).time_name, "Date");
+}
+
+TEST_F(Tables, FutureColumnsOfTextAreCategories) {
+  const std::string text = "y,sky,code,open\n1.5,rain,0,TRUE\n2,,0.0,false\n3,rain,a,True\n4,sun,0,true\n";
+  const Table table = read(text, {.future = {"sky", "code", "open"}, .categories = {"code"}});
+  EXPECT_EQ(table.columns.at(1).labels, (Words{"rain", "", "sun"}));
+  EXPECT_EQ(table.columns.at(2).labels, (Words{"0", "a"}));
+  EXPECT_EQ(table.series[0].values.at(3), (Values{0, 1, 0, 0}));
+  EXPECT_EQ(seen("y,sky\n1.5,rain\n2,sun\n,rain\n", {.future = {"sky"}}), "y[1.5, 2, nan] sky[0, 1, 0] ");
+  EXPECT_TRUE(refuses(text, {"line 4", "data.categories"}, {.future = {"code"}}));
+}
+
+TEST(Runs, GiveBackWhatWasAdded) {
+  std::mt19937 random(1);
+  Runs runs;
+  std::vector<int64_t> plain = {0};
+  for (int64_t step = 0; plain.size() < 500; plain.push_back(plain.back() + step))
+    step = random() % 3 == 0 ? static_cast<int64_t>(random() % 5) - 2 : step;
+  for (const int64_t value : plain) runs.push_back(value);
+  for (int64_t i = 0; i < 500; ++i) ASSERT_EQ(runs[i], plain[i]) << i;
 }
 
 TEST(Cell, IsCutShortBetweenCharacters) {

@@ -38,7 +38,6 @@ void announce_departures(const Config& config) {
   if (!text.empty()) note(message("The config departs from recipe ", config.recipe, ": ", text));
 }
 
-// A validation shows no progress, so a long one looks like a hang.
 void warn_of_long_validations(const TrainConfig& train, const Dataset* validation) {
   constexpr int64_t kManyBatches = 1000, kBatchesInAStepsTime = 3;
   const int64_t batches = validation != nullptr ? validation->size() / train.batch : 0;

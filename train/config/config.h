@@ -120,6 +120,7 @@ struct TaskKind {
   bool causal = false;                                         // the default of model.attention.causal
   bool reads_files = true;                // if not, it makes its own examples and takes no data.path
   std::map<std::string, Recipe> recipes;  // which the key `recipe` may name
+  Recipe defaults;                        // without a recipe: those that follow from other keys
 };
 
 struct OptimizerKind {

@@ -302,9 +302,14 @@ Config resolve(const Settings& settings) {
   Config config;
   if (settings.contains("task")) read_key(name_key<TaskKind>("task", config.task), settings.at("task"));
   if (settings.contains("recipe")) read_key(recipe_key(config), settings.at("recipe"));
-  if (config.recipe == kClassicRecipe) return resolve_with(settings, {});
-  const Recipe& recipe = Registry<TaskKind>::at(config.task).recipes.at(config.recipe);
-  return resolve_with(settings, recipe(resolve_with(settings, recipe(config))));
+  const TaskKind& task = Registry<TaskKind>::at(config.task);
+  const bool is_classic = config.recipe == kClassicRecipe;
+  const Recipe& recipe = is_classic ? task.defaults : task.recipes.at(config.recipe);
+  if (!recipe) return resolve_with(settings, {});
+  if (is_classic) config = resolve_with(settings, {});
+  config = resolve_with(settings, recipe(resolve_with(settings, recipe(config))));
+  if (is_classic) config.set_by_recipe.clear();
+  return config;
 }
 
 Value attention_value(std::vector<AttentionOptions> layers, const std::function<bool(const Key&)>& keeps) {

@@ -92,6 +92,7 @@ void Loop::begin(const StartingPoint& start) {
   if (start.checkpoint) {
     start.checkpoint->load_into(engine_);
     state_ = start.checkpoint->state();
+    if (!state_.best_metrics.is_null()) task_.calibrate(state_.best_metrics);
   }
   state_.steps = config_.train.steps;
   if (folder_ != nullptr) {
@@ -195,6 +196,7 @@ void Loop::validate() {
   engine_.use_average(true);
   const Evaluation evaluation = finite_evaluation(*validation_, "the validation loss");
   const Json metrics = task_.metrics(evaluation);
+  task_.calibrate(metrics);
   if (state_.validated_step != state_.step) log("validation", metrics);
   state_.validated_step = state_.step;
   latest_ = evaluation;
@@ -249,6 +251,7 @@ std::string Loop::finish() {
     }
     engine_.share_state(Purpose::inference);
   }
+  if (!state_.best_metrics.is_null()) task_.calibrate(state_.best_metrics);
   // A task's view may need the sums, which a checkpoint does not keep.
   if (validation_ != nullptr && best_.count == 0 && task_.model_spec().sums > 0)
     best_ = engine_.evaluate(*validation_);

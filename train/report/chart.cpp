@@ -258,11 +258,24 @@ class Chart {
                                              : std::vector<double>();
   }
 
+  std::pair<std::vector<double>, std::vector<std::string>> named_ticks() const {
+    std::pair<std::vector<double>, std::vector<std::string>> ticks;
+    for (const double share : {0.1, 0.55, 1.0}) {
+      const double x = std::floor(std::lerp(x_.low, x_.high, share));
+      if (x < x_.low || x < 0 || x >= static_cast<double>(lines_.x_names.size())) continue;
+      ticks.first.push_back(x);
+      ticks.second.push_back(lines_.x_names[static_cast<size_t>(x)]);
+    }
+    return ticks;
+  }
+
   void draw_axes() {
-    const std::vector<double> dots = ticks_of_dots(), xs = dots.empty() ? x_.ticks() : dots, ys = y_.ticks();
+    const std::vector<double> dots = ticks_of_dots(), ys = y_.ticks();
+    std::vector<double> xs = dots.empty() ? x_.ticks() : dots;
     const auto is_even = [](const Axis& axis) { return !axis.is_log || axis.high < 10 * axis.low; };
-    const std::vector<std::string> x_texts = tick_texts(xs, dots.empty() && is_even(x_)),
-                                   y_texts = tick_texts(ys, is_even(y_));
+    std::vector<std::string> x_texts = tick_texts(xs, dots.empty() && is_even(x_));
+    if (!lines_.x_names.empty()) std::tie(xs, x_texts) = named_ticks();
+    const std::vector<std::string> y_texts = tick_texts(ys, is_even(y_));
     double left = 0;
     if (!lines_.y_label.empty()) {
       const std::string label = lines_.y_label + (y_.is_log ? " (log scale)" : "");

@@ -96,10 +96,12 @@ void RunReport::draw_view(const std::string& of, const Evaluation& validation) {
   const Clock::time_point start = Clock::now();
   const Dataset* held_out = run_.task.dataset(Split::validation);
   const Dataset& data = held_out != nullptr ? *held_out : *run_.task.dataset(Split::train);
-  view_.clear();
+  view_ = opening_ = "";
   attempt([&] {
     engine_.with_model([&](const LoadedModel& loaded) {
-      view_ += html_figures("The model at " + of, run_.task.figures(loaded, validation));
+      const std::vector<Figure> figures = run_.task.figures(loaded, validation);
+      const bool opens = std::ranges::any_of(figures, &Figure::opens_report);
+      (opens ? opening_ : view_) = html_figures("The model at " + of, figures);
     });
   });
   attempt([&] {
@@ -146,7 +148,7 @@ void RunReport::write() {
         config::bytes_text(engine_.peak_memory_bytes()), hardware_.description);
     std::string body = html_paragraph(standing);
     for (const std::string& rewind : history_.rewinds) body += html_paragraph(rewind);
-    body += scores_table(state.best_metrics, test_) + html_figures("Curves", curves) + view_ +
+    body += opening_ + scores_table(state.best_metrics, test_) + html_figures("Curves", curves) + view_ +
             html_figures("Config", {{"", config_yaml(run_.config)}});
     folder_.write([&](const std::filesystem::path& run) { save_page(run, body); });
   });

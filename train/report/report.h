@@ -81,7 +81,7 @@ class RunReport {
   RunFolder& folder_;
   History history_;
   nlohmann::ordered_json test_;
-  std::string view_;
+  std::string opening_, view_;
   Clock::time_point next_view_;
   bool has_warned_ = false;
 };

@@ -1,6 +1,7 @@
 #include "train/step/engine.h"
 
 #include <algorithm>
+#include <chrono>
 #include <utility>
 
 #include "core/log.h"
@@ -141,7 +142,13 @@ Evaluation Engine::evaluate(const Dataset& data) {
       evaluations_.try_emplace(&data, data, schedule, config_.data.workers, device_).first->second;
   // Summed here, in double: a split may hold more targets than fp32 can count.
   std::vector<double> sums(totals_.size(0));
+  constexpr std::chrono::seconds kLongestSilence(10);
+  auto last_word = std::chrono::steady_clock::now();
   for (int64_t pass = 0; pass < passes.schedule.passes(); ++pass) {
+    if (const auto now = std::chrono::steady_clock::now(); now - last_word > kLongestSilence) {
+      note(message("Scored ", 100 * pass / passes.schedule.passes(), "% of ", data.size(), " examples"));
+      last_word = now;
+    }
     const Batch& batch = passes.loader.next();
     run(passes.any, [&] { step_.evaluation_pass(totals_, batch); });
     host_totals_.copy_from(totals_);

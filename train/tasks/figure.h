@@ -26,6 +26,7 @@ struct Lines {
   bool log_x = false, log_y = false;  // a value that is not above 0 then leaves a gap
   bool late = false;                  // the y axis spans only what follows the first quarter of each series
   bool dots = false;                  // marks each point
+  std::vector<std::string> x_names;   // optional: what the axis calls x = 0, 1 and so on, such as dates
 };
 
 // Cells shaded from 0 to the largest value. With names, a small one also shows its numbers, and a large
@@ -41,6 +42,7 @@ struct Matrix {
 struct Figure {
   std::string title;
   std::variant<std::string, Lines, Matrix, Image> content;
+  bool opens_report = false;  // the task's figures then go before the scores and the curves
 };
 
 }  // namespace heed

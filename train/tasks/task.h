@@ -35,6 +35,9 @@ class Task {
   virtual nlohmann::ordered_json metrics(const Evaluation& evaluation) const {
     return {{"loss", evaluation.loss}};
   }
+  // Gets the validation metrics of the weights that are about to be saved or tested, for a task whose assets
+  // hold something that is fitted on validation.
+  virtual void calibrate(const nlohmann::ordered_json& /*validation*/) const {}
   // What a loss is a mean over, in the plural.
   virtual std::string unit() const { return "examples"; }
 

@@ -6,14 +6,13 @@
 #include <random>
 
 #include "data/files/safetensors.h"
-#include "train/commands/sandbox.h"
+#include "train/commands/cells.h"
 
 namespace heed::test {
 namespace {
 
 using Formula = std::function<double(int row)>;
 using Columns = std::vector<std::pair<std::string, Formula>>;
-using Cells = std::vector<Words>;
 
 // A row for the last day of each month from January 1980 on. NaN is written as a gap.
 std::string monthly(const Columns& columns, int rows = 200) {
@@ -26,17 +25,6 @@ std::string monthly(const Columns& columns, int rows = 200) {
     for (const auto& column : columns) text += fmt::format(",{}", column.second(row));
   }
   return text;
-}
-
-Cells cells_of(const std::string& csv) {
-  Cells rows;
-  std::istringstream lines(csv);
-  for (std::string line; std::getline(lines, line);) {
-    std::istringstream cells(line);
-    rows.emplace_back();
-    for (std::string cell; std::getline(cells, cell, ',');) rows.back().push_back(cell);
-  }
-  return rows;
 }
 
 double wave(int row) { return std::sin(row * 0.7) + 0.5 * std::cos(row * 0.23); }
@@ -66,7 +54,7 @@ train: {steps: 6, batch: 5, validate_every: 3, log_every: 1}
 HEED_ON_EACH_DEVICE(Forecast);
 
 TEST_P(Forecast, EveryModelAndAttentionGivesTheSameLossesInAnyPasses) {
-  for (const std::string kind : {"patch", "encoder_decoder"}) {
+  for (const std::string kind : {"patch", "encoder_decoder", "encoder"}) {
     for (const std::string attention : {"full", "flash", "lightning", "neighborhood"}) {
       SCOPED_TRACE(kind + ' ' + attention);
       const Words model = {"kind=" + kind, "attention=" + attention, "linear_path=false", "steps=3",
@@ -79,7 +67,7 @@ TEST_P(Forecast, EveryModelAndAttentionGivesTheSameLossesInAnyPasses) {
       for (size_t i = 0; i < 3; ++i)
         EXPECT_NEAR(box.column("parts", "train", "grad_norm").at(i), norms[i], 1e-4 * norms[i]);
       EXPECT_NEAR(parts["test"]["mse"], whole["test"]["mse"], 1e-4);
-      EXPECT_EQ(parts["test"]["windows"], 35);
+      EXPECT_EQ(parts["test"]["windows"], kind == "encoder" ? 2 * 35 : 35);
     }
   }
   const json layers =
@@ -118,7 +106,7 @@ TEST_P(Forecast, TheTargetComesBackInItsOwnUnitsOnTheRightDays) {
   const Formula target = [](int row) { return 1e9 + 3 * wave(row); };
   columns.insert(columns.begin() + 4, {"=1+1", target});
   box.write("t.csv", monthly(columns));
-  for (const std::string kind : {"patch", "encoder_decoder"}) {
+  for (const std::string kind : {"patch", "encoder_decoder", "encoder"}) {
     // The CPU computes in fp32 whatever is asked.
     const json test =
         train({"targets==1+1", "kind=" + kind, "lr=1e-6", "precision=bf16", "--overwrite"})["test"];
@@ -145,7 +133,7 @@ TEST_P(Forecast, TheTargetComesBackInItsOwnUnitsOnTheRightDays) {
 }
 
 TEST_P(Forecast, TestRowsChangeNothingInTraining) {
-  for (const std::string kind : {"patch", "encoder_decoder"}) {
+  for (const std::string kind : {"patch", "encoder_decoder", "encoder"}) {
     const json before = train({"kind=" + kind, "--overwrite"});
     const Formula changed = [](int row) {
       return row < 160 ? noisy_wave(row) : row % 3 == 0 ? NAN : 50.0 * row;
@@ -226,7 +214,10 @@ TEST_P(Forecast, AModelKeepsItsColumnsAndTheUserTheirFiles) {
       ends_with(box.run({"predict", "run", "attention=full", "weights=t.csv"}), 2, {"the run's data"}));
   EXPECT_EQ(box.read("other.csv"), swapped);
   box.write("other.csv", swapped + "\n1996-09-30,,");
-  EXPECT_TRUE(ends_with(box.run({"predict", "run", "other.csv"}), 0, {"ends in rows without values"}));
+  EXPECT_EQ(cells_of(box.run({"predict", "run", "other.csv"}).out).at(1).at(0), "1996-09-30");
+  const Outcome as_released = box.run({"predict", "run", "other.csv", "rules=1"});
+  EXPECT_TRUE(ends_with(as_released, 0, {"ends in rows without values"}));
+  EXPECT_EQ(cells_of(as_released.out).at(1).at(0), "1996-10-31");
   EXPECT_TRUE(ends_with(box.run({"eval", "run", "split=[60, 100, 40]"}), 0, {"that it trained on"}));
   EXPECT_TRUE(ends_with(box.run({"eval", "run", "split=[160, 0, 40]"}), 2, {"no validation split"}));
 }
@@ -246,6 +237,20 @@ TEST(ForecastConfig, WhatCannotWorkIsRefused) {
   EXPECT_TRUE(ends_with(box.train({"split=[0.8, 0, 0.2]", "patience=2"}), 2, {"train.patience"}));
   EXPECT_TRUE(ends_with(box.train({"from=absent", "download=hf download a/b"}), 2, {"hf download a/b"}));
   EXPECT_TRUE(ends_with(box.train({"stride=17"}), 2, {"model.stride"}));
+  for (const char* wrong :
+       {"split=[null, null, 9]", "split=[null, 0.5, 9]", "quantiles=[0.5, 1]", "quantiles=[0.2, 0.2]",
+        "frequency=1m", "frequency=0h", "calibration=[1]", "categories=x"})
+    EXPECT_TRUE(ends_with(box.train({wrong}), 2, {std::string(wrong, std::strchr(wrong, '='))}));
+  EXPECT_TRUE(ends_with(box.train({"quantiles=0.9", "kind=patch"}), 2, {"model.kind: encoder"}));
+  EXPECT_TRUE(ends_with(box.train({"future=x"}), 2, {"no column is left", "data.future"}));
+  EXPECT_TRUE(ends_with(box.train({"future=x", "targets=x"}), 2, {"both list 'x'"}));
+  box.write("u.csv", text);
+  EXPECT_TRUE(ends_with(box.train({"path=*.csv"}), 2, {"2 files", "data.id"}));
+
+  text.clear();
+  for (int cell = 1; cell <= 101 * 40; ++cell) text += message(cell % 17, ".5", cell % 101 == 0 ? '\n' : ',');
+  box.write("t.csv", text);
+  EXPECT_TRUE(ends_with(box.run({"check", "tiny.yaml"}), 0, {"101 targets", "model.kind: encoder"}));
 }
 
 TEST(ForecastPublicData, RepeatingTheLastValueScoresAsPublished) {

@@ -1,176 +1,166 @@
 // The task that forecasts the next rows of a table.
 #include "train/tasks/forecast/forecast.h"
 
-#include <fmt/format.h>
-
 #include <cmath>
 #include <numeric>
 
-#include "core/log.h"
-#include "core/text.h"
-#include "data/files/csv.h"
 #include "data/files/find.h"
-#include "data/files/safetensors.h"
-#include "data/table/cells.h"
-#include "kernels/map.h"
-#include "train/config/types.h"
+#include "data/files/json.h"
+#include "layers/attention/registry.h"
 #include "train/tasks/outputs.h"
 
 namespace heed {
 namespace {
 
-using config::Number;
-using config::Value;
 using nlohmann::ordered_json;
 using Reads = TaskRequest::Reads;
+using Use = SeriesSet::Use;
 
 constexpr int64_t kMostLinearRows = 1024;  // the fit's time grows with their cube
-
-std::string only_file(const Search& search) {
-  const std::vector<FoundFile> files = find_files(search);
-  require(files.size() == 1, search.key, " gives ", files.size(),
-          " files, but a forecast reads one table; name one");
-  return files[0].path;
-}
-
-// Counts the gaps of each column, and says so.
-std::vector<int64_t> count_gaps(const Table& table) {
-  std::vector<int64_t> gaps;
-  Tally columns;
-  for (const Column& column : table.columns) {
-    gaps.push_back(count_missing(column.values));
-    if (gaps.back() > 0) columns.add(in_quotes(column.name), " (", gaps.back(), ')');
-  }
-  if (columns) note("Missing values are filled from the past, and not scored, in " + columns.places());
-  return gaps;
-}
-
-std::string time_text(const Table& table, const Time& time, char separator) {
-  return table.has_dates ? iso_time(time, separator)
-                         : fmt::format("{}", static_cast<double>(time.local) / kSecond);
-}
 
 // Weights know a column by its place, so the columns that model.from had come first, in its order.
 void order_as_pretrained(Table& table, const Pretrained& source) {
   const std::vector<std::string> known = Schema::from_json(source.assets).columns;
-  std::ranges::stable_sort(table.columns, {}, [&](const Column& column) {
-    return std::ranges::find(known, lowercase(column.name), lowercase);
+  std::vector<size_t> order(table.columns.size());
+  std::iota(order.begin(), order.end(), 0);
+  std::ranges::stable_sort(order, {}, [&](size_t c) {
+    return std::ranges::find(known, lowercase(table.columns[c].name), lowercase);
   });
+  const auto reorder = [&](auto& list) {
+    auto before = std::exchange(list, {});
+    for (const size_t c : order) list.push_back(std::move(before[c]));
+  };
+  reorder(table.columns);
+  for (Rows& rows : table.series) reorder(rows.values);
+}
+
+// About 32 tokens. If the season is a whole number of them, each has its like one season earlier.
+int64_t usual_patch(const Schema& schema) {
+  const int64_t least = (schema.context + schema.horizon + 31) / 32;
+  for (int64_t patch = least; patch < 2 * least; ++patch) {
+    if (schema.season.value_or(1) % patch == 0) return patch;
+  }
+  return least;
 }
 
 class ForecastTask : public Task {
  public:
   ForecastTask(Config config, const TaskRequest& request)
-      : config_(std::move(config)), options_(config_.own.get<ForecastOptions>()) {
-    if (request.assets != nullptr) {
-      schema_ = Schema::from_json(*request.assets);
-      require(options_.context.value_or(schema_.shape.context) == schema_.shape.context,
-              "data.context cannot change: the model reads ", schema_.shape.context,
-              " rows. Remove the override");
-    }
-    if (request.reads == Reads::nothing) return;
-    const bool is_training = request.reads == Reads::training_data;
-    table_ =
-        is_training ? read_table(data_file(), options_.table) : schema_.read(data_file(), options_.table);
-    rows_ = request.reads == Reads::other_data ? BySplit<int64_t>{0, 0, table_.rows()}
-                                               : rows_of_splits(table_, options_);
-    if (request.from != nullptr) order_as_pretrained(table_, *request.from);
-    if (is_training) schema_ = Schema::learn(table_, rows_, options_);
-    gaps_ = count_gaps(table_);
-    series_ = std::make_shared<SeriesSet>(table_, schema_.inputs, schema_.scales, schema_.shape);
-    int64_t begin = 0;
-    for (const Split split : kSplits) {
-      const bool is_wanted = split == Split::train || options_.split[static_cast<int>(split)] > 0;
-      if (is_training ? is_wanted : split == request.split)
-        add_windows(split, begin, request.reads == Reads::other_data);
-      begin += rows_[split];
-    }
+      : config_(std::move(config)),
+        options_(config_.own.get<ForecastOptions>()),
+        is_training_(request.reads == Reads::training_data) {
+    options_.table.rules = config_.data.rules;
+    calibration_.assign(options_.model.quantiles.size(), 1);
+    if (request.assets != nullptr) load(*request.assets);
+    if (request.reads != Reads::nothing) read_data(request);
+    if (!options_.calibration.empty()) calibration_ = options_.calibration;
+    options_.model.patch = options_.patch.value_or(usual_patch(schema_));
   }
 
   void complete(Config& config) const override {
     auto& own = config.own.get<ForecastOptions>();
-    own.context = schema_.shape.context;
-    own.horizon = schema_.shape.horizon;
+    own.context = schema_.context;
+    own.horizon = schema_.horizon;
+    own.patch = options_.model.patch;
+    if (own.is_encoder()) own.model.stride = options_.model.patch;  // Its patches never overlap.
   }
 
   ModelSpec model_spec() const override {
-    const WindowShape& window = schema_.shape;
-    const ForecastShape shape = {window.context,
-                                 window.horizon,
-                                 window.series,
-                                 window.targets,
-                                 window.has_calendar ? WindowShape::kCalendar : 0,
-                                 options_.linear_path ? std::min(window.context, kMostLinearRows) : 0};
+    ForecastShape shape = schema_.shape();
+    shape.linear_rows = options_.linear_path ? std::min(shape.context, kMostLinearRows) : 0;
     // The fit waits until weights are really made, which `check` never does. A trained model loads its own.
     const auto linear_weight = [this, shape](int64_t index) {
       if (windows_.train == nullptr) return 0.0F;
-      if (fit_.empty()) fit_ = fit_linear_path(*windows_.train, windows_.validation.get(), shape.linear_rows);
-      return fit_[index];
+      if (fit_.weights.empty())
+        fit_ = fit_linear_path(*windows_.train, windows_.validation.get(), shape.linear_rows,
+                               options_.linear_penalty);
+      return fit_.weights[index];
     };
     return {.build_model =
                 [this, shape, linear_weight](Parameters& parameters) {
                   return std::make_unique<Forecaster>(parameters, config_.model, options_.model, shape,
                                                       linear_weight);
                 },
-            .fields = window.fields(),
-            .sums = Forecaster::kSums * window.targets + 1};
+            .fields = fields_of(shape),
+            .sums = ForecastSums::size(shape, std::ssize(options_.model.quantiles))};
   }
 
   bool starts_fitted() const override { return options_.linear_path; }
   const Dataset* dataset(Split split) const override { return windows_[split].get(); }
 
   ordered_json describe_data() const override {
-    const ordered_json learned = schema_.json();
-    ordered_json result = {{"rows", series_->rows()},
-                           {"columns", schema_.columns},
-                           {"mean", learned["mean"]},
-                           {"std", learned["std"]},
-                           {"missing", std::reduce(gaps_.begin(), gaps_.end())},
-                           {"missing_by_column", gaps_},
-                           {"left_out", table_.left_out},
-                           {"time", nullptr},
-                           {"first_time", nullptr},
-                           {"last_time", nullptr}};
-    if (!table_.times.empty()) result["time"] = table_.time_name;
-    if (table_.has_dates) {
-      result["first_time"] = iso_time(table_.times.front());
-      result["last_time"] = iso_time(table_.times.back());
+    const Table& table = series_->table();
+    const std::vector<SeriesSet::Member>& members = series_->members();
+    const auto total = [&](const auto& count) {
+      return std::transform_reduce(members.begin(), members.end(), int64_t{0}, std::plus(), count);
+    };
+    const ordered_json learned = table.id_name.empty() ? schema_.json() : ordered_json::object();
+    ordered_json result = {
+        {"rows", total([](auto& member) { return member.rows; })},
+        {"future_rows", total([](auto& member) { return member.rows - member.known_rows; })},
+        {"series", members.size()},
+        {"columns", schema_.columns},
+        {"categories", schema_.categories},
+        {"mean", learned.value("mean", ordered_json())},
+        {"std", learned.value("std", ordered_json())},
+        {"missing", std::reduce(series_->gaps().begin(), series_->gaps().end())},
+        {"missing_by_column", series_->gaps()},
+        {"left_out", table.left_out},
+        {"season", *schema_.season},
+        {"time", nullptr},
+        {"first_time", nullptr},
+        {"last_time", nullptr}};
+    if (!table.time_name.empty()) result["time"] = table.time_name;
+    if (table.has_dates) {
+      result["first_time"] = iso_time(std::ranges::min_element(members, {}, [](auto& member) {
+                                        return member.times[0].instant();
+                                      })->times[0]);
+      result["last_time"] = iso_time(std::ranges::max_element(members, {}, [](auto& member) {
+                                       return member.times.back().instant();
+                                     })->times.back());
     }
-    for (int64_t t = 0; t < schema_.shape.targets; ++t) result["targets"].push_back(name_of(t));
+    for (int64_t t = 0; t < schema_.targets; ++t) result["targets"].push_back(schema_.name_of(t));
     for (const Split split : kSplits) {
-      result["split_rows"].push_back(rows_[split]);
+      result["split_rows"].push_back(total([split](auto& member) { return member.cuts.size(split); }));
       result["split_windows"].push_back(windows_[split] ? windows_[split]->size() : 0);
     }
     return result;
   }
 
-  std::vector<FileStamp> files() const override { return {table_.stamp}; }
-  ordered_json assets() const override { return schema_.json(); }
+  std::vector<FileStamp> files() const override {
+    return series_ ? series_->table().stamps : std::vector<FileStamp>();
+  }
 
-  ordered_json metrics(const Evaluation& evaluation) const override {
-    const int64_t targets = schema_.shape.targets;
-    const auto mean = [&](Forecaster::Sum kind, int64_t begin, int64_t end) {
-      const auto total = [&](int64_t row) {
-        return std::reduce(evaluation.sums.begin() + row * targets + begin,
-                           evaluation.sums.begin() + row * targets + end);
-      };
-      return total(kind) / total(Forecaster::counted);
-    };
-    const auto errors = [&](int64_t begin, int64_t end, double unit) {
-      return ordered_json{{"mse", mean(Forecaster::squared, begin, end) * unit * unit},
-                          {"mae", mean(Forecaster::absolute, begin, end) * unit},
-                          {"naive_mse", mean(Forecaster::naive_squared, begin, end) * unit * unit},
-                          {"naive_mae", mean(Forecaster::naive_absolute, begin, end) * unit}};
-    };
-    ordered_json result = {{"loss", evaluation.loss}};
-    result.update(errors(0, targets, 1));
-    result["windows"] = std::llround(evaluation.sums.back());
-    for (int64_t t = 0; t < targets; ++t)
-      result["targets"][name_of(t)] = errors(t, t + 1, scale_of(t).deviation);
+  ordered_json assets() const override {
+    ordered_json result = schema_.json();
+    result["calibration"] = calibration_;
+    if (fit_.penalty) result["linear_penalty"] = *fit_.penalty;
     return result;
   }
 
+  ordered_json metrics(const Evaluation& evaluation) const override {
+    const ForecastScores scores(evaluation, schema_, options_);
+    const bool is_validating = is_training_ && evaluation.data == windows_.validation.get();
+    ordered_json result =
+        scores.json(is_validating && options_.calibration.empty() ? scores.best_calibration() : calibration_);
+    if (fit_.penalty && config_.from.empty()) result["linear_penalty"] = *fit_.penalty;
+    if (is_validating) return result;
+    for (const std::string& loss : scores.losses())
+      is_training_ ? note("On the test rows, " + loss) : warn(loss);
+    return result;
+  }
+
+  void calibrate(const ordered_json& validation) const override { take_calibration(validation); }
+
   std::string unit() const override { return "values"; }
+
+  void eval_into(const LoadedModel& loaded, Split split, const std::string& output) const override {
+    write_output(output, Output::text, [&](OutputFile& file) {
+      with(loaded, *series_).write_backtest(*windows_[split], [&](std::string_view text) {
+        file.write(text);
+      });
+    });
+  }
 
   void predict(const LoadedModel& loaded, const std::string& input, std::ostream& out) const override {
     const auto shows_weights = [](const AttentionOptions& layer) {
@@ -183,17 +173,29 @@ class ForecastTask : public Task {
       require_not_a_source("predict.weights", *options_.weights_file, input, config_);
       require_output_file("predict.weights", *options_.weights_file, Output::weights);
     }
-    Table table = schema_.read(input.empty() ? data_file() : only_file({"INPUT", {input}}), options_.table);
-    require(table.rows() >= schema_.shape.context, table.path, " has ", table.rows(),
-            " rows, but the model reads the last ", schema_.shape.context, "; give it more");
-    count_gaps(table);
-    if (std::ranges::all_of(table.columns,
-                            [](const Column& column) { return std::isnan(column.values.back()); }))
+    Table table = schema_.read(input.empty() ? data_files() : files_of({"INPUT", {input}}), options_.table);
+    if (config_.data.rules == 1 && std::ranges::all_of(table.series[0].values, [](const auto& values) {
+          return std::isnan(values.back());
+        }))
       warn(table.path +
            " ends in rows without values, and the forecast starts after them; to forecast them, remove them");
-    const SeriesSet series(table, schema_.inputs, schema_.scales, schema_.shape);
-    write_csv(table, forecast(loaded, series, series.rows(), options_.weights_file), schema_.shape.horizon,
-              out);
+    const SeriesSet series(std::move(table), schema_, options_, Use::predicting);
+    std::vector<std::string> faults;
+    const std::vector<Window> windows = with(loaded, series).next_windows(faults);
+    if (windows.empty())
+      refuse(faults[0], faults.size() > 1 ? ". No other series can be forecast either" : "");
+    constexpr size_t kMostListed = 20;
+    for (size_t i = 0; i < std::min(faults.size(), kMostListed); ++i)
+      warn(faults[i] + ". It is not forecast");
+    if (faults.size() > kMostListed)
+      warn(message(faults.size() - kMostListed, " more series are not forecast"));
+    const auto goes_on = [&](const SeriesSet::Member& member) {
+      return member.rows > member.known_rows + schema_.horizon;
+    };
+    if (std::ranges::any_of(series.members(), goes_on))
+      warn(message("more rows await a forecast than the model's horizon of ", schema_.horizon,
+                   "; the later ones get none"));
+    with(loaded, series).write_next(windows, schema_.horizon, out, options_.weights_file);
   }
 
   void predict_into(const LoadedModel& loaded, const std::string& input,
@@ -208,215 +210,135 @@ class ForecastTask : public Task {
 
   void sample(const LoadedModel& loaded, std::ostream& out) const override {
     constexpr int64_t kShown = 5;
-    write_csv(table_, forecast(loaded, *series_, series_->rows()), std::min(kShown, schema_.shape.horizon),
-              out);
+    std::vector<std::string> faults;
+    std::vector<Window> windows = with(loaded, *series_).next_windows(faults);
+    if (windows.empty()) return;
+    std::erase_if(windows,
+                  [first = windows[0].series](const Window& window) { return window.series != first; });
+    with(loaded, *series_).write_next(windows, std::min(kShown, schema_.horizon), out);
   }
 
-  // The last window of validation, or else of training.
-  std::vector<Figure> figures(const LoadedModel& loaded, const Evaluation& /*validation*/) const override {
-    constexpr int64_t kMostDrawn = 4;
-    const ForecastWindows& windows = windows_.validation ? *windows_.validation : *windows_.train;
-    const int64_t origin = windows.origin(windows.size() - 1), horizon = schema_.shape.horizon;
-    const std::vector<std::vector<double>> forecasts = forecast(loaded, *series_, origin);
-    std::vector<Figure> result;
-    for (int64_t t = 0; t < std::min(kMostDrawn, schema_.shape.targets); ++t) {
-      Series truth = {.name = "truth"}, predicted = {.name = "forecast", .y = forecasts[t]};
-      for (int64_t i = -std::min(schema_.shape.context, 2 * horizon); i < horizon; ++i) {
-        truth.x.push_back(static_cast<double>(i + 1));
-        truth.y.push_back(series_->is_known(t, origin + i) ? unscaled(t, series_->value(t, origin + i))
-                                                           : NAN);
-        if (i >= 0) predicted.x.push_back(truth.x.back());
-      }
-      result.push_back({name_of(t), Lines{"rows ahead", {truth, predicted}}});
-    }
+  std::vector<Figure> figures(const LoadedModel& loaded, const Evaluation& validation) const override {
+    std::vector<Figure> result =
+        with(loaded, *series_).figures(windows_.validation ? *windows_.validation : *windows_.train);
+    if (validation.count > 0)
+      std::ranges::move(ForecastScores(validation, schema_, options_).figures(), std::back_inserter(result));
     return result;
   }
 
  private:
-  std::string data_file() const {
-    return only_file({"data.path", config_.data.paths, config_.data.download, config_.run.dir});
+  std::vector<std::string> files_of(const Search& search) const {
+    std::vector<std::string> paths;
+    for (const FoundFile& file : find_files(search)) paths.push_back(file.path);
+    require(paths.size() == 1 || options_.table.has_id(), search.key, " gives ", paths.size(),
+            " files; name one, or set data.id to the column that names each row's series. Files without that "
+            "column are a series each");
+    return paths;
   }
-  const std::string& name_of(int64_t target) const { return schema_.columns[schema_.inputs[target]]; }
-  const Scale& scale_of(int64_t target) const { return schema_.scales[schema_.inputs[target]]; }
-  double unscaled(int64_t target, double value) const {
-    return scale_of(target).mean + scale_of(target).deviation * value;
+  std::vector<std::string> data_files() const {
+    return files_of({"data.path", config_.data.paths, config_.data.download, config_.run.dir});
+  }
+  Forecasting with(const LoadedModel& loaded, const SeriesSet& series) const {
+    return {loaded, series, options_, calibration_};
   }
 
-  void add_windows(Split split, int64_t begin, bool is_whole_file) {
-    const WindowShape& shape = schema_.shape;
+  // Factors for other quantiles than this model's are of no use.
+  void take_calibration(const ordered_json& from) const {
+    const ordered_json factors = from.value("calibration", ordered_json::array());
+    const auto is_factor = [](const ordered_json& factor) { return factor.is_number() && factor > 0; };
+    if (factors.is_array() && factors.size() == calibration_.size() &&
+        std::all_of(factors.begin(), factors.end(), is_factor))
+      factors.get_to(calibration_);
+  }
+
+  void load(const ordered_json& assets) {
+    schema_ = Schema::from_json(assets);
+    require(options_.context.value_or(schema_.context) == schema_.context,
+            "data.context cannot change: the model reads ", schema_.context, " rows. Remove the override");
+    require_stored(schema_.is_encoder == options_.is_encoder(), "encoder does not agree with model.kind");
+    take_calibration(assets);
+    if (assets.contains("linear_penalty")) fit_.penalty = assets.at("linear_penalty").get<double>();
+  }
+
+  void read_data(const TaskRequest& request) {
+    Table table =
+        is_training_ ? read_table(data_files(), options_.table) : schema_.read(data_files(), options_.table);
+    if (request.from != nullptr) {
+      order_as_pretrained(table, *request.from);
+      take_calibration(request.from->assets);
+    }
+    if (is_training_) schema_ = Schema::learn(table, options_);
+    const bool is_whole_file = request.reads == Reads::other_data;
+    series_.emplace(std::move(table), schema_, options_, is_whole_file ? Use::scoring : Use::splits);
+    require(!series_->members().empty(), series_->table().path, ": each series is too short for data.split");
+    if (const auto& first = series_->members()[0];
+        first.id.empty() && first.known_rows > first.cuts.end(Split::test))
+      note(message("data.split leaves the last ", first.known_rows - first.cuts.end(Split::test),
+                   " rows unused"));
+    for (const Split split : kSplits) {
+      if (is_training_ ? options_.wants(split) : split == request.split) add_windows(split, is_whole_file);
+    }
+    if (!is_training_) return;
+
+    constexpr int64_t kManyTargets = 100;
+    if (!schema_.is_encoder && schema_.targets > kManyTargets) {
+      warn(message(
+          "each window of a batch holds all ", schema_.targets,
+          " targets, which is slow; with model.kind: encoder, a batch counts windows of single series"));
+    }
+    if (!options_.model.quantiles.empty() && !windows_.validation && options_.calibration.empty() &&
+        request.from == nullptr)
+      warn("no validation rows calibrate the quantiles; model.calibration takes an earlier run's factors");
+  }
+
+  void add_windows(Split split, bool is_whole_file) {
     const char* name = is_whole_file           ? "the file"
                        : split == Split::train ? "training"
                        : split == Split::test  ? "test"
                                                : "validation";
-    require(is_whole_file || options_.split[static_cast<int>(split)] > 0, "this run has no ", name,
+    require(is_whole_file || options_.wants(split), "this run has no ", name,
             " split, as data.split gives it no rows; score other data with data.path=PATH");
-    const int64_t needed = shape.horizon + std::max<int64_t>(0, shape.context - begin);
-    require(rows_[split] >= needed, table_.path, ": ", name, " holds no window: it has ", rows_[split],
-            " of the ", series_->rows(), " rows, and needs ", needed, " for ",
-            needed > shape.horizon ? message("data.context ", shape.context, " and ") : "", "data.horizon ",
-            shape.horizon, is_whole_file ? "" : "; lower that, or change data.split");
-    windows_[split] = std::make_unique<ForecastWindows>(series_, begin, begin + rows_[split]);
-    require(windows_[split]->size() > 0, table_.path, ": ", name,
-            " holds no window, as all its targets are missing");
-  }
-
-  // For each target, in original units.
-  std::vector<std::vector<double>> forecast(const LoadedModel& loaded, const SeriesSet& series,
-                                            int64_t origin,
-                                            const std::optional<std::string>& weights_file = {}) const {
-    const WindowShape& shape = schema_.shape;
-    const Batch on_host = empty_batch(shape.fields(), 1, Device::cpu);
-    series.read(origin, example_in(on_host, 0));
-    Batch batch;
-    for (const Tensor& field : on_host) batch.push_back(field.to(loaded.device));
-    NamedTensors weights;
-    const Pass pass = {.attention_weights = weights_file ? &weights : nullptr};
-    const std::vector<float> normalised =
-        contiguous(loaded.as<Forecaster>().forecast(batch, pass).value).to_vector<float>();
-    if (weights_file) {
-      for (auto& [name, layer] : weights) layer = contiguous(cast(layer, DType::f32));
-      write_output(*weights_file, Output::weights,
-                   [&](OutputFile& file) { write_safetensors(file, weights); });
-    }
-    std::vector<std::vector<double>> values(shape.targets);
-    for (int64_t t = 0; t < shape.targets; ++t) {
-      const Scale level = series.level(t, origin);
-      for (const float value : std::span(normalised).subspan(t * shape.horizon, shape.horizon)) {
-        if (!std::isfinite(value)) throw Error("the forecast is not finite; try run.precision=fp32");
-        values[t].push_back(unscaled(t, level.mean + level.deviation * value));
+    const bool is_limited = is_training_ && split == Split::validation && options_.validation_windows;
+    windows_[split] = std::make_unique<ForecastWindows>(
+        *series_, split, is_limited ? *options_.validation_windows : INT64_MAX);
+    if (const Tally& too_short = windows_[split]->too_short(); windows_[split]->size() > 0) {
+      if (too_short) {
+        warn(message(name, " leaves out a series that is too short for a window of data.context ",
+                     schema_.context, " and data.horizon ", schema_.horizon, ": ", too_short.places()));
       }
+      return;
     }
-    return values;
-  }
-
-  void write_csv(const Table& table, const std::vector<std::vector<double>>& values, int64_t rows,
-                 std::ostream& out) const {
-    const bool has_times = !table.times.empty();
-    std::string text = csv_cell(has_times ? table.time_name : "step");
-    for (int64_t t = 0; t < std::ssize(values); ++t) text += ',' + csv_cell(name_of(t));
-    Time time = has_times ? table.times.back() : Time{};
-    const bool has_clock = time.local % kDay != 0 || time.offset || (table.step.length % kDay != 0);
-    for (int64_t row = 0; row < rows; ++row) {
-      text += '\n' + (has_times ? time_text(table, time = table.step.after(time), has_clock ? ' ' : 0)
-                                : std::to_string(row + 1));
-      for (int64_t t = 0; t < std::ssize(values); ++t) {
-        // Seven digits of the variation, however large the level is.
-        const double digits = 7 + std::log10(1 + std::abs(scale_of(t).mean) / scale_of(t).deviation);
-        text += fmt::format(",{:.{}g}", values[t][row], static_cast<int>(std::min(17.0, digits)));
-      }
-    }
-    out << text << '\n';
+    const SeriesSet::Member& longest =
+        *std::ranges::max_element(series_->members(), {}, &SeriesSet::Member::known_rows);
+    const int64_t rows = longest.cuts.size(split), before = longest.cuts.begin(split) - longest.cuts.rows[0];
+    const int64_t needed = schema_.horizon + std::max<int64_t>(0, schema_.context - before);
+    require(rows >= needed, series_->table().path, ": ", name,
+            " holds no window: ", longest.id.empty() ? "it" : "in the longest series it", " has ", rows,
+            " of the ", longest.known_rows, " rows, and needs ", needed, " for ",
+            needed > schema_.horizon ? message("data.context ", schema_.context, " and ") : "",
+            "data.horizon ", schema_.horizon, is_whole_file ? "" : "; lower that, or change data.split");
+    refuse(series_->table().path, ": ", name, " holds no window, as all its targets are missing");
   }
 
   Config config_;
   ForecastOptions options_;
+  bool is_training_;
   Schema schema_;
-  Table table_;  // less the values that series_ took
-  BySplit<int64_t> rows_ = {};
-  std::vector<int64_t> gaps_;
-  std::shared_ptr<const SeriesSet> series_;
+  std::optional<SeriesSet> series_;
   BySplit<std::unique_ptr<ForecastWindows>> windows_;
-  mutable std::vector<float> fit_;
+  mutable LinearFit fit_;
+  mutable std::vector<double> calibration_;
 };
-
-// Whatever is written is a name, be it `no` or `1`.
-struct Names {
-  size_t most;
-  std::string meaning;
-
-  std::string expected() const { return meaning; }
-  std::optional<std::vector<std::string>> read(const Value& value) const {
-    std::vector<std::string> names;
-    for (const Value& item : value.as_list()) {
-      if (item.is_scalar()) names.push_back(item.text);
-      if (!item.is_scalar() && item.kind != Value::Kind::null) return std::nullopt;
-    }
-    return names.size() <= most ? std::optional(names) : std::nullopt;
-  }
-  static Value write(const std::vector<std::string>& names) {
-    Value list{.kind = names.empty() ? Value::Kind::null : Value::Kind::list};
-    for (const std::string& name : names) list.items.push_back(config::Word::write(name));
-    return list;
-  }
-};
-
-struct Parts {
-  static std::string expected() {
-    return "the shares of training, validation and test, which add up to 1, or their counts of rows";
-  }
-  static std::optional<std::vector<double>> read(const Value& value) {
-    std::vector<double> parts;
-    for (const Value& item : value.as_list()) parts.push_back(Number{0, 1e15}.read(item).value_or(NAN));
-    if (parts.empty() || parts.size() > 3 || !(parts[0] > 0)) return std::nullopt;
-    parts.resize(3);
-    const bool fits = parts[0] > 1
-                          ? std::ranges::all_of(parts, [](double part) { return part == std::floor(part); })
-                          : std::abs(std::reduce(parts.begin(), parts.end()) - 1) < 0.011;
-    return fits ? std::optional(parts) : std::nullopt;
-  }
-  static Value write(const std::vector<double>& parts) {
-    return {.kind = Value::Kind::list,
-            .items = {Number::write(parts[0]), Number::write(parts[1]), Number::write(parts[2])}};
-  }
-};
-
-void set_defaults(Config& config) {
-  config.model.layers = 2;
-  config.model.width = 32;
-  config.model.dropout = 0.2;
-  config.optimizer.lr = 5e-4;
-  config.train.batch = 32;
-  config.train.validate_every = 100;
-}
-
-config::Keys keys(Config& config) {
-  using namespace config;
-  auto& own = config.own.get<ForecastOptions>();
-  const Names names = {SIZE_MAX, "a column's name, a list of them, or null"};
-  return {
-      key("data.context", own.context, Optional<Count>{{2, kLongestWindow}, "auto"}, kInherited),
-      key("data.horizon", own.horizon, Optional<Count>{{1, kLongestWindow}, "auto"}, kOfModel),
-      key("data.time", own.table.time, Names{2, "a column's name, those of a date's and a clock's, or none"}),
-      key("data.columns", own.table.columns, names, kStructural),
-      key("data.targets", own.targets, names, kStructural),
-      key("data.split", own.split, Parts{}, kSplitsData),
-      key("data.missing", own.table.missing, Names{100, "a list of up to 100 numbers and words"}),
-      key("data.decimal", own.table.decimal, Optional<Choice<DecimalMark>>{{{{"point", "comma"}}}, "auto"}),
-      key("data.date_order", own.table.date_order,
-          Optional<Choice<DateOrder>>{{{{"dmy", "mdy", "ymd"}}}, "auto"}),
-      key("model.kind", own.model.kind, Choice<ForecasterKind>{{{"patch", "encoder_decoder"}}}),
-      key("model.linear_path", own.linear_path, Flag{}),
-      key("model.patch", own.model.patch, Count{1, kLongestWindow}),
-      derived("model.stride", own.model.stride, Count{1, kLongestWindow}, [&own] { return own.model.patch; }),
-      key("model.decoder_layers", own.model.decoder_layers, Count{1, 1024}),
-      key("model.start_rows", own.model.start_rows, Count{0, kLongestWindow}),
-      key("predict.weights", own.weights_file, Optional<Path>{}, kIncidental),
-  };
-}
-
-void check(const Config& config, const Origin& at) {
-  const auto& own = config.own.get<ForecastOptions>();
-  require(own.model.stride <= own.model.patch, at({"model.stride"}), "model.stride ", own.model.stride,
-          " is above model.patch ", own.model.patch, ", which would skip rows; lower it");
-  require(
-      !config.train.patience || own.split[1] > 0, at({"train.patience"}),
-      "train.patience counts validations, but data.split gives them no rows; change it or remove patience");
-  for (const AttentionOptions& attention : config.model.attention) {
-    require(std::max({attention.window.size(), attention.dilation.size(), attention.stride.size(),
-                      attention.causal_axes.size()}) <= 1,
-            at({"model.attention"}),
-            "model.attention lists several axes, but a series has one; give one value");
-  }
-}
 
 }  // namespace
 
 TaskKind forecast_kind() {
   return {.name = "forecast",
           .make = make_task<ForecastTask>,
-          .own_keys = keys,
-          .set_defaults = set_defaults,
-          .check = check};
+          .own_keys = forecast_keys,
+          .set_defaults = set_forecast_defaults,
+          .check = check_forecast,
+          .defaults = forecast_defaults};
 }
 
 }  // namespace heed

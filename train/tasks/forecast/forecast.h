@@ -1,53 +1,67 @@
 // What the files of `task: forecast` share. docs/forecast.md explains the task and its keys.
 #pragma once
 
-#include <vector>
-
-#include "data/table/series.h"
-#include "data/table/table.h"
-#include "layers/models/forecaster.h"
+#include "core/text.h"
+#include "train/tasks/forecast/windows.h"
 #include "train/tasks/task.h"
 
 namespace heed {
 
-inline constexpr int64_t kLongestWindow = 1 << 16;  // of a context, and of a horizon
+// keys.cpp
+void set_forecast_defaults(Config& config);
+RecipeDefaults forecast_defaults(const Config& config);
+config::Keys forecast_keys(Config& config);
+void check_forecast(const Config& config, const Origin& at);
 
-struct ForecastOptions {
-  TableOptions table;
-  std::vector<std::string> targets;
-  std::optional<int64_t> context, horizon;  // empty until the data has been read
-  std::vector<double> split = {0.7, 0.1, 0.2};
-  ForecasterOptions model;
-  bool linear_path = true;
-  std::optional<std::string> weights_file;
+// linear_fit.cpp: the ridge regression, shared by all targets, from the newest `rows` of a history to its
+// future, both less the history's mean. Unless it is given, `validation`, which may be null, chooses the
+// penalty.
+struct LinearFit {
+  std::vector<float> weights;  // [horizon, rows]
+  std::optional<double> penalty;
+};
+LinearFit fit_linear_path(const ForecastWindows& train, const ForecastWindows* validation, int64_t rows,
+                          std::optional<double> given_penalty);
 
-  bool counts_rows() const { return split[0] > 1; }
+// metrics.cpp reads the sums of an evaluation.
+class ForecastScores {
+ public:
+  ForecastScores(const Evaluation& evaluation, const Schema& schema, const ForecastOptions& options);
+
+  // For each quantile, the factor on its distance from the median with which it misses as often as it should.
+  std::vector<double> best_calibration() const;
+  nlohmann::ordered_json json(const std::vector<double>& calibration) const;
+  std::vector<std::string> losses() const;  // a sentence for each baseline that beats the model
+  std::vector<Figure> figures() const;
+
+ private:
+  using Method = ForecastSums::Method;
+
+  double total(int64_t row, int64_t begin, int64_t end) const;  // over some targets
+  nlohmann::ordered_json errors(
+      std::optional<int64_t> target) const;  // its own in its unit, or all, standardised
+  std::vector<double> by_lead(Method method, bool in_unit) const;
+  double miss_share(size_t quantile, int64_t factor) const;
+  std::vector<Method> methods() const;
+
+  const Evaluation& evaluation_;
+  const Schema& schema_;
+  const ForecastOptions& options_;
 };
 
-// What training learns of a table, and a checkpoint keeps, so that other tables are read alike.
-struct Schema {
-  std::vector<std::string> columns;
-  std::vector<Scale> scales;   // of each column's training rows
-  std::vector<size_t> inputs;  // the columns that the model reads, its targets first
-  WindowShape shape;
-  std::optional<DateOrder> date_order;
-  std::string step;  // empty without dates
+// results.cpp runs a trained model, and writes its forecasts in the user's units.
+struct Forecasting {
+  const LoadedModel& loaded;
+  const SeriesSet& series;
+  const ForecastOptions& options;
+  const std::vector<double>& calibration;
 
-  // Removes the columns that have no value in the training rows from the table.
-  static Schema learn(Table& table, const BySplit<int64_t>& rows, const ForecastOptions& options);
-  static Schema from_json(const nlohmann::ordered_json& assets);
-  nlohmann::ordered_json json() const;
-
-  // Reads a table for a trained model, which must find all its columns there.
-  Table read(const std::string& path, TableOptions options) const;
+  // The windows after each series' last known target. `left_out` gets why a series has none.
+  std::vector<Window> next_windows(std::vector<std::string>& left_out) const;
+  void write_next(const std::vector<Window>& windows, int64_t rows, std::ostream& out,
+                  const std::optional<std::string>& weights_file = {}) const;
+  void write_backtest(const ForecastWindows& windows, const TakeText& write) const;
+  std::vector<Figure> figures(const ForecastWindows& windows) const;
 };
-
-// The rows of each split, which follow each other from the table's first row on.
-BySplit<int64_t> rows_of_splits(const Table& table, const ForecastOptions& options);
-
-// The ridge regression, shared by all targets, from the newest `rows` of a history to its future, both less
-// the history's mean: [horizon, rows]. `validation`, which may be null, chooses the penalty.
-std::vector<float> fit_linear_path(const ForecastWindows& train, const ForecastWindows* validation,
-                                   int64_t rows);
 
 }  // namespace heed

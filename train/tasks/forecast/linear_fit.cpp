@@ -22,7 +22,7 @@ struct Chunk {
 void for_each_chunk(const ForecastWindows& windows, int64_t rows, int64_t work,
                     const std::function<void(const Chunk&)>& visit) {
   constexpr int64_t kChunk = 1024, kMost = 1 << 18;
-  const WindowShape& shape = windows.series().shape();
+  const ForecastShape shape = windows.series().schema().shape();
   const int64_t pairs = windows.size() * shape.targets;
   const int64_t taken =
       std::min(pairs, std::clamp(work / (rows * (rows + shape.horizon)), 8 * kChunk, kMost));
@@ -38,7 +38,7 @@ void for_each_chunk(const ForecastWindows& windows, int64_t rows, int64_t work,
           taken == pairs ? first + i
                          : static_cast<int64_t>(
                                philox(0, 0, random_site("linear path"), first + i).double_word(0) % pairs);
-      windows.series().read_centred(pair % shape.targets, windows.origin(pair / shape.targets),
+      windows.series().read_centred(pair % shape.targets, windows.window(pair / shape.targets),
                                     row(chunk.past, i), row(chunk.future, i), row(chunk.known, i));
     }
     visit(chunk);
@@ -62,7 +62,7 @@ struct Equations {
   double missing_share = 0;
 
   Equations(const ForecastWindows& train, int64_t rows, const Tensor& last_fit)
-      : gram(rows * rows), moments(train.series().shape().horizon * rows) {
+      : gram(rows * rows), moments(train.series().schema().horizon * rows) {
     double values = 0, known = 0;
     for_each_chunk(train, rows, 40'000'000'000, [&](const Chunk& chunk) {
       add_matmul(gram, chunk.past, chunk.past);
@@ -88,38 +88,42 @@ struct Equations {
   }
 };
 
-double squared_error_on(const ForecastWindows& windows, const Tensor& weight) {
-  double squares = 0;
+// By the loss of the model.
+double error_on(const ForecastWindows& windows, const Tensor& weight) {
+  double total = 0;
   for_each_chunk(windows, weight.size(1), 4'000'000'000, [&](const Chunk& chunk) {
     const Var error = linear(chunk.past, weight, {}) * chunk.known - chunk.future;
-    squares += total_of(error * error);
+    total += total_of(windows.series().schema().is_encoder ? abs(error) : error * error);
   });
-  return squares;
+  return total;
 }
 
 }  // namespace
 
-std::vector<float> fit_linear_path(const ForecastWindows& train, const ForecastWindows* validation,
-                                   int64_t rows) {
+LinearFit fit_linear_path(const ForecastWindows& train, const ForecastWindows* validation, int64_t rows,
+                          std::optional<double> given_penalty) {
   constexpr int kMostRounds = 8;
   Pool own;  // The caller's would keep these blocks for the whole run.
   const AllocatorScope scope(own);
   Tensor best;
-  double penalty = 0.01;
+  double penalty = given_penalty.value_or(0.01);
   for (int round = 1;; ++round) {
     const Equations equations(train, rows, best);
-    if (validation != nullptr) {
+    if (validation != nullptr && !given_penalty) {
       double least = INFINITY;
       for (const double tried : {1e-5, 1e-4, 1e-3, 0.01, 0.03, 0.1, 0.3, 1.0, 3.0, 10.0}) {
-        const double error = squared_error_on(*validation, equations.solve(rows, tried));
+        const double error = error_on(*validation, equations.solve(rows, tried));
         if (error < least) std::tie(least, penalty) = std::pair(error, tried);
       }
     }
     best = equations.solve(rows, penalty);
     if (std::pow(equations.missing_share, round) < 1e-3 || round == kMostRounds) break;
   }
-  note(message("Fitted the linear path by least squares, with a penalty of ", penalty));
-  return best.to_vector<float>();
+  note(message("Fitted the linear path by least squares, with a penalty of ", penalty,
+               validation == nullptr && !given_penalty
+                   ? ". No validation rows chose it; model.linear_penalty takes an earlier run's"
+                   : ""));
+  return {best.to_vector<float>(), penalty};
 }
 
 }  // namespace heed
