@@ -1,35 +1,45 @@
 #!/usr/bin/env python3
-"""Turns files that heed does not read into ones that it does: Parquet and Arrow into JSON Lines."""
+"""Turns files that heed does not read into ones that it does: texts in Parquet and Arrow into
+JSON Lines, and tables in those or in Excel's workbooks into CSV."""
 
 import argparse
+import csv
 import glob
+import importlib
 import json
 import os
+import re
 import sys
 import tempfile
-from collections.abc import Iterator
+import zipfile
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-try:
-    import pyarrow as pa
-    import pyarrow.parquet as pq
-except ImportError:
-    sys.exit(f"error: this needs pyarrow; install it with:\n  {sys.executable} -m pip install pyarrow")
-
 ROWS_AT_ONCE = 1024
+WORKBOOKS = (".xlsx", ".xlsm", ".xls")
 
 
 class Refusal(Exception):
     """A wrong argument or file."""
 
 
+def library(name: str) -> Any:
+    try:
+        return importlib.import_module(name)
+    except ImportError:
+        package = name.split(".")[0]
+        sys.exit(
+            f"error: this needs {package}; install it with:\n  {sys.executable} -m pip install {package}"
+        )
+
+
 def parquet_batches(path: Path) -> Iterator[Any]:
-    yield from pq.ParquetFile(path).iter_batches(ROWS_AT_ONCE)
+    yield from library("pyarrow.parquet").ParquetFile(path).iter_batches(ROWS_AT_ONCE)
 
 
 def arrow_file_batches(path: Path) -> Iterator[Any]:
-    file = pa.ipc.open_file(path)
+    file = library("pyarrow.ipc").open_file(path)
     yield from map(file.get_batch, range(file.num_record_batches))
 
 
@@ -41,7 +51,7 @@ def batches_of(path: Path) -> Iterator[Any] | None:
         return parquet_batches(path)
     if start == b"ARROW1":
         return arrow_file_batches(path)
-    return iter(pa.ipc.open_stream(path)) if path.suffix.lower() == ".arrow" else None
+    return iter(library("pyarrow.ipc").open_stream(path)) if path.suffix.lower() == ".arrow" else None
 
 
 def files_under(source: str) -> dict[Path, Path]:
@@ -60,7 +70,8 @@ def files_under(source: str) -> dict[Path, Path]:
 def texts_in(batch: Any, field: str) -> list[str | None]:
     if field not in batch.schema.names:
         raise Refusal(
-            f"it has no column '{field}', but has {', '.join(batch.schema.names)}; name one with --field"
+            f"it has no column '{field}', but has {', '.join(batch.schema.names)}; name one with --field, "
+            "or convert a table to forecast with --csv"
         )
     column = batch.column(field)
     texts = [text.decode() if isinstance(text, bytes) else text for text in column.to_pylist()]
@@ -72,7 +83,7 @@ def texts_in(batch: Any, field: str) -> list[str | None]:
 def write_texts(batches: Iterator[Any], target: Path, field: str) -> str:
     """Returns what to tell the user. The target's name decides whether it is compressed."""
     written = missing = 0
-    with pa.output_stream(target) as out:
+    with library("pyarrow").output_stream(target) as out:
         for batch in batches:
             lines = [
                 json.dumps({field: text}, ensure_ascii=False) + "\n"
@@ -85,6 +96,79 @@ def write_texts(batches: Iterator[Any], target: Path, field: str) -> str:
     return f"{written} texts" + (f", and {missing} rows without one are left out" if missing else "")
 
 
+def table_rows(batches: Iterator[Any]) -> Iterator[Iterable[Any]]:
+    pa = library("pyarrow")
+    for index, batch in enumerate(batches):
+        columns = [
+            # Python's times stop at microseconds.
+            (name, column.cast(pa.timestamp("us", column.type.tz), safe=False))
+            if pa.types.is_timestamp(column.type)
+            else (name, column)
+            for name, column in zip(batch.schema.names, batch.columns, strict=True)
+            if not (
+                name.startswith("__index_level_") and pa.types.is_integer(column.type)
+            )  # pandas' row numbers
+        ]
+        if index == 0:
+            yield [name for name, _ in columns]
+        yield from zip(*(column.to_pylist() for _, column in columns), strict=True)
+
+
+def sheets_of(path: Path) -> dict[str, Iterable[Iterable[Any]]]:
+    """The rows of each sheet that has any, by the ending of its file. A formula gives its saved value."""
+    if not zipfile.is_zipfile(path):
+        raise Refusal("it is damaged or in Excel's old format; save it as .xlsx or as CSV")
+    book = library("openpyxl").load_workbook(path, read_only=True, data_only=True)
+    for sheet in book.worksheets:
+        sheet.reset_dimensions()  # Some programs store too small a size.
+    sheets = [sheet for sheet in book.worksheets if any(map(any, sheet.values))]
+    width = {sheet: max(map(len, sheet.values)) for sheet in sheets}
+    return {
+        "-" + sheet.title.replace("/", "_") if len(sheets) > 1 else "": sheet.iter_rows(
+            max_col=width[sheet], values_only=True
+        )
+        for sheet in sheets
+    }
+
+
+def cell_of(value: Any) -> Any:
+    """Text that a spreadsheet would run as a formula gets an apostrophe, as in the files that heed writes."""
+    text = value.decode(errors="replace") if isinstance(value, bytes) else value
+    is_formula = (
+        isinstance(text, str) and re.match(r"\s*[=@+-]", text) and not re.fullmatch(r"[-+\d., eE%]*", text)
+    )
+    return "'" + text if is_formula else text
+
+
+def write_rows(rows: Iterable[Iterable[Any]], target: Path) -> str:
+    count = 0
+    with target.open("w", encoding="utf-8", newline="") as file:
+        writer = csv.writer(file, lineterminator="\n")
+        for row in rows:
+            writer.writerow(map(cell_of, row))
+            count += 1
+    return f"{count} lines in {target.name}"
+
+
+def convert_file(path: Path, plain: Path, field: str, suffix: str) -> Iterator[str]:
+    """Writes beside `plain`, which has the source's name, and tells of each file."""
+
+    def target(ending: str) -> Path:
+        plain.parent.mkdir(parents=True, exist_ok=True)
+        short = plain.with_name(plain.stem + ending)
+        return plain.with_name(plain.name + ending) if short.exists() else short  # a.parquet beside a.arrow
+
+    if suffix == ".csv" and path.suffix.lower() in WORKBOOKS and not path.name.startswith("~$"):
+        for ending, rows in sheets_of(path).items():
+            yield write_rows(rows, target(ending + suffix))
+    elif (batches := batches_of(path)) is None:
+        return
+    elif suffix == ".csv":
+        yield write_rows(table_rows(batches), target(suffix))
+    else:
+        yield write_texts(batches, target(suffix), field)
+
+
 def convert(source: str, output: Path, field: str, suffix: str) -> None:
     files = files_under(source)
     if output.exists() and (not output.is_dir() or any(output.iterdir())):
@@ -95,17 +179,12 @@ def convert(source: str, output: Path, field: str, suffix: str) -> None:
         draft = Path(scratch, "draft")
         for name, path in files.items():
             try:
-                if (batches := batches_of(path)) is None:
-                    continue
-                target = draft / name.with_suffix(suffix)
-                if target.exists():  # as for a.parquet beside a.arrow
-                    target = draft / f"{name}{suffix}"
-                target.parent.mkdir(parents=True, exist_ok=True)
-                print(f"{name}: {write_texts(batches, target, field)}", file=sys.stderr)
-            except (Refusal, OSError, UnicodeError, pa.ArrowException) as error:
+                for said in convert_file(path, draft / name, field, suffix):
+                    print(f"{name}: {said}", file=sys.stderr)
+            except Exception as error:  # The libraries raise many kinds for a damaged file.
                 raise Refusal(f"{path}: {error}") from error
         if not draft.exists():
-            raise Refusal(f"{source} gives no Parquet or Arrow file")
+            raise Refusal(f"{source} gives no Parquet or Arrow file, nor with --csv a workbook")
         draft.rename(output)
 
 
@@ -114,14 +193,17 @@ def main() -> int:
     parser.add_argument("source", help="a file, a folder, or a glob in quotes")
     parser.add_argument("output", help="a new folder, which gets a file for each that is converted")
     parser.add_argument("--field", default="text", help="the column with the text (default: text)")
-    parser.add_argument("--zstd", action="store_true", help="compress the files")
+    kind = parser.add_mutually_exclusive_group()
+    kind.add_argument("--zstd", action="store_true", help="compress the texts")
+    kind.add_argument("--csv", action="store_true", help="write whole tables; the default for a workbook")
     arguments = parser.parse_args()
+    is_table = arguments.csv or arguments.source.lower().endswith(WORKBOOKS)
     try:
         convert(
             arguments.source,
             Path(arguments.output).resolve(),
             arguments.field,
-            ".jsonl.zst" if arguments.zstd else ".jsonl",
+            ".csv" if is_table else ".jsonl.zst" if arguments.zstd else ".jsonl",
         )
     except (Refusal, OSError) as error:
         print(f"error: {error}", file=sys.stderr)

@@ -8,9 +8,12 @@
 
 #include <algorithm>
 #include <array>
+#include <cerrno>
+#include <filesystem>
 #include <system_error>
 
 #include "core/error.h"
+#include "core/log.h"
 #include "core/process.h"
 
 namespace heed {
@@ -75,6 +78,11 @@ ProgramOutput output_of(std::vector<std::string> words) {
   int status = 0;
   TEMP_FAILURE_RETRY(waitpid(child, &status, 0));
   return {.is_installed = true, .has_succeeded = status == 0, .text = std::move(text)};
+}
+
+std::string converter_word() {
+  const auto beside = std::filesystem::path(program_invocation_name).parent_path() / "heed-convert";
+  return shell_word(exists(beside) ? beside.native() : beside.filename().native());
 }
 
 std::string drain_pipe(int descriptor) {

@@ -23,6 +23,9 @@ struct ProgramOutput {
 // a loader's threads.
 ProgramOutput output_of(std::vector<std::string> words);
 
+// heed-convert, as a word of a command for the user to run.
+std::string converter_word();
+
 // All that a pipe gives until it ends or, if it does not block, until it is empty. Closes it.
 std::string drain_pipe(int descriptor);
 

@@ -10,6 +10,7 @@
 #include "core/error.h"
 #include "core/log.h"
 #include "core/text.h"
+#include "data/files/child_process.h"
 #include "data/files/output_file.h"
 
 namespace heed {
@@ -33,7 +34,12 @@ Records::Records(std::string path, char delimiter)
   if (!file_) refuse("cannot read ", path_, ": ", std::generic_category().message(errno));
   read_block();
   for (const std::string_view magic : {"PK\3\4", "\xd0\xcf\x11\xe0", "PAR1"}) {
-    require(!text_.starts_with(magic), path_, " is a workbook, an archive or a Parquet file; save it as CSV");
+    if (!text_.starts_with(magic)) continue;
+    refuse(path_,
+           " is a workbook, an archive or a Parquet file; save it as CSV. Unless it is an archive, this "
+           "does:\n  ",
+           converter_word(), " --csv ", shell_word(path_), ' ',
+           shell_word(std::filesystem::path(path_).replace_extension().string() + "-csv"));
   }
   if (text_.starts_with("\xef\xbb\xbf")) position_ = 3;
 }

@@ -6,6 +6,7 @@
 #include "core/device.h"
 #include "core/error.h"
 #include "core/log.h"
+#include "data/files/child_process.h"
 #include "data/files/find.h"
 #include "data/text/corpus.h"
 
@@ -187,7 +188,6 @@ class SourceReader {
   }
 
   [[noreturn]] void refuse_columnar(const std::string& file, const std::string& path) const {
-    const fs::path beside = fs::path(program_invocation_name).parent_path() / "heed-convert";
     // The converter takes a glob too. Its output is named after the last folder or file that is spelt out.
     const size_t wildcard = path.find_first_of("*?[");
     const fs::path spelt = wildcard == std::string::npos ? path : path.substr(0, path.rfind('/', wildcard));
@@ -196,9 +196,8 @@ class SourceReader {
     refuse(file,
            " is a Parquet or Arrow file, which heed does not read. Leave it out with a glob, or convert it "
            "and name the result in ",
-           key_of(split_), ":\n  ",
-           shell_word(fs::exists(beside) ? beside.native() : beside.filename().native()), ' ',
-           shell_word(path), ' ', output, field == "text" ? "" : " --field " + shell_word(field));
+           key_of(split_), ":\n  ", converter_word(), ' ', shell_word(path), ' ', output,
+           field == "text" ? "" : " --field " + shell_word(field));
   }
 
   void refuse_what_stands_in_for_data(const std::string& path) const {

@@ -1,5 +1,6 @@
 """tools/convert.py, and the command that the trainer prints for it."""
 
+import datetime
 import json
 import os
 import shlex
@@ -81,3 +82,57 @@ def test_the_printed_command_gives_what_the_trainer_reads(tmp_path, path):
     done = run(tmp_path, sys.executable, *shlex.split(refused.stderr.splitlines()[-1]), "--zstd")
     checked = run(tmp_path, TRAIN, "check", "a.yaml", f"path={done.stdout.strip()}")
     assert json.loads(checked.stdout)["data"]["tokens"] == sum(len(text.encode()) + 1 for text in TEXTS)
+
+
+DAYS = [datetime.datetime(2024, 1, 1) + datetime.timedelta(day) for day in range(60)]
+SALES = {
+    "=shop": ["a,b"] * 60,
+    "date": DAYS,
+    "sales": [None, *(-0.5 * day for day in range(59))],
+    "open": [day % 2 == 0 for day in range(60)],
+}
+
+
+def write_sales(path):
+    if path.suffix == ".parquet":
+        table = {**SALES, "date": pa.array(DAYS, pa.timestamp("ns")), "__index_level_0__": range(60)}
+        return pq.write_table(pa.table(table), path, row_group_size=25)
+    book = pytest.importorskip("openpyxl").Workbook()
+    for row in [list(SALES), *zip(*SALES.values(), strict=True)]:
+        book.active.append(row)
+    book.active["A1"].data_type = "s"
+    book.create_sheet("empty")
+    return book.save(path)
+
+
+@pytest.mark.parametrize("name", ["my sales.parquet", "my sales.xlsx"])
+def test_a_table_becomes_what_the_forecaster_reads(tmp_path, name):
+    write_sales(tmp_path / name)
+    assert convert(tmp_path, "--csv", name, "out").returncode == 0
+    lines = (tmp_path / "out/my sales.csv").read_text().splitlines()
+    assert (len(lines), lines[0]) == (61, "'=shop,date,sales,open")
+    assert (lines[1], lines[3]) == ('"a,b",2024-01-01 00:00:00,,True', '"a,b",2024-01-03 00:00:00,-0.5,True')
+    if not TRAIN.exists():
+        pytest.skip("the trainer is not built")
+    (tmp_path / "a.yaml").write_text(
+        f"task: forecast\ndata: {{path: {name}, id: =shop}}\nrun: {{device: cpu}}"
+    )
+    refused = run(tmp_path, TRAIN, "check", "a.yaml")
+    assert refused.returncode == 2
+    done = run(tmp_path, sys.executable, *shlex.split(refused.stderr.splitlines()[-1]))
+    data = json.loads(run(tmp_path, TRAIN, "check", "a.yaml", f"path={done.stdout.strip()}").stdout)["data"]
+    assert (data["rows"], data["columns"], data["missing"]) == (60, ["sales", "open"], 1)
+
+
+def test_each_sheet_gets_a_file_and_a_damaged_workbook_none(tmp_path):
+    book = pytest.importorskip("openpyxl").Workbook()
+    book.active.append(["x", "y"])
+    book.active.append([1])
+    book.create_sheet("north").append([2])
+    book.save(tmp_path / "a.xlsx")
+    assert convert(tmp_path, "a.xlsx", "out").returncode == 0
+    files = {path.name: path.read_text() for path in (tmp_path / "out").iterdir()}
+    assert files == {"a-Sheet.csv": "x,y\n1,\n", "a-north.csv": "2\n"}
+    (tmp_path / "b.xlsx").write_bytes((tmp_path / "a.xlsx").read_bytes()[:-50])
+    done = convert(tmp_path, "b.xlsx", "none")
+    assert (done.returncode, "damaged" in done.stderr, (tmp_path / "none").exists()) == (2, True, False)
