@@ -1,37 +1,48 @@
 #!/usr/bin/env python3
-"""Turns files that heed does not read into JSON Lines: Parquet and Arrow, and chats into segments."""
+"""Turns files that heed does not read into ones that it does: texts in Parquet and Arrow into
+JSON Lines, chats into labelled segments, and tables in those or in Excel's workbooks into CSV."""
 
 import argparse
+import csv
 import functools
 import glob
+import importlib
 import json
 import os
+import re
 import sys
 import tempfile
-from collections.abc import Callable, Iterator
+import zipfile
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-try:
-    import pyarrow as pa
-    import pyarrow.parquet as pq
-except ImportError:
-    sys.exit(f"error: this needs pyarrow; install it with:\n  {sys.executable} -m pip install pyarrow")
-
 ROWS_AT_ONCE = 1024
+WORKBOOKS = (".xlsx", ".xlsm", ".xls")
 Record = dict[str, Any]
+Reader = Callable[[Path], Iterator[Record | None] | None]  # None for a file that is of another kind
 
 
 class Refusal(Exception):
     """A wrong argument or file."""
 
 
+def library(name: str) -> Any:
+    try:
+        return importlib.import_module(name)
+    except ImportError:
+        package = name.split(".")[0]
+        sys.exit(
+            f"error: this needs {package}; install it with:\n  {sys.executable} -m pip install {package}"
+        )
+
+
 def parquet_batches(path: Path) -> Iterator[Any]:
-    yield from pq.ParquetFile(path).iter_batches(ROWS_AT_ONCE)
+    yield from library("pyarrow.parquet").ParquetFile(path).iter_batches(ROWS_AT_ONCE)
 
 
 def arrow_file_batches(path: Path) -> Iterator[Any]:
-    file = pa.ipc.open_file(path)
+    file = library("pyarrow.ipc").open_file(path)
     yield from map(file.get_batch, range(file.num_record_batches))
 
 
@@ -43,7 +54,7 @@ def batches_of(path: Path) -> Iterator[Any] | None:
         return parquet_batches(path)
     if start == b"ARROW1":
         return arrow_file_batches(path)
-    return iter(pa.ipc.open_stream(path)) if path.suffix.lower() == ".arrow" else None
+    return iter(library("pyarrow.ipc").open_stream(path)) if path.suffix.lower() == ".arrow" else None
 
 
 def files_under(source: str) -> dict[Path, Path]:
@@ -62,7 +73,8 @@ def files_under(source: str) -> dict[Path, Path]:
 def texts_in(batch: Any, field: str) -> list[str | None]:
     if field not in batch.schema.names:
         raise Refusal(
-            f"it has no column '{field}', but has {', '.join(batch.schema.names)}; name one with --field"
+            f"it has no column '{field}', but has {', '.join(batch.schema.names)}; name one with --field, "
+            "or convert a table to forecast with --csv"
         )
     column = batch.column(field)
     texts = [text.decode() if isinstance(text, bytes) else text for text in column.to_pylist()]
@@ -75,7 +87,10 @@ def records_in(batch: Any, field: str) -> list[Record | None]:
     """A record for each row, or None for a row without a text. Supervised data keeps its columns."""
     types = {column.name: column.type for column in batch.schema}
     if field not in types:
-        if any(name in types and pa.types.is_nested(types[name]) for name in ("messages", "completion")):
+        if any(
+            name in types and library("pyarrow").types.is_nested(types[name])
+            for name in ("messages", "completion")
+        ):
             raise Refusal("it holds chats; name the folder of the model whose template they need with --chat")
         for names in (["segments"], ["prompt", "completion"]):
             if set(names) <= set(types):
@@ -90,7 +105,7 @@ def texts_of(path: Path, field: str) -> Iterator[Record | None] | None:
 
 
 def json_rows(path: Path) -> Iterator[Any]:
-    with pa.input_stream(path) as file:  # which unpacks it by its name
+    with library("pyarrow").input_stream(path) as file:  # which unpacks it by its name
         text = file.read().decode("utf-8-sig")
     if text.lstrip().startswith("["):
         yield from json.loads(text)
@@ -163,7 +178,7 @@ def chat_tokenizer(model: str) -> Any:
 def write_records(records: Iterator[Record | None], target: Path) -> str:
     """Returns what to tell the user. The target's name decides whether it is compressed."""
     written = missing = 0
-    with pa.output_stream(target, buffer_size=1 << 20) as out:
+    with library("pyarrow").output_stream(target, buffer_size=1 << 20) as out:
         for record in records:
             if record is None:
                 missing += 1
@@ -173,9 +188,78 @@ def write_records(records: Iterator[Record | None], target: Path) -> str:
     return f"{written} texts" + (f", and {missing} rows without one are left out" if missing else "")
 
 
-def convert(
-    source: str, output: Path, read: Callable[[Path], Iterator[Record | None] | None], suffix: str
-) -> None:
+def table_rows(batches: Iterator[Any]) -> Iterator[Iterable[Any]]:
+    pa = library("pyarrow")
+    for index, batch in enumerate(batches):
+        columns = [
+            # Python's times stop at microseconds.
+            (name, column.cast(pa.timestamp("us", column.type.tz), safe=False))
+            if pa.types.is_timestamp(column.type)
+            else (name, column)
+            for name, column in zip(batch.schema.names, batch.columns, strict=True)
+            if not (
+                name.startswith("__index_level_") and pa.types.is_integer(column.type)
+            )  # pandas' row numbers
+        ]
+        if index == 0:
+            yield [name for name, _ in columns]
+        yield from zip(*(column.to_pylist() for _, column in columns), strict=True)
+
+
+def sheets_of(path: Path) -> dict[str, Iterable[Iterable[Any]]]:
+    """The rows of each sheet that has any, by the ending of its file. A formula gives its saved value."""
+    if not zipfile.is_zipfile(path):
+        raise Refusal("it is damaged or in Excel's old format; save it as .xlsx or as CSV")
+    book = library("openpyxl").load_workbook(path, read_only=True, data_only=True)
+    for sheet in book.worksheets:
+        sheet.reset_dimensions()  # Some programs store too small a size.
+    sheets = [sheet for sheet in book.worksheets if any(map(any, sheet.values))]
+    width = {sheet: max(map(len, sheet.values)) for sheet in sheets}
+    return {
+        "-" + sheet.title.replace("/", "_") if len(sheets) > 1 else "": sheet.iter_rows(
+            max_col=width[sheet], values_only=True
+        )
+        for sheet in sheets
+    }
+
+
+def cell_of(value: Any) -> Any:
+    """Text that a spreadsheet would run as a formula gets an apostrophe, as in the files that heed writes."""
+    text = value.decode(errors="replace") if isinstance(value, bytes) else value
+    is_formula = (
+        isinstance(text, str) and re.match(r"\s*[=@+-]", text) and not re.fullmatch(r"[-+\d., eE%]*", text)
+    )
+    return "'" + text if is_formula else text
+
+
+def write_rows(rows: Iterable[Iterable[Any]], target: Path) -> str:
+    count = 0
+    with target.open("w", encoding="utf-8", newline="") as file:
+        writer = csv.writer(file, lineterminator="\n")
+        for row in rows:
+            writer.writerow(map(cell_of, row))
+            count += 1
+    return f"{count} lines in {target.name}"
+
+
+def convert_file(path: Path, plain: Path, read: Reader, suffix: str) -> Iterator[str]:
+    """Writes beside `plain`, which has the source's name, and tells of each file."""
+
+    def target(ending: str) -> Path:
+        plain.parent.mkdir(parents=True, exist_ok=True)
+        short = plain.with_name(plain.stem + ending)
+        return plain.with_name(plain.name + ending) if short.exists() else short  # a.parquet beside a.arrow
+
+    if suffix == ".csv" and path.suffix.lower() in WORKBOOKS and not path.name.startswith("~$"):
+        for ending, rows in sheets_of(path).items():
+            yield write_rows(rows, target(ending + suffix))
+    elif suffix == ".csv" and (batches := batches_of(path)) is not None:
+        yield write_rows(table_rows(batches), target(suffix))
+    elif suffix != ".csv" and (records := read(path)) is not None:
+        yield write_records(records, target(suffix))
+
+
+def convert(source: str, output: Path, read: Reader, suffix: str) -> None:
     files = files_under(source)
     if output.exists() and (not output.is_dir() or any(output.iterdir())):
         raise Refusal(f"{output} is not an empty folder, so it is left alone; name a new one")
@@ -185,17 +269,14 @@ def convert(
         draft = Path(scratch, "draft")
         for name, path in files.items():
             try:
-                if (records := read(path)) is None:
-                    continue
-                target = draft / name.with_suffix(suffix)
-                if target.exists():  # as for a.parquet beside a.arrow
-                    target = draft / f"{name}{suffix}"
-                target.parent.mkdir(parents=True, exist_ok=True)
-                print(f"{name}: {write_records(records, target)}", file=sys.stderr)
-            except (Refusal, OSError, ValueError, pa.ArrowException) as error:
+                for said in convert_file(path, draft / name, read, suffix):
+                    print(f"{name}: {said}", file=sys.stderr)
+            except Exception as error:  # The libraries raise many kinds for a damaged file.
                 raise Refusal(f"{path}: {error}") from error
         if not draft.exists():
-            raise Refusal(f"{source} gives no Parquet or Arrow file, or with --chat JSON")
+            raise Refusal(
+                f"{source} gives no Parquet or Arrow file, nor with --csv a workbook or with --chat JSON"
+            )
         draft.rename(output)
 
 
@@ -204,11 +285,14 @@ def main() -> int:
     parser.add_argument("source", help="a file, a folder, or a glob in quotes")
     parser.add_argument("output", help="a new folder, which gets a file for each that is converted")
     parser.add_argument("--field", default="text", help="the column with the text (default: text)")
-    parser.add_argument("--zstd", action="store_true", help="compress the files")
+    kind = parser.add_mutually_exclusive_group()
+    kind.add_argument("--zstd", action="store_true", help="compress the texts")
+    kind.add_argument("--csv", action="store_true", help="write whole tables; the default for a workbook")
     parser.add_argument(
         "--chat", metavar="MODEL", help="turn `messages` into segments, by this model's template"
     )
     arguments = parser.parse_args()
+    is_table = arguments.csv or arguments.source.lower().endswith(WORKBOOKS)
     try:
         read = functools.partial(texts_of, field=arguments.field)
         if arguments.chat is not None:
@@ -217,7 +301,7 @@ def main() -> int:
             arguments.source,
             Path(arguments.output).resolve(),
             read,
-            ".jsonl.zst" if arguments.zstd else ".jsonl",
+            ".csv" if is_table else ".jsonl.zst" if arguments.zstd else ".jsonl",
         )
     except (Refusal, OSError) as error:
         print(f"error: {error}", file=sys.stderr)

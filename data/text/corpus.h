@@ -91,9 +91,6 @@ struct Sources {
 // Skips binary files met in folders, and keeps held-out files out of training.
 Sources open_sources(const CorpusOptions& options);
 
-// How the user starts heed-convert, as a word for the shell.
-std::string converter_name();
-
 // The first bytes of a file that may be in zstd.
 std::string start_of(const MappedFile& file, int64_t bytes);
 

@@ -4,6 +4,8 @@
 #include <sstream>
 
 #include "core/error.h"
+#include "core/log.h"
+#include "data/files/child_process.h"
 #include "data/files/json.h"
 #include "data/text/corpus.h"
 
@@ -116,7 +118,7 @@ std::string advice_on(const json& record, const std::string& path) {
   if (!record.is_object() || !(is_chat("messages") || is_chat("completion"))) return kFieldAdvice;
   const std::filesystem::path file = path;
   return message(". Turn its messages into segments, with the folder of your model as MODEL:\n  ",
-                 converter_name(), ' ', shell_word(path), ' ',
+                 converter_word(), ' ', shell_word(path), ' ',
                  shell_word((file.parent_path() / file.stem()).string() + "-segments"), " --chat MODEL");
 }
 

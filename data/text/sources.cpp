@@ -6,6 +6,7 @@
 #include "core/device.h"
 #include "core/error.h"
 #include "core/log.h"
+#include "data/files/child_process.h"
 #include "data/files/find.h"
 #include "data/text/corpus.h"
 
@@ -197,7 +198,7 @@ class SourceReader {
     refuse(file,
            " is a Parquet or Arrow file, which heed does not read. Leave it out with a glob, or convert it "
            "and name the result in ",
-           key_of(split_), ":\n  ", converter_name(), ' ', shell_word(path), ' ', output,
+           key_of(split_), ":\n  ", converter_word(), ' ', shell_word(path), ' ', output,
            field == "text" ? "" : " --field " + shell_word(field));
   }
 
@@ -321,11 +322,6 @@ Sources open_sources(const CorpusOptions& options) {
     }
   }
   return sources;
-}
-
-std::string converter_name() {
-  const fs::path beside = fs::path(program_invocation_name).parent_path() / "heed-convert";
-  return shell_word(fs::exists(beside) ? beside.native() : beside.filename().native());
 }
 
 std::string start_of(const MappedFile& file, int64_t bytes) {
