@@ -152,7 +152,7 @@ def chats_of(path: Path, tokenizer: Any) -> Iterator[Record | None] | None:
 
         for number, row in enumerate(rows, 1):
             try:
-                yield from segments_of(row, tokenizer) or [None]
+                yield from segments_of(row, tokenizer) or (None,)
             except (Refusal, TemplateError, TypeError) as error:
                 raise Refusal(f"record {number}: {error}") from error
 

@@ -53,11 +53,11 @@ def _attend(
         k, v = (x.repeat_interleave(q.shape[-3] // x.shape[-3], -3) for x in (k, v))
     try:
         of_keys = [(*x.shape[:-3], 1) if grouped else x.shape[:-2] for x in (k, v)]
-        leading = torch.broadcast_shapes(q.shape[:-2], *of_keys)
+        leading = list(torch.broadcast_shapes(q.shape[:-2], *of_keys))
     except RuntimeError:
         rule = "broadcast with query's leading axes, unless enable_gqa lets them have fewer heads"
         raise refusal("key and value", rule, [list(x.shape) for x in (q, k, v)]) from None
-    *batch, heads = (1, 1, *leading)
+    batch, heads = [1, *leading[:-1]], leading[-1] if leading else 1
     queries, keys = q.shape[-2], k.shape[-2]
 
     def with_four_axes(x: Tensor, own_heads: int) -> Tensor:
