@@ -75,6 +75,8 @@ std::vector<TransformerOptions> variants() {
   for (const int i : {1, 2}) {
     all.push_back(all[i]);
     all.back().qk_norm = i == 2;
+    // delta's first output is a multiple of q·k, so with a small epsilon its norm is nearly that one's sign.
+    all.back().norm_epsilon = 0.01;
     if (i == 1) all.back().lora = 2, all.back().lora_alpha = 3;
     all.back().attention = {{.kind = "delta"},
                             {.kind = "lightning", .decay = DecayKind::gated, .convolution = i == 1 ? 3 : 0}};
@@ -108,8 +110,7 @@ TEST_P(Language, EachParametersGradientPredictsTheChangeOfTheLoss) {
              map(MapOp::add, start, affine(gradients.at(name), static_cast<float>(distance / norm))));
         return values_of(subject.score().loss.value)[0];
       };
-      const double step = std::min(0.005, 0.25 / norm);  // A steep loss also bends sooner.
-      EXPECT_NEAR((loss_at(step) - loss_at(-step)) / (2 * step), norm, 0.005 + 0.005 * norm) << name;
+      EXPECT_NEAR((loss_at(0.005) - loss_at(-0.005)) / 0.01, norm, 0.005 + 0.005 * norm) << name;
       copy(weights, start);
     }
   }
