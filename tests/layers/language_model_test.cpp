@@ -189,7 +189,7 @@ TEST_P(Language, HalfPrecisionFollowsFp32) {
       if (options.attention.back().decay == DecayKind::learned) continue;
       const Outcome exact = Subject(options, device()).train();
       for (const char* kind : {"flash", "full"}) {
-        options.attention[0].kind = kind;
+        if (options.attention[0].kind != "delta") options.attention[0].kind = kind;
         const Outcome rounded = Subject(options, device(), dtype).train();
         EXPECT_NEAR(rounded.loss, exact.loss, rounding_tolerance(dtype) * exact.loss);
         EXPECT_TRUE(is_close(rounded.gradients, exact.gradients, 8 * rounding_tolerance(dtype)))
