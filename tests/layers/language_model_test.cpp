@@ -187,7 +187,9 @@ TEST_P(Language, HalfPrecisionFollowsFp32) {
       if (options.activation == ActivationKind::relu) continue;  // Rounding moves inputs across its corner.
       // Ill-conditioned: even in fp32, rounding only this model's weights moves it 1.7 times the bound.
       if (options.attention.back().decay == DecayKind::learned) continue;
-      const Outcome exact = Subject(options, device()).train();
+      const Subject of_rounded_weights(options, device());
+      copy(of_rounded_weights.parameters.master(), cast(of_rounded_weights.parameters.master(), dtype));
+      const Outcome exact = of_rounded_weights.train();
       for (const char* kind : {"flash", "full"}) {
         if (options.attention[0].kind != "delta") options.attention[0].kind = kind;
         const Outcome rounded = Subject(options, device(), dtype).train();
