@@ -119,7 +119,8 @@ void finish_lanes(Warp& warp) {
   });
   Block& block = *warp.block;
   block.cluster->has_moved = true;
-  if ((warp.live &= ~warp.active) != 0) return;
+  warp.live &= ~warp.active;
+  if (warp.live != 0) return;
   block.barriers[0].release_if_full(--block.live_warps);
   block.cluster->barrier.release_if_full(--block.cluster->live_warps);
 }
