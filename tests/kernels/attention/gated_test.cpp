@@ -16,8 +16,6 @@ struct Size {
   int64_t batch = 1, heads = 2, shared_heads = 1, length = 70, dim = 16, value_dim = 16;
 };
 
-Values values_or_none(const Tensor& x) { return x ? values_of(x) : Values(); }
-
 // One call, forward and backward. It starts with random inputs, whose keys have a length of 0.99.
 struct GatedTrial : GatedBackward {
   Tensor out, state;

@@ -10,8 +10,6 @@
 namespace heed::test {
 namespace {
 
-Values values_or_none(const Tensor& x) { return x ? values_of(x) : Values(); }
-
 // One call, forward and backward. It starts with random q, k, v and d_out.
 struct LightningTrial : LightningBackward {
   Tensor out, state;

@@ -30,6 +30,8 @@ class Dice {
   std::mt19937 generator_;
 };
 
+inline Values values_or_none(const Tensor& x) { return x ? values_of(x) : Values(); }
+
 // The same elements in other strides.
 Tensor laid_out(const Tensor& x, Layout layout);
 
