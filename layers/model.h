@@ -60,6 +60,7 @@ struct Score {
   Var loss;      // fp32 scalar: the sum over the examples
   Tensor count;  // fp32 scalar: what that sum is to be divided by, such as the tokens that were scored
   Tensor sums;   // in evaluation, if the task has metrics besides the loss: an fp32 vector of their sums
+  std::vector<Tensor> results;  // in evaluation, if the task writes them: what it makes of each example
 };
 
 // What the training step needs of a task's model.

@@ -23,8 +23,8 @@ constexpr size_t kNowhere = std::string_view::npos;
 // Without a byte order mark, UTF-16 shows by the zero in its first character.
 Encoding encoding_of(std::string_view start) {
   if (start.size() < 2) return Encoding::bytes;
-  if (start.starts_with("\xfe\xff") || start[0] == '\0') return Encoding::utf16_big;
-  return start.starts_with("\xff\xfe") || start[1] == '\0' ? Encoding::utf16_little : Encoding::bytes;
+  if (start[0] == '\0') return Encoding::utf16_big;
+  return start[1] == '\0' ? Encoding::utf16_little : marked_encoding(start);
 }
 
 }  // namespace

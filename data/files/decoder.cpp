@@ -9,6 +9,11 @@
 
 namespace heed {
 
+Encoding marked_encoding(std::string_view start) {
+  if (start.starts_with("\xfe\xff")) return Encoding::utf16_big;
+  return start.starts_with("\xff\xfe") ? Encoding::utf16_little : Encoding::bytes;
+}
+
 Decoder::Decoder(Encoding encoding, LoneSurrogates lone) : encoding_(encoding), lone_(std::move(lone)) {
   if (encoding == Encoding::bytes) return;
   iconv_t converter = iconv_open("UTF-8", encoding == Encoding::utf16_big ? "UTF-16BE" : "UTF-16LE");
@@ -62,6 +67,15 @@ std::string valid_utf8(std::string_view text) {
   }
   valid.append(text.substr(done));
   return valid;
+}
+
+std::string replaced(std::string_view text, std::string_view from, std::string_view to) {
+  std::string out;
+  for (size_t at = text.find(from); at != std::string_view::npos; at = text.find(from)) {
+    out.append(text.substr(0, at)).append(to);
+    text.remove_prefix(at + from.size());
+  }
+  return out.append(text);
 }
 
 }  // namespace heed

@@ -9,6 +9,9 @@ namespace heed {
 
 enum class Encoding : uint8_t { bytes, utf16_little, utf16_big };
 
+// By the byte order mark that a file starts with.
+Encoding marked_encoding(std::string_view start);
+
 // What stands for half of a UTF-16 surrogate pair that comes alone. Each has at most 3 bytes.
 struct LoneSurrogates {
   std::string high, low;
@@ -39,5 +42,7 @@ class Decoder {
 
 // `text` with U+FFFD for each byte that is not UTF-8.
 std::string valid_utf8(std::string_view text);
+
+std::string replaced(std::string_view text, std::string_view from, std::string_view to);
 
 }  // namespace heed

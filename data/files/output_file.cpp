@@ -10,6 +10,7 @@
 
 #include "core/error.h"
 #include "core/log.h"
+#include "data/files/decoder.h"
 
 namespace heed {
 namespace {
@@ -130,11 +131,7 @@ void HeldFolder::use(const std::function<void(const fs::path&)>& work) const {
   try {
     work(handle());
   } catch (const std::exception& error) {
-    const std::string hidden = handle(), shown = location();
-    std::string text = error.what();
-    for (size_t at = 0; (at = text.find(hidden, at)) != std::string::npos; at += shown.size())
-      text.replace(at, hidden.size(), shown);
-    throw Error(text);
+    throw Error(replaced(error.what(), handle().native(), location().native()));
   }
 }
 

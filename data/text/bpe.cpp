@@ -94,10 +94,8 @@ void split_into_words(const Bpe& bpe, std::span<const Splitter> splitters, std::
 
 std::string with_marks(std::string_view text, bool prepends, bool even_twice) {
   constexpr std::string_view kMark = Bpe::Metaspace::kMark;
-  std::string marked(prepends && (even_twice || !(text.starts_with(' ') || text.starts_with(kMark))) ? kMark
-                                                                                                     : "");
-  for (const char byte : text) byte == ' ' ? marked += kMark : marked += byte;
-  return marked;
+  const bool is_marked = text.starts_with(' ') || text.starts_with(kMark);
+  return replaced(text, " ", kMark).insert(0, prepends && (even_twice || !is_marked) ? kMark : "");
 }
 
 void for_each_word(const Bpe& bpe, std::string_view text, BpeEncoder::After after, const TakeText& take,

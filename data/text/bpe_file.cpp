@@ -124,10 +124,7 @@ void add_characters(const std::string& token, int32_t id, bool falls_back, Bpe& 
   }
   if (!token.empty() && std::cmp_equal(decode_utf8(token).bytes, token.size()))
     bpe.character_ids[decode_utf8(token).character] = id;
-  std::string spelling = token;
-  for (size_t at = 0; bpe.metaspace && (at = spelling.find(kMark, at)) != std::string::npos;)
-    spelling.replace(at, kMark.size(), " ");
-  spell(bpe, id, std::move(spelling));
+  spell(bpe, id, bpe.metaspace ? replaced(token, kMark, " ") : token);
 }
 
 bool joins_words(std::string_view token) {

@@ -13,8 +13,7 @@ bool read_file(const MappedFile& file, const TakeCharacters& take, Tally& invali
   constexpr char32_t kByteOrderMark = 0xFEFF;
   constexpr char kNeverUtf8 = '\xff';  // stands for invalid UTF-16 too, so that its line is found below
   const std::string start = file.part(0, kBlock);
-  const Encoding if_utf16 = start.starts_with('\xfe') ? Encoding::utf16_big : Encoding::utf16_little;
-  Decoder decoder(is_utf16(start) ? if_utf16 : Encoding::bytes, {{kNeverUtf8}, {kNeverUtf8}});
+  Decoder decoder(is_utf16(start) ? marked_encoding(start) : Encoding::bytes, {{kNeverUtf8}, {kNeverUtf8}});
   std::string text;
   std::u32string characters;
   for (int64_t offset = 0, line = 1; offset < file.size(); offset += kBlock) {
@@ -40,8 +39,8 @@ bool read_file(const MappedFile& file, const TakeCharacters& take, Tally& invali
 // Real UTF-16 has a zero byte in each space and line end. UTF-32 has the same mark, then two zeros.
 bool is_utf16(std::string_view start) {
   using namespace std::string_view_literals;
-  return (start.starts_with("\xff\xfe") || start.starts_with("\xfe\xff")) &&
-         start.find('\0') != std::string_view::npos && !start.starts_with("\xff\xfe\0\0"sv);
+  return marked_encoding(start) != Encoding::bytes && start.find('\0') != std::string_view::npos &&
+         !start.starts_with("\xff\xfe\0\0"sv);
 }
 
 std::vector<std::string> read_characters(std::span<const MappedFile> files, const TakeCharacters& take) {

@@ -92,8 +92,9 @@ Corpus read_bpe_tokens(const Sources& sources, const CorpusOptions& options) {
 }
 
 Corpus read_bytes(const Sources& sources, const CorpusOptions& options) {
-  const Vocabulary vocabulary =
+  Vocabulary vocabulary =
       options.trained.value_or(Vocabulary{.size = options.model_vocabulary.value_or(256)});
+  vocabulary.end_tokens.clear();  // What closed a model's completions does not end a plain text.
   require(vocabulary.size >= 256, "model.from has no tokenizer.json, and its ", vocabulary.size,
           " tokens are too few for bytes; name one in data.tokenizer, or give token shards");
   Tally utf16;
@@ -131,19 +132,22 @@ Corpus read_shards(const Sources& sources, const CorpusOptions& options) {
   return corpus;
 }
 
-// The first file that is not empty decides.
-bool is_labelled(const Sources& sources, const CorpusOptions& options) {
-  constexpr int64_t kLongestFirstRecord = 1 << 24;
-  const CorpusFile* first = &sources.first();
-  for (const SourceFiles& source : sources.of.train) {
-    for (const CorpusFile& each : source.files) first = first->contents.size() == 0 ? &each : first;
+// Bytes have no end token. The one that follows each completion serves, unless completions also hold it.
+std::vector<int32_t> end_of_completions(const std::vector<LabelledText>& examples, uint8_t end) {
+  const auto is_closed = [end](const LabelledText& text) {
+    return !text.ids.empty() && text.ids.back() == end && text.is_labelled.back();
+  };
+  if (!std::ranges::all_of(examples, is_closed)) return {};
+  for (const LabelledText& text : examples) {
+    for (size_t i = 0; i + 1 < text.ids.size(); ++i) {
+      if (text.ids[i] != end || !text.is_labelled[i]) continue;
+      warn(message(
+          "the answer in record ", text.number, " of ", *text.file, " holds the byte that closes each, ",
+          "so generation cannot stop there; set data.separator to one that no text holds, such as 0"));
+      return {};
+    }
   }
-  const CorpusFile& file = *first;
-  if (!file.has_records()) return false;
-  const bool is_packed = file.form == CorpusFile::Form::json_lines && file.contents.is_zstd();
-  return starts_labelled(
-      text_of(is_packed ? CorpusFile{file.contents.unpacked(kLongestFirstRecord), file.form} : file, options),
-      options.field.value_or(""));
+  return {end};
 }
 
 // A held-out share counts examples.
@@ -165,6 +169,8 @@ Corpus read_examples(const Sources& sources, const CorpusOptions& options) {
       }
     }
   }
+  if (!corpus.vocabulary.bpe)
+    corpus.vocabulary.end_tokens = end_of_completions(corpus.labelled.train, options.record_end[0]);
   return corpus;
 }
 
@@ -296,9 +302,7 @@ Corpus read_corpus(const CorpusOptions& options) {
     warn("data.vocabulary is for token shards, and has no effect on text");
   }
   const auto read_text = kind == Kind::bpe ? read_bpe_tokens : kind == Kind::chars ? read_chars : read_bytes;
-  Corpus corpus = (shards                          ? read_shards
-                   : is_labelled(sources, options) ? read_examples
-                                                   : read_text)(sources, options);
+  Corpus corpus = (shards ? read_shards : sources.is_labelled ? read_examples : read_text)(sources, options);
   corpus.stamps = std::move(sources.stamps);
   const std::vector<SourceFiles>& training = sources.of.train;
   const double share = options.validation_share + options.test_share;

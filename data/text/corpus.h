@@ -84,6 +84,7 @@ struct SourceFiles {
 struct Sources {
   BySplit<std::vector<SourceFiles>> of;
   std::vector<FileStamp> stamps;
+  bool is_labelled = false;  // as the first record of the training files is
 
   const CorpusFile& first() const;  // of the training files
 };
@@ -131,8 +132,8 @@ struct LabelledRecord {
   bool is_whole;                                       // if not, it has yet to get its start and end tokens
 };
 
-// Whether the first record of JSON Lines is a labelled one.
-bool starts_labelled(const MappedFile& lines, const std::string& field);
+// Whether the text's first record is a labelled one.
+bool starts_labelled(std::string_view text, const std::string& field);
 void read_labelled_records(const MappedFile& file, int64_t begin, int64_t end, const std::string& field,
                            const std::function<void(const LabelledRecord&)>& take);
 

@@ -81,17 +81,20 @@ std::string fault_of_labelled(const json& record) {
     return one.is_object() && one.value("text", json()).is_string() &&
            one.value("label", json()).is_boolean();
   };
-  if (!record.contains("segments"))
-    return record["prompt"].is_string() && record["completion"].is_string()
-               ? ""
-               : "has a prompt or a completion that is not a string";
+  if (!record.contains("segments")) {
+    for (const char* name : {"prompt", "completion"}) {
+      if (!record.contains(name)) return message("has neither a '", name, "' nor 'segments'");
+      if (!record[name].is_string()) return message("has a ", name, " that is not a string");
+    }
+    return "";
+  }
   const json& segments = record["segments"];
   if (segments.is_array() && std::all_of(segments.begin(), segments.end(), is_segment)) return "";
   return R"(has segments that are not a list of {"text": ..., "label": true or false})";
 }
 
-// Empty for a record.
-std::string fault_of(const Parsed& parsed, const std::string& field) {
+// Empty for a record. `among_labelled` says what one without `field` was meant to be.
+std::string fault_of(const Parsed& parsed, const std::string& field, bool among_labelled = false) {
   const json& record = parsed.value;
   if (!parsed.error.empty()) return parsed.error;
   if (!record.is_object()) return "is not a JSON object";
@@ -101,12 +104,14 @@ std::string fault_of(const Parsed& parsed, const std::string& field) {
     return message("has ", text.is_null() ? "null or NaN" : text.type_name(), " under '", field,
                    "', not a string");
   }
-  if (is_labelled(record, field)) return fault_of_labelled(record);
+  if (among_labelled || is_labelled(record, field)) return fault_of_labelled(record);
   std::string others;
   for (const auto& [name, value] : record.get_ref<const json::object_t&>()) {
     if (value.is_string() && others.size() < 100)
       others += message(others.empty() ? ", but has '" : ", '", name.substr(0, 40), "'");
   }
+  if (record.contains("prompt") != record.contains("completion"))
+    others += message("; as an example to score, it ", fault_of_labelled(record));
   return message("has no field '", field, "'", others);
 }
 
@@ -130,7 +135,7 @@ void for_each_record(const MappedFile& file, int64_t begin, int64_t end, const s
     if (is_blank(line)) continue;
     if (const char* excess = json_excess(line)) refuse(place_in(file, begin), ": the line ", excess);
     const Parsed record = parse_line(line, /*leniently=*/true);
-    if (const std::string fault = fault_of(record, field); !fault.empty())
+    if (const std::string fault = fault_of(record, field, labelled); !fault.empty())
       refuse(place_in(file, begin), ": the line ", fault, advice_on(record.value, file.path()));
     if (is_labelled(record.value, field) != labelled) {
       refuse(place_in(file, begin), ": the line has ", labelled ? "plain text" : "a prompt or segments",
@@ -223,14 +228,11 @@ void read_records(const MappedFile& file, int64_t begin, int64_t end, const std:
                   [&](const json& record) { take(record[field].get_ref<const std::string&>()); });
 }
 
-bool starts_labelled(const MappedFile& lines, const std::string& field) {
-  for (int64_t begin = 0, next = 0; begin < lines.size(); begin = next) {
-    next = next_line(lines, begin + 1);
-    const std::string line = lines.part(begin, next - begin);
-    if (!is_blank(line))
-      return json_excess(line) == nullptr && is_labelled(parse_line(line, true).value, field);
-  }
-  return false;
+bool starts_labelled(std::string_view text, const std::string& field) {
+  const std::string_view line = trimmed(without_mark(text));
+  if (starts_with_record_line(line, field)) text = line.substr(0, line.find('\n'));
+  return json_excess(text, /*limits_values=*/false) == nullptr &&
+         is_labelled(JsonValues(text).next(field).value, field);
 }
 
 void read_labelled_records(const MappedFile& file, int64_t begin, int64_t end, const std::string& field,

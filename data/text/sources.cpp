@@ -85,6 +85,13 @@ MappedFile as_utf8(const MappedFile& file, bool warns) {
   return {file.path(), std::move(text)};
 }
 
+// Enough of the file to hold its first record.
+std::string first_records(const MappedFile& file, bool decodes = true) {
+  std::string head = start_of(file, kLongestFirstRecord);
+  if (decodes && is_utf16(head)) head = as_utf8({file.path(), head}, /*warns=*/false).bytes();
+  return head;
+}
+
 // Opens the files of one source, and then judges them together.
 class SourceReader {
  public:
@@ -155,12 +162,8 @@ class SourceReader {
     if (columnar) columnar_bytes_ += file.size();
   }
 
-  // Enough of the file to hold its first record.
   std::string head_of(const MappedFile& file) const {
-    std::string head = start_of(file, kLongestFirstRecord);
-    const bool decodes = is_corrected_ || options_.kind() == Vocabulary::Kind::bpe;
-    if (decodes && is_utf16(head)) head = std::string(as_utf8({file.path(), head}, /*warns=*/false).bytes());
-    return head;
+    return first_records(file, is_corrected_ || options_.kind() == Vocabulary::Kind::bpe);
   }
 
   Form form_of(const MappedFile& file, std::string_view start) {
@@ -177,7 +180,7 @@ class SourceReader {
       return Form::text;
     }
     const std::string head = head_of(file);
-    if (!is_corrected_ && starts_labelled({file.path(), head}, field)) return Form::text;
+    if (!is_corrected_ && starts_labelled(head, field)) return Form::text;
     if (starts_with_record_line(head, field, is_corrected_)) return Form::json_lines;
     if (!is_corrected_) return Form::text;
     return fault_of_first_record(head, field).empty() ? Form::json_values : Form::other_json;
@@ -315,12 +318,17 @@ Sources open_sources(const CorpusOptions& options) {
   leave_out_held_out(found, [](const FoundFile& file) { return file.path; });
   Sources sources;
   for (const Split split : kSplits) open_split(split, found[split], options, sources);
-  const CorpusFile& first = sources.first();
+  const CorpusFile* first = &sources.first();  // that is not empty
   for (const Split split : kSplits) {
     for (const SourceFiles& source : sources.of[split]) {
-      for (const CorpusFile& file : source.files) require_same_kind(first, file);
+      for (const CorpusFile& file : source.files) {
+        require_same_kind(sources.first(), file);
+        if (split == Split::train && first->contents.size() == 0) first = &file;
+      }
     }
   }
+  sources.is_labelled =
+      first->has_records() && starts_labelled(first_records(first->contents), *options.field);
   return sources;
 }
 

@@ -20,7 +20,7 @@ struct Vocabulary {
   std::u32string characters;         // for chars: one for each id, sorted
   std::optional<int32_t> separator;  // the token that closes a document, if documents are kept apart
   std::shared_ptr<const Bpe> bpe;
-  std::vector<int32_t> end_tokens;  // for bpe: those that end a text
+  std::vector<int32_t> end_tokens;  // those that end a text, or with bytes a completion
 
   // Leaves out unknown characters, with a warning.
   std::vector<int32_t> encode(std::string_view prompt) const;

@@ -29,8 +29,12 @@ class GatedRecurrence {
 // In AttentionOptions::own. A size that is left open is the model's.
 struct DeltaOptions {
   int64_t convolution = 4;
-  std::optional<int64_t> heads, kv_heads, head_size;
+  std::optional<int64_t> heads, kv_heads, head_size, value_size;
 };
+
+// From the model as a delta layer's projection sees it, to one with the heads and the head size of its
+// values.
+TransformerOptions with_value_heads(TransformerOptions model, const AttentionOptions& options);
 
 config::Key timescale_key(AttentionOptions& options);
 

@@ -70,7 +70,9 @@ Score Forecaster::score(const std::vector<Tensor>& batch, const Pass& pass) cons
   }
   if (options_.kind == ForecasterKind::encoder) terms = terms * fact_of(batch, ForecastFact::loss_weight);
   Score result = {sum(terms), sum_to(map(MapOp::sign, weight), {})};
-  if (!pass.is_training()) result.sums = sums_of(batch, made);
+  if (pass.is_training()) return result;
+  result.sums = sums_of(batch, made);
+  result.results = {made.point.value, made.offsets.value};
   return result;
 }
 

@@ -85,7 +85,8 @@ class Forecaster : public Model {
   Forecaster(Parameters& parameters, const TransformerOptions& model, const ForecasterOptions& options,
              const ForecastShape& shape, std::function<float(int64_t)> linear_weight);
 
-  // The error is forecast × weight − future, and counts where the weight is not 0.
+  // The error is forecast × weight − future, and counts where the weight is not 0. The results are `point`
+  // and `offsets`.
   Score score(const std::vector<Tensor>& batch, const Pass& pass) const override;
   Forecast forecast(const std::vector<Tensor>& batch, const Pass& pass) const;
 

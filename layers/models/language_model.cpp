@@ -25,15 +25,12 @@ LanguageModel::LanguageModel(Parameters& parameters, const TransformerOptions& o
 Score LanguageModel::score_into(const Tensor& losses, const std::vector<Tensor>& batch, const Pass& pass,
                                 const Tensor& right) const {
   const Tensor& targets = batch.at(1);
-  const Tensor is_scored = Tensor::empty(targets.shape(), DType::f32, targets.device());
-  launch(Map{.op = MapOp::less_equal, .out = is_scored, .b = targets});  // The missing operand reads as 0.
   Pass packed = pass;
   if (batch.size() > 2) packed.documents = batch[2];
   const Var hidden = body_(embedding(*tokens_, batch[0]), packed);
   if (right) copy(right, sum_to(right_answers(hidden.value, head_->value, targets), {}));
-  return {linear_cross_entropy(hidden, *head_, targets,
-                               /*chunk_rows=*/0, logit_cap_, losses),
-          sum_to(is_scored, {})};
+  return {linear_cross_entropy(hidden, *head_, targets, /*chunk_rows=*/0, logit_cap_, losses),
+          sum_to(are_scored(targets), {})};
 }
 
 Tensor LanguageModel::next_logits(const Tensor& tokens, const Tensor& documents, Carried* carried) const {

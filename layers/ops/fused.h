@@ -46,6 +46,9 @@ Normalized add_norm(const Var& residual, const Var& branch, const Var& weight, c
 Var linear_cross_entropy(const Var& x, const Var& weight, const Tensor& targets, int64_t chunk_rows = 0,
                          float cap = 0, const Tensor& row_losses = {});
 
+// fp32, like `targets`: 1 where the target is not negative, and else 0.
+Tensor are_scored(const Tensor& targets);
+
 // fp32, like `targets`: 1 where no other logit of linear(x, weight) is as high as the target's, and else 0.
 Tensor right_answers(const Tensor& x, const Tensor& weight, const Tensor& targets);
 

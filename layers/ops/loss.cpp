@@ -67,6 +67,12 @@ Var cross_entropy(const Var& logits, const Tensor& targets) {
                 [d_logits, grad = logits.grad](const Tensor& dy) { add_scaled(grad, d_logits, dy); });
 }
 
+Tensor are_scored(const Tensor& targets) {
+  Tensor flags = Tensor::empty(targets.shape(), DType::f32, targets.device());
+  launch(Map{.op = MapOp::less_equal, .out = flags, .b = targets});  // The missing operand reads as 0.
+  return flags;
+}
+
 Tensor right_answers(const Tensor& x, const Tensor& weight, const Tensor& targets) {
   constexpr int64_t kLogitsAtOnce = 1 << 24;
   const int64_t rows = targets.count(), classes = weight.size(0),

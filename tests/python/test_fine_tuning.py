@@ -123,9 +123,17 @@ def test_examples_that_do_not_fit_are_named(tmp_path):
     assert json.loads(done.stdout)["data"]["train_contexts"] == 1
     assert all(words in done.stderr for words in (b"2 of 4 examples", b"record 2 of", b"context of 41"))
     assert "no example" in refusal(tmp_path, *start, "path=pairs.jsonl", "context=2")
-    for second, words in (({"text": "c"}, "only one kind"), ({"segments": [{"text": "c"}]}, "true or false")):
+    for second, words in (
+        ({"text": "c"}, "only one kind"),
+        ({"segments": [{"text": "c"}]}, "true or false"),
+        ({"completion": "c"}, "neither a 'prompt'"),
+        ({"question": "c"}, "neither a 'prompt'"),
+        ({"prompt": "c", "completion": 4}, "completion that is not a string"),
+    ):
         write_lines(tmp_path / "mixed.jsonl", [pairs[0], second])
         assert words in refusal(tmp_path, *start, "path=mixed.jsonl").partition("mixed.jsonl:2")[2]
+    write_lines(tmp_path / "half.jsonl", [{"question": "a", "completion": "b"}])
+    assert "neither a 'prompt'" in refusal(tmp_path, *start, "path=half.jsonl")
 
 
 class Adapted(torch.nn.Module):
@@ -222,6 +230,28 @@ def test_a_swapped_layer_trains_and_the_frozen_weights_are_written_once(tmp_path
     )
     shutil.copytree(tmp_path / "run/best", tmp_path / "moved")
     assert train("eval", "moved") == train("eval", "run")
+
+
+@pytest.mark.parametrize("kv_heads", [2, 4])
+def test_a_swapped_layer_keeps_its_queries_keys_and_values_apart(tmp_path, kv_heads):
+    train = Folder(tmp_path)
+    save_tiny_model("qwen3", tmp_path / "model")
+    start = ["base.yaml", train.shard("ids.bin", list(range(99))), "context=8", "steps=1", "lr=0"]
+    train(*start, "from=model", f"attention=[{{kind: delta, kv_heads: {kv_heads}}}, flash]")
+    train(*start, "from=run", "attention=flash", "dir=back")
+    old = loaded(tmp_path / "model").model.layers[0].self_attn.state_dict()
+    for part in ("weight", "bias"):
+        q, k, v = (
+            old[f"{name}_proj.{part}"].view(2, -1, 16, *old[f"k_proj.{part}"].shape[1:]) for name in "qkv"
+        )
+        shared = q if kv_heads == 4 else q.mean(1, keepdim=True)
+        expected = {
+            "run": [v.expand_as(q), k.expand_as(shared), shared],
+            "back": [shared.expand_as(q), k, v],
+        }
+        for run, parts in expected.items():
+            stored = load_file(tmp_path / run / "last/model.safetensors")[f"blocks.0.attention.qkv.{part}"]
+            torch.testing.assert_close(stored, torch.cat([x.flatten(0, 2) for x in parts]))
 
 
 def test_freeze_takes_patterns(tmp_path):

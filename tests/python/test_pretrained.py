@@ -298,6 +298,7 @@ TINY = {
     "qwen3": ("qwen3", torch.bfloat16, {**SHAPE, "head_dim": 16, "attention_bias": True}),
     "smollm3": ("smollm3", torch.float32, {**SHAPE, "no_rope_layer_interval": 2, "pad_token_id": None}),
     "qwen3_5": ("qwen3_5_text", torch.float32, {**SHAPE, **HYBRID}),
+    "narrow_values": ("qwen3_5_text", torch.float32, {**SHAPE, **HYBRID, "linear_value_head_dim": 8}),
 }
 
 
@@ -360,6 +361,8 @@ def test_a_hybrid_from_scratch_exports_as_check_foretells(tmp_path):
     train("export", "run", "short", "precision=bf16", device=False)
     exact, short = (loaded(tmp_path / name).state_dict() for name in ("exact", "short"))
     assert all(torch.equal(short[name], x.bfloat16().float()) for name, x in exact.items())
+    train("export", "run", "spelt", "run.precision=FP32", device=False)
+    assert len({(tmp_path / name / "model.safetensors").read_bytes() for name in ("exact", "spelt")}) == 1
 
 
 AS_QWEN2 = ["positions=rotary", "norm=rms", "activation=swiglu", "attention.window=4"]

@@ -6,6 +6,7 @@
 #include "data/files/safetensors.h"
 #include "layers/lora.h"
 #include "train/commands/commands.h"
+#include "train/config/keys.h"
 #include "train/run/folder.h"
 #include "train/run/pretrained/pretrained.h"
 #include "train/tasks/language/language.h"
@@ -93,12 +94,13 @@ void write_folder(const fs::path& folder, const NamedTensors& weights, const Tex
 }  // namespace
 
 int export_command(const Arguments& arguments) {
-  const std::vector<std::string>& keys = arguments.overrides;
-  const bool is_bf16 = keys.size() == 1 && (keys[0] == "precision=bf16" || keys[0] == "run.precision=bf16");
+  const config::Settings settings = config::read_overrides(arguments.overrides);
   require(
-      !arguments.input.empty() && (keys.empty() || is_bf16),
+      !arguments.input.empty() && settings.size() == settings.count("run.precision"),
       "export takes a run and a folder, and no keys but one. Usage: train export RUN DIR [precision=bf16]");
-  const DType dtype = is_bf16 ? DType::bf16 : DType::f32;
+  DType dtype = DType::f32;
+  for (const auto& [name, value] : settings)
+    read_key(key(name, dtype, config::Choice<DType>{{{"fp32", "bf16"}}}), value);
   std::error_code unreachable;
   fs::path folder = fs::weakly_canonical(fs::absolute(arguments.input), unreachable);
   require(!unreachable, "cannot create ", arguments.input, ": ", unreachable.message());

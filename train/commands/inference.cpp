@@ -30,9 +30,9 @@ struct TrainedModel {
       const std::string folder = config::flow_yaml(config::Word::write(arguments.target));
       std::vector<std::string> overrides = {"model.from=" + folder, "data.path=" + folder};
       overrides.insert(overrides.end(), arguments.overrides.begin(), arguments.overrides.end());
-      loaded.config = load_config("/dev/null", overrides);
+      loaded.config = load_config("/dev/null", overrides, &published);
+      require(published.has_value(), "model.from cannot be null: it is ", arguments.target);
       if (loaded.config.data.paths != std::vector{loaded.config.from}) loaded.overridden = {"data.path"};
-      published = open_pretrained(loaded.config);
     } else {
       loaded = checkpoint.emplace(open_trained(arguments.target)).config(arguments.overrides);
       assets = checkpoint->assets();
@@ -61,20 +61,19 @@ struct TrainedModel {
     if (checkpoint) return open_task(config, {reads, &assets, split, nullptr, checkpoint->assets_file()});
     require(reads != Reads::one_split, config.from,
             " is no run, and has no data of its own; give it data.path=FILE");
-    return open_task(config, {.reads = reads, .from = &published});
+    return open_task(config, {.reads = reads, .from = &*published});
   }
 
   void load_into(Engine& engine, const Task& task) const {
     if (checkpoint) return checkpoint->load_into(engine);
-    const std::vector<std::string> lacking = fresh_weights(config, task);
+    const std::vector<std::string> lacking = load_pretrained(config, *published, task, engine);
     require(lacking.empty(), config.from, " lacks ", lacking.empty() ? "" : lacking[0],
             ", which these overrides need");
-    load_pretrained(config, task, engine);
   }
 
   std::optional<Checkpoint> checkpoint;  // none for a Hugging Face folder
   nlohmann::ordered_json assets;
-  Pretrained published;
+  std::optional<StoredModel> published;
   Config config;
   std::vector<std::string> overridden;
   Hardware hardware;
@@ -113,9 +112,18 @@ nlohmann::ordered_json score_run(const Arguments& arguments) {
   note(message("Scoring ", model.checkpoint ? message("step ", model.checkpoint->state().step) : "it", " on ",
                other_data ? "all of data.path" : "the " + arguments.split.value_or("validation") + " split",
                ", on ", model.hardware.description));
-  if (arguments.output)
-    engine.with_model([&](const LoadedModel& loaded) { task->eval_into(loaded, split, *arguments.output); });
-  const Evaluation evaluation = engine.evaluate(*task->dataset(split));
+  Evaluation evaluation;
+  if (arguments.output) {
+    const ResultsCsv csv = task->results_csv(split);
+    write_output(*arguments.output, Output::text, [&](OutputFile& file) {
+      file.write(csv.header);
+      evaluation = engine.evaluate(*task->dataset(split), [&](const Batch& batch, const auto& results) {
+        file.write(csv.lines_of(batch, results));
+      });
+    });
+  } else {
+    evaluation = engine.evaluate(*task->dataset(split));
+  }
   if (!std::isfinite(evaluation.loss)) {
     throw Error(
         message("the loss is ", evaluation.loss, " in ", model.hardware.precision, ", so there is no score"));

@@ -24,11 +24,10 @@ bool sets_only(const std::string& word, const Test& test) {
 
 }  // namespace
 
-Config config_with_folder(const Arguments& arguments) {
-  Config config = load_config(arguments.target, arguments.overrides);
+void find_rewound_folder(Config& config, const Arguments& arguments) {
   Words fewer = arguments.overrides;
   std::string folder = config.run.dir;
-  for (auto i = std::ssize(fewer) - 1; arguments.rewind && i >= 0 && !holds_run(folder); --i) {
+  for (auto i = std::ssize(fewer) - 1; i >= 0 && !holds_run(folder); --i) {
     if (!sets_only(fewer[i], is_rewindable)) continue;
     fewer.erase(fewer.begin() + i);
     try {
@@ -36,8 +35,7 @@ Config config_with_folder(const Arguments& arguments) {
     } catch (const InputError&) {  // NOLINT(bugprone-empty-catch): two keys may be valid only together
     }
   }
-  if (arguments.rewind && holds_run(folder)) config.run.dir = folder;
-  return config;
+  if (holds_run(folder)) config.run.dir = folder;
 }
 
 std::string command_for(const Arguments& arguments, const RunFolder& folder, const Words& more) {

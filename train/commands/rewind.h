@@ -6,9 +6,9 @@
 
 namespace heed {
 
-// The config of a command. A run's default folder is named after its overrides, so those with which a rewind
-// changes it must not name another.
-Config config_with_folder(const Arguments& arguments);
+// A run's default folder is named after its overrides, so those with which a rewind changes it must not name
+// another.
+void find_rewound_folder(Config& config, const Arguments& arguments);
 
 // The same command, for the run in `folder` and with no flag that must not be repeated. It can be pasted.
 std::string command_for(const Arguments& arguments, const RunFolder& folder,

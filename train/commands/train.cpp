@@ -59,9 +59,10 @@ std::optional<std::string> finished_summary(const Config& config, const RunFolde
 }
 
 int profile_command(const Arguments& arguments) {
-  Config config = load_config(arguments.target, arguments.overrides);
+  std::optional<StoredModel> from;
+  Config config = load_config(arguments.target, arguments.overrides, &from);
   const Hardware hardware = take_hardware({}, config, arguments);
-  const std::unique_ptr<Task> task = prepare_training(config);
+  const std::unique_ptr<Task> task = prepare_training(config, from);
   std::cout << profile_step(config, hardware, *task);
   return 0;
 }
@@ -122,12 +123,14 @@ void announce_stop(const Arguments& arguments, const RunFolder& folder, int64_t 
 }
 
 int train_in(const ProcessGroup& group, const Arguments& typed) {
-  Config config = config_with_folder(typed);
+  std::optional<StoredModel> from;
+  Config config = load_config(typed.target, typed.overrides, &from);
+  if (typed.rewind) find_rewound_folder(config, typed);
   const Arguments arguments = for_this_attempt(typed, group, config);
   keep_sticky_keys(config, arguments.target, arguments.overrides, arguments.overwrite, group);
   const Hardware hardware = take_hardware(group, config, arguments);
   const auto folder = group.is_leader() ? std::make_unique<RunFolder>(config.run.dir) : nullptr;
-  const std::unique_ptr<Task> task = prepare_training(config);
+  const std::unique_ptr<Task> task = prepare_training(config, from);
   require_same_data(group, *task);
 
   Opening opening =
@@ -140,8 +143,8 @@ int train_in(const ProcessGroup& group, const Arguments& typed) {
 
   if (folder && !arguments.overwrite && !config.train.keep) config.train.keep = folder->stored_keep();
   Loop loop(config, hardware, *task, folder.get());
-  if (folder && !opening.start.checkpoint && !config.from.empty())
-    load_pretrained(config, *task, loop.engine());
+  if (folder && !opening.start.checkpoint && from) load_pretrained(config, *from, *task, loop.engine());
+  from.reset();  // It may be this run's own checkpoint, whose files would keep their disk space.
   group.meet();
   if (folder && arguments.overwrite) folder->clear();  // only now that nothing can be refused any more
   loop.begin(opening.start);
@@ -186,13 +189,11 @@ int train_in(const ProcessGroup& group, const Arguments& typed) {
 }
 
 // The model_type that `train export` would write, or why it would refuse.
-std::string export_outlook(const Config& config) try {
+std::string export_outlook(const Config& config, const std::optional<StoredModel>& from) try {
   require(config.task == "language", "cannot export: only a language model has a counterpart");
-  const std::string source = config.from.empty()
-                                 ? ""
-                                 : open_pretrained(config).assets.value(
-                                       nlohmann::ordered_json::json_pointer("/published/model_type"), "");
-  return std::string(counterpart_of(config.model, 1, 1, source).family.type);
+  const nlohmann::ordered_json::json_pointer source_type("/published/model_type");
+  return std::string(
+      counterpart_of(config.model, 1, 1, from ? from->assets.value(source_type, "") : "").family.type);
 } catch (const InputError& refusal) {
   return refusal.what();
 }
@@ -221,12 +222,13 @@ int train_command(const Arguments& arguments) {
 
 int check_command(const Arguments& arguments) {
   using nlohmann::ordered_json;
-  Config config = load_config(arguments.target, arguments.overrides);
+  std::optional<StoredModel> from;
+  Config config = load_config(arguments.target, arguments.overrides, &from);
   keep_sticky_keys(config, arguments.target, arguments.overrides);
   const Hardware hardware = choose_hardware(config.run);
-  const std::unique_ptr<Task> task = prepare_training(config);
+  const std::unique_ptr<Task> task = prepare_training(config, from);
   const MemoryPlan plan = plan_memory(config, hardware, task->model_spec(), Purpose::training);
-  if (!config.from.empty()) check_pretrained(config, *task);
+  if (from) fresh_weights(config, *from, *task, /*is_quiet=*/false);
 
   ordered_json attention = ordered_json::array();
   for (const AttentionReport& report : plan.attention) {
@@ -258,7 +260,7 @@ int check_command(const Arguments& arguments) {
                                       {"recompute", plan.recompute},
                                       {"memory_bytes", plan.bytes},
                                       {"attention", attention},
-                                      {"export", export_outlook(config)}});
+                                      {"export", export_outlook(config, from)}});
   return 0;
 }
 

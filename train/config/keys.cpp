@@ -27,12 +27,6 @@ constexpr int64_t kMaxBatch = 1 << 20;
 constexpr int64_t kMaxWidth = 32768;
 constexpr Number kRate = {0, 1e6};
 
-void read_key(const Key& key, const Value& value) {
-  if (key.read(value)) return;
-  refuse(value.origin(), ": ", key.name, " is ", value.kind == Kind::null ? "empty" : shown(flow_yaml(value)),
-         ", but must be ", key.expected(), suggestion(near_miss(value.text, key.words)));
-}
-
 // The key that selects an entry of a registry.
 template <class Entry>
 Key name_key(const std::string& name, std::string& field, std::optional<Traits> traits = {}) {
@@ -189,6 +183,12 @@ Config resolve_with(const Settings& settings, const RecipeDefaults& defaults) {
 }
 
 }  // namespace
+
+void read_key(const Key& key, const Value& value) {
+  if (key.read(value)) return;
+  refuse(value.origin(), ": ", key.name, " is ", value.kind == Kind::null ? "empty" : shown(flow_yaml(value)),
+         ", but must be ", key.expected(), suggestion(near_miss(value.text, key.words)));
+}
 
 Keys keys_of(Config& config) {
   RunConfig& run = config.run;

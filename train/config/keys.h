@@ -36,6 +36,8 @@ inline std::string suggestion(const std::string& word) {
   return word.empty() ? "" : "; did you mean " + word + '?';
 }
 
+void read_key(const Key& key, const Value& value);  // or refuses it
+
 // Reads each setting and fills in the defaults. Whether the keys agree with each other is not checked.
 Config resolve(const Settings& settings);
 

@@ -8,6 +8,7 @@
 
 #include "core/error.h"
 #include "core/text.h"
+#include "data/files/decoder.h"
 #include "train/config/keys.h"
 
 namespace heed::config {
@@ -29,15 +30,6 @@ fs::path tidied(const fs::path& absolute) {
     }
   }
   return result;
-}
-
-std::string replaced(std::string_view text, std::string_view from, std::string_view to) {
-  std::string out;
-  for (size_t at = text.find(from); at != std::string_view::npos; at = text.find(from)) {
-    out.append(text.substr(0, at)).append(to);
-    text.remove_prefix(at + from.size());
-  }
-  return out.append(text);
 }
 
 }  // namespace

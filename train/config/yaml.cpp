@@ -11,6 +11,7 @@
 #include <set>
 
 #include "core/error.h"
+#include "data/files/decoder.h"
 
 namespace heed::config {
 namespace {
@@ -163,7 +164,7 @@ class TreeBuilder : public YAML::EventHandler {
   }
 
   std::shared_ptr<const Source> source_;
-  std::string_view text_;  // in which the marks count; empty for UTF-16
+  std::string_view text_;  // in which the marks count
   Value root_;
   std::vector<Open> open_;
   std::map<YAML::anchor_t, Value> anchors_;
@@ -213,26 +214,25 @@ Value read_yaml_file(const std::filesystem::path& file) {
   text.resize(in.gcount());
   require(text.size() <= kMaxBytes, name, ": over ", kMaxBytes >> 20,
           " MiB is too large for a config; if this is data, name it in a config's data.path");
+  const Encoding encoding = marked_encoding(text);
+  text = Decoder(encoding, {"\ufffd", "\ufffd"}).decode(std::move(text));
+  // Where an encoding has a byte order mark, PyYAML writes one before each word.
+  if (text.starts_with("\ufeff")) text = replaced(text, "\ufeff", "");
   const std::filesystem::path folder = std::filesystem::absolute(file).parent_path();
   return parse_yaml(std::move(text), std::make_shared<Source>(Source{name, folder}));
 }
 
 Value parse_yaml(std::string text, const std::shared_ptr<const Source>& source) {
   const auto origin = [&](int line) { return Value{.source = source, .line = line}.origin(); };
-  const bool is_utf16 = text.starts_with("\xff\xfe") || text.starts_with("\xfe\xff");  // yaml-cpp decodes it
-  if (!is_utf16) {
-    if (text.starts_with("\ufeff")) text.erase(0, 3);
-    require(text.find('\0') == std::string::npos, source->name, ": this is not YAML text; save it as UTF-8");
-    if (text.find('\n') == std::string::npos) std::ranges::replace(text, '\r', '\n');
-    // yaml-cpp overlooks a quote that is never closed if a line break ends the file.
-    text.erase(text.find_last_not_of(" \t\r\n") + 1);
-    // Text copied from a web page has these where YAML needs spaces, and nobody can see them.
-    for (const char* start : {"\n\u00a0", ":\u00a0"}) {
-      const size_t at = text.find(start);
-      if (at == std::string::npos) continue;
-      refuse(origin(1 + static_cast<int>(std::count(text.data(), &text[at + 1], '\n'))),
-             ": this line holds a no-break space; type an ordinary one");
-    }
+  require(text.find('\0') == std::string::npos, source->name, ": this is not YAML text; save it as UTF-8");
+  // yaml-cpp overlooks a quote that is never closed if a line break ends the file.
+  text.erase(text.find_last_not_of(" \t\r\n") + 1);
+  // Text copied from a web page has these where YAML needs spaces, and nobody can see them.
+  for (const char* start : {"\n\u00a0", ":\u00a0"}) {
+    const size_t at = text.find(start);
+    if (at == std::string::npos) continue;
+    refuse(origin(1 + static_cast<int>(std::count(text.data(), &text[at + 1], '\n'))),
+           ": this line holds a no-break space; type an ordinary one");
   }
   // yaml-cpp keeps every token between two brackets before it reports the first.
   const auto is_mark = [](char c) {
@@ -240,7 +240,7 @@ Value parse_yaml(std::string text, const std::shared_ptr<const Source>& source) 
   };
   require(std::ranges::count_if(text, is_mark) <= kMaxMarks, source->name, ": a config holds at most ",
           kMaxMarks, " brackets, quotes and other marks; if this is data, name it in a config's data.path");
-  TreeBuilder builder(source, is_utf16 ? std::string_view() : text);
+  TreeBuilder builder(source, text);
   try {
     std::istringstream in(text);
     YAML::Parser parser(in);

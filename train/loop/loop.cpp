@@ -9,7 +9,6 @@
 #include "core/process.h"
 #include "data/files/json.h"
 #include "train/loop/progress.h"
-#include "train/run/pretrained/pretrained.h"
 
 namespace heed {
 namespace {
@@ -56,19 +55,30 @@ int64_t total_steps(const TrainConfig& train, const Dataset& data) {
   return std::max<int64_t>(1, static_cast<int64_t>(std::ceil(steps * (1 - 1e-12))));
 }
 
+// They are let through, as a comparison may turn LoRA or freezing off in some of its runs.
+void warn_of_idle_keys(const Config& config) {
+  if (config.model.lora) return;
+  if (config.model.lora_alpha) warn("model.lora_alpha has no effect without model.lora");
+  if (config.train.fresh) warn("train.fresh has no effect without model.lora");
+  if (config.train.unfreeze && !config.train.freeze)
+    warn(
+        "train.unfreeze has no effect, as nothing is frozen; to train only those weights, add "
+        "\"freeze='*'\"");
+}
+
 bool is_out_of_patience(const TrainConfig& train, const TrainingState& state) {
   return train.patience && state.stale_validations >= *train.patience;
 }
 
 }  // namespace
 
-std::unique_ptr<Task> prepare_training(Config& config) {
-  const std::optional<Pretrained> from =
-      config.from.empty() ? std::nullopt : std::optional(open_pretrained(config));
+std::unique_ptr<Task> prepare_training(Config& config, const std::optional<StoredModel>& from) {
+  warn_of_idle_keys(config);
   std::unique_ptr<Task> task =
       open_task(config, {.reads = TaskRequest::Reads::training_data, .from = from ? &*from : nullptr});
   task->complete(config);
-  if (config.model.lora && !config.train.fresh) config.train.fresh = fresh_weights(config, *task);
+  if (config.model.lora && !config.train.fresh)
+    config.train.fresh = fresh_weights(config, *from, *task, /*is_quiet=*/true);
   config.train.steps = total_steps(config.train, *task->dataset(Split::train));
   return task;
 }

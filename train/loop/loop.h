@@ -4,11 +4,12 @@
 
 #include "train/report/report.h"
 #include "train/run/folder.h"
+#include "train/run/pretrained/pretrained.h"
 
 namespace heed {
 
 // Reads the data, and fills in what follows from it, such as the steps that train.epochs takes.
-std::unique_ptr<Task> prepare_training(Config& config);
+std::unique_ptr<Task> prepare_training(Config& config, const std::optional<StoredModel>& from);
 
 // Whether the steps or the patience have run out.
 bool is_over(const TrainConfig& train, const TrainingState& state);

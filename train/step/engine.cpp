@@ -134,7 +134,7 @@ void Engine::use_average(bool wanted) {
   if (std::exchange(uses_average_, wanted) != wanted) step_.optimizer().swap_with_average();
 }
 
-Evaluation Engine::evaluate(const Dataset& data) {
+Evaluation Engine::evaluate(const Dataset& data, const TakeResults& take) {
   // Passes of the training size reuse training's blocks of memory.
   const BatchSchedule schedule = {
       .examples = data.size(), .pass_size = plan_.pass_size, .rank = group_.rank, .ranks = group_.size};
@@ -150,7 +150,12 @@ Evaluation Engine::evaluate(const Dataset& data) {
       last_word = now;
     }
     const Batch& batch = passes.loader.next();
-    run(passes.any, [&] { step_.evaluation_pass(totals_, batch); });
+    if (take) {
+      const AllocatorScope scope(passing_);
+      take(batch, step_.evaluation_pass(totals_, batch).results);
+    } else {
+      run(passes.any, [&] { step_.evaluation_pass(totals_, batch); });
+    }
     host_totals_.copy_from(totals_);
     synchronize(device_);
     for (size_t i = 0; i < sums.size(); ++i) sums[i] += host_totals_.data<float>()[i];

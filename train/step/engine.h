@@ -59,7 +59,9 @@ class Engine {
   // gather_state() do. Every rank calls it, while no step is queued.
   void use_average(bool wanted);
   // Scores every example once. No step may be queued, and `data` must outlive the engine.
-  Evaluation evaluate(const Dataset& data);
+  // A rank alone may `take` each pass with its Score::results, which then runs without a graph.
+  using TakeResults = std::function<void(const Batch&, const std::vector<Tensor>&)>;
+  Evaluation evaluate(const Dataset& data, const TakeResults& take = {});
   // Lends the model for other work, such as generating, in memory that is given back after it.
   void with_model(const std::function<void(const LoadedModel&)>& work);
 

@@ -120,13 +120,14 @@ void TrainStep::last_pass(const Batch& batch) {
   optimizer_->update(guard_);
 }
 
-void TrainStep::evaluation_pass(const Tensor& totals, const Batch& batch,
-                                std::vector<AttentionReport>* reports) const {
+Score TrainStep::evaluation_pass(const Tensor& totals, const Batch& batch,
+                                 std::vector<AttentionReport>* reports) const {
   const Tape pause(Tape::Mode::paused);
-  const Score score = model_->score(batch, {.examples = batch[0].size(0), .reports = reports});
+  Score score = model_->score(batch, {.examples = batch[0].size(0), .reports = reports});
   copy(totals.select(0, 0), score.loss.value);
   copy(totals.select(0, 1), score.count);
   if (totals.size(0) > 2) copy(totals.slice(0, 2, totals.size(0)), score.sums);
+  return score;
 }
 
 NamedTensors TrainStep::optimizer_state() const {

@@ -36,8 +36,8 @@ class TrainStep {
   void count_memory_of_update() const { optimizer_->count_memory(guard_); }
 
   // Writes the loss's sum, its count and Score::sums to `totals`, an fp32 vector.
-  void evaluation_pass(const Tensor& totals, const Batch& batch,
-                       std::vector<AttentionReport>* reports = nullptr) const;
+  Score evaluation_pass(const Tensor& totals, const Batch& batch,
+                        std::vector<AttentionReport>* reports = nullptr) const;
 
   // For checkpoints; Engine says when to call them.
   NamedTensors optimizer_state() const;

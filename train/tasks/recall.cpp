@@ -75,9 +75,8 @@ class RecallModel : public Model {
     const Tensor &answers = batch.at(1), &groups = batch.at(2);
     const Var hidden = reshape(body_(embedding(*tokens_, batch[0]), pass), {answers.count(), 2, -1});
     const Var at_keys = reshape(slice(hidden, 1, 0, 1), {answers.count(), -1});
-    const Tensor is_asked = Tensor::empty(answers.shape(), DType::f32, answers.device());
-    launch(Map{.op = MapOp::less_equal, .out = is_asked, .b = answers});  // The missing operand reads as 0.
-    Score score = {linear_cross_entropy(at_keys, *tokens_, answers.view({-1})), sum_to(is_asked, {})};
+    Score score = {linear_cross_entropy(at_keys, *tokens_, answers.view({-1})),
+                   sum_to(are_scored(answers), {})};
     if (pass.is_training()) return score;
     const Tensor right = sum_to(right_answers(at_keys.value, tokens_->value, answers), {answers.size(0), 1});
     score.sums = sum_to(map(MapOp::multiply, groups, right), {groups.size(1)});

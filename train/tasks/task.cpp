@@ -32,7 +32,7 @@ ordered_json Task::describe_data() const {
           {"test_examples", size(Split::test)}};
 }
 
-void Task::eval_into(const LoadedModel& /*loaded*/, Split /*split*/, const std::string& /*output*/) const {
+ResultsCsv Task::results_csv(Split /*split*/) const {
   refuse("this run's task writes no result for each example; leave --output out, or see `train predict`");
 }
 

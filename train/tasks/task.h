@@ -10,6 +10,12 @@
 
 namespace heed {
 
+struct ResultsCsv {
+  std::string header;
+  // Gets each pass in turn, with its Score::results. The last one may end in padding.
+  std::function<std::string(const Batch&, const std::vector<Tensor>&)> lines_of;
+};
+
 // A task needs only a model and data. It must outlive any engine that was made from its ModelSpec.
 class Task {
  public:
@@ -41,9 +47,8 @@ class Task {
   // What a loss is a mean over, in the plural.
   virtual std::string unit() const { return "examples"; }
 
-  // For `eval --output`: writes each example's result on `split` as CSV. The command has made sure that the
-  // file `output` may be replaced.
-  virtual void eval_into(const LoadedModel& loaded, Split split, const std::string& output) const;
+  // For `eval --output`, which writes each example's result on the split.
+  virtual ResultsCsv results_csv(Split split) const;
 
   // Answers the user's INPUT, which may be empty. What it writes is safe on a terminal.
   virtual void predict(const LoadedModel& loaded, const std::string& input, std::ostream& out) const;

@@ -41,6 +41,48 @@ TEST_P(Text, AnEpochReadsEachWindowOnce) {
               box.result({"eval", "run", "data.path=corpus.txt"})["loss"].get<double>(), 1e-5);
 }
 
+TEST_P(Text, AModelOfBytesStopsAfterACompletion) {
+  const auto train_on = [&](const std::string& completion, const Words& more) {
+    box.write("pairs.jsonl", repeated(R"({"prompt": "a:", "completion": ")" + completion + "\"}\n", 20));
+    return box.train(Words{"path=pairs.jsonl", "steps=60", "lr=0.02", "dropout=0", "--overwrite"} + more);
+  };
+  const auto answer = [&] { return box.run({"predict", "run", "a:", "temperature=0", "tokens=9"}).out; };
+  ASSERT_TRUE(ends_with(train_on("bc", {}), 0));
+  EXPECT_EQ(answer(), "a:bc\n");
+  const json plain = box.result({"eval", "run", "path=prose.txt"});
+  EXPECT_NEAR(plain["bits_per_byte"].get<double>(), plain["loss"].get<double>() / std::numbers::ln2, 1e-9);
+  EXPECT_TRUE(ends_with(train_on("b\\nc", {}), 0, {"record 1 of", "data.separator"}));
+  ASSERT_TRUE(ends_with(train_on("b\\nc", {"separator=0"}), 0));
+  EXPECT_EQ(answer(), "a:b\nc\n");
+}
+
+TEST_P(Text, AKeyThatDoesNothingIsNamed) {
+  EXPECT_TRUE(ends_with(box.run({"check", "tiny.yaml", "lora_alpha=8", "unfreeze=tokens", "fresh=tokens"}), 0,
+                        {"model.lora_alpha has no", "train.unfreeze has no", "train.fresh has no"}));
+  EXPECT_EQ(box.run({"check", "tiny.yaml", "freeze='*'", "unfreeze=tokens"}).err.find("warning"),
+            std::string::npos);
+}
+
+TEST_P(Text, AnArrayInUtf16IsConvertedOnce) {
+  std::string wide = "\xff\xfe";
+  for (const char c : std::string("[\r\n{\"prompt\": \"a\",\r\n\"completion\": \"b\"}]")) wide += {c, '\0'};
+  box.write("pairs.json", wide);
+  const Outcome outcome = box.run({"check", "tiny.yaml", "path=pairs.json", "validation=0"});
+  ASSERT_TRUE(ends_with(outcome, 0, {"CRLF"}));
+  EXPECT_EQ(outcome.err.find("CRLF"), outcome.err.rfind("CRLF"));
+  EXPECT_EQ(json::parse(outcome.out)["data"]["train_examples"], 1);
+}
+
+TEST_P(Text, ATokenHasOneLogProbabilityWhereAWindowSpansSources) {
+  ASSERT_TRUE(ends_with(box.train({"steps=2"}), 0));
+  box.write("first.txt", generated_text(21));
+  box.write("joined.txt", box.read("first.txt") + box.read("prose.txt"));
+  const Words apart = {"eval", "run", "path=[first.txt, prose.txt]", "micro_batch=1"};
+  EXPECT_EQ(box.result(apart + Words{"--output", "apart.csv"}), box.result(apart));
+  box.result({"eval", "run", "path=joined.txt", "micro_batch=1", "--output", "joined.csv"});
+  EXPECT_EQ(box.read("apart.csv"), box.read("joined.csv"));
+}
+
 TEST_P(Text, ARunKeepsItsOrderWhenItsLengthIsGivenAnotherWay) {
   ASSERT_TRUE(ends_with(box.train({"steps=4"}), 0));
   ASSERT_TRUE(ends_with(box.train({"epochs=0.2"}), 0, {"Resuming after step 4"}));

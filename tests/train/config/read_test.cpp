@@ -94,11 +94,19 @@ TEST_F(ConfigRead, WordsAndTruthsComeInAnyCase) {
 TEST_F(ConfigRead, AFileAsPeopleSaveItEqualsThePlainOne) {
   const auto read = [&](const std::string& text) { return config_yaml(load_config(write("a.yaml", text))); };
   const std::string plain = "data:\n  path: a\nmodel:\n  layers: 2\n  heads: 2\n";
-  std::string utf16 = "\xff\xfe";
-  for (const char c : plain) utf16 += {c, '\0'};
+  const auto utf16 = [](const std::string& text) {
+    std::string wide = "\xff\xfe";
+    for (const char c : text) wide += {c, '\0'};
+    return wide;
+  };
+  // PyYAML encodes each word alone, and ends a quoted line feed with an empty line.
+  EXPECT_EQ(read(utf16("data:\n  separator:") + utf16(" '\n\n    '\n") + utf16("  path: a\n")),
+            read(R"(data: {path: a, separator: "\n"})"));
   for (const std::string& text :
-       Words{"\xef\xbb\xbf" + plain, utf16, "---\n" + plain + "...\n", plain + "---\n",
-             plain + "train:\nrun: {}\n", "data:\r\n  path: a\r\nmodel:\r\n  layers: 2\r\n  heads: 2\r\n",
+       Words{"\xef\xbb\xbf" + plain, utf16(plain),
+             "\ufeffdata: {\ufeffpath: \ufeffa}\nmodel: {layers: 2, heads: 2}", "---\n" + plain + "...\n",
+             plain + "---\n", plain + "train:\nrun: {}\n",
+             "data:\r\n  path: a\r\nmodel:\r\n  layers: 2\r\n  heads: 2\r\n",
              "data:\r  path: a\rmodel:\r  layers: 2\r  heads: 2\r",
              "data: {path: a}\nmodel: {layers: &n 2, heads: *n}",
              "small: &s {layers: 2, heads: 8}\ndata: {path: a}\nmodel: {heads: 2, <<: *s}",

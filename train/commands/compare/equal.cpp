@@ -23,8 +23,9 @@ Words with_mlp_width(Words overrides, int64_t width) {
 }
 
 int64_t count_parameters(const std::filesystem::path& file, const Words& overrides) {
-  Config config = load_config(file, overrides);
-  const std::unique_ptr<Task> task = prepare_training(config);
+  std::optional<StoredModel> from;
+  Config config = load_config(file, overrides, &from);
+  const std::unique_ptr<Task> task = prepare_training(config, from);
   Parameters parameters;
   task->model_spec().build_model(parameters);
   return parameters.count();

@@ -203,12 +203,11 @@ void read_windows(Fields& fields, HubModel& model) {
 void read_hybrid(Fields& fields, TransformerOptions& options) {
   AttentionOptions softmax = options.attention[0], delta = {.kind = "delta"};
   softmax.own.get<SoftmaxOptions>().gate = fields.one_of("attn_output_gate", json::array({true}));
-  const int64_t head_size = fields.count("linear_key_head_dim", 128);
-  if (const int64_t size = fields.count("linear_value_head_dim", 128); size != head_size)
-    fields.refuse_value("linear_value_head_dim", size, message("that of the keys, ", head_size));
-  delta.own.get<DeltaOptions>() = {fields.count("linear_conv_kernel_dim", 4),
-                                   fields.count("linear_num_value_heads", 32),
-                                   fields.count("linear_num_key_heads", 16), head_size};
+  auto& own = delta.own.get<DeltaOptions>();
+  own = {fields.count("linear_conv_kernel_dim", 4), fields.count("linear_num_value_heads", 32),
+         fields.count("linear_num_key_heads", 16), fields.count("linear_key_head_dim", 128)};
+  if (const int64_t size = fields.count("linear_value_head_dim", 128); size != own.head_size)
+    own.value_size = size;
   const json types =
       fields.by_layer("layer_types", options.layers, json::array({"linear_attention", "full_attention"}));
   const int64_t interval = fields.count("full_attention_interval", 4);

@@ -54,10 +54,14 @@ std::string_view type_for(const TransformerOptions& options, std::string_view so
   return any([](const auto& one) { return !one.window.empty(); }) ? "qwen2" : "llama";
 }
 
-// Of the delta layers: the taps, the heads of the values and of the keys, and their size.
-Shape delta_sizes(const TransformerOptions& options, const AttentionOptions& attention) {
-  const TransformerOptions own = model_for_layer(options, attention);
-  return {attention.own.get<DeltaOptions>().convolution, own.heads, own.kv_heads, own.head_size()};
+json delta_sizes(const TransformerOptions& options, const AttentionOptions& attention) {
+  const TransformerOptions keys = model_for_layer(options, attention),
+                           values = with_value_heads(keys, attention);
+  return {{"linear_conv_kernel_dim", attention.own.get<DeltaOptions>().convolution},
+          {"linear_num_value_heads", values.heads},
+          {"linear_num_key_heads", keys.kv_heads},
+          {"linear_key_head_dim", keys.head_size()},
+          {"linear_value_head_dim", values.head_size()}};
 }
 
 void check_layers(const HubModel& model) {
@@ -154,12 +158,7 @@ void write_llama(const HubModel& model, json& config) {
       config.update(
           {{"use_sliding_window", true}, {"sliding_window", attention.window[0]}, {"max_window_layers", i}});
     if (is_delta(attention)) {
-      const Shape sizes = delta_sizes(options, attention);
-      config.update({{"linear_conv_kernel_dim", sizes[0]},
-                     {"linear_num_value_heads", sizes[1]},
-                     {"linear_num_key_heads", sizes[2]},
-                     {"linear_key_head_dim", sizes[3]},
-                     {"linear_value_head_dim", sizes[3]}});
+      config.update(delta_sizes(options, attention));
     } else if (family.is_hybrid) {  // A quarter of a feature more survives rounding down.
       const auto features = static_cast<double>(2 * options.rotary_pairs(attention)),
                  all = static_cast<double>(options.head_size());

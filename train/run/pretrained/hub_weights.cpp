@@ -158,8 +158,9 @@ class Links {
 
   // Their channels are q, k and v, and heed's are v, k and q.
   void add_delta(const AttentionOptions& attention) {
-    const TransformerOptions own = model_for_layer(options_, attention);
-    const int64_t keys = own.kv_heads * own.head_size(), values = own.attention_width(),
+    const TransformerOptions projected = model_for_layer(options_, attention),
+                             own = with_value_heads(projected, attention);
+    const int64_t keys = projected.kv_heads * projected.head_size(), values = own.attention_width(),
                   channels = 2 * keys + values;
     const auto reordered = [&](const std::string& name) {
       return std::vector<Part>{

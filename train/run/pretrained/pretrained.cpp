@@ -21,10 +21,6 @@ using nlohmann::ordered_json;
 
 constexpr int64_t kLongestDefaultContext = 1024;
 
-struct StoredModel : Pretrained {  // NOLINT(bugprone-exception-escape): a null JSON value cannot throw
-  std::function<StoredWeights(const TransformerOptions& target)> weights;
-};
-
 std::string text_of(const fs::path& file) { return std::string(MappedFile::open(file).bytes()); }
 
 void add_tokenizer(const fs::path& folder, const json& config, Pretrained& source) {
@@ -63,13 +59,14 @@ StoredModel open_hub_folder(const fs::path& folder) {
   return source;
 }
 
-// Adapters go on training if the target has the same. Otherwise what they learned joins the weights.
+// Adapters go on training if the target has the same ones in the same places. Otherwise what they learned
+// joins the weights.
 StoredModel open_run(const fs::path& folder) {
   const Checkpoint checkpoint = open_trained(folder);
   const Config config = checkpoint.config().config;
   const auto weights_for = [checkpoint, own = config.model](const TransformerOptions& target) {
     NamedTensors tensors = checkpoint.weights();
-    if (own.lora != target.lora || own.lora_alpha != target.lora_alpha)
+    if (own.lora != target.lora || own.lora_alpha != target.lora_alpha || has_swaps(own, target))
       tensors = with_adapters_merged(tensors, own);
     StoredWeights weights;
     for (const auto& [name, view] : tensors)
@@ -94,10 +91,10 @@ StoredModel open_source(const Config& config) {
 }
 
 // Returns the names of the others.
-std::vector<std::string> copy_what_fits(const Config& config, const Task& task, const NamedTensors& targets,
-                                        bool is_quiet = false) {
-  const StoredModel source = open_source(config);
-  const StoredWeights stored = source.weights(config.model);
+std::vector<std::string> copy_what_fits(const Config& config, const StoredModel& source, const Task& task,
+                                        const NamedTensors& targets, bool is_quiet = false) {
+  StoredWeights stored = source.weights(config.model);
+  follow_swaps(stored, source.config.model, config.model);
   const bool has_other_classes = source.assets.contains("classes") &&
                                  source.assets["classes"] != task.assets().value("classes", ordered_json());
   std::set<std::string> unused;
@@ -128,19 +125,7 @@ std::vector<std::string> copy_what_fits(const Config& config, const Task& task, 
   return fresh;
 }
 
-std::vector<std::string> try_what_fits(const Config& config, const Task& task, bool is_quiet) {
-  const ModelSpec spec = task.model_spec();
-  Pool counting(Pool::Mode::dry);
-  const AllocatorScope scope(counting);
-  Parameters parameters;
-  const std::unique_ptr<Model> model = spec.build_model(parameters);
-  parameters.allocate(Device::cpu, DType::f32, 0);
-  return copy_what_fits(config, task, parameters.weights(), is_quiet);
-}
-
-}  // namespace
-
-Pretrained open_pretrained(const Config& config) {
+StoredModel open_pretrained(const Config& config) {
   std::error_code ignored;
   for (const fs::path& folder : {fs::path(config.from), fs::path(config.from).parent_path()}) {
     require(!fs::equivalent(folder, config.run.dir, ignored), "model.from lies in run.dir, ", config.run.dir,
@@ -152,25 +137,41 @@ Pretrained open_pretrained(const Config& config) {
     if (!has_manifest(fs::path(config.run.dir) / "last") &&
         !has_manifest(older_of(fs::path(config.run.dir) / "last")))
       throw;
-    Pretrained own = open_run(config.run.dir);
+    StoredModel own = open_run(config.run.dir);
     if (own.config.from != config.from) throw;
+    own.weights = [refusal = std::current_exception()](const TransformerOptions&) -> StoredWeights {
+      std::rethrow_exception(refusal);
+    };
     return own;
   }
 }
 
-Config load_config(const fs::path& file, const std::vector<std::string>& overrides) {
-  return read_config(file, overrides, [](const Config& own) { return open_pretrained(own).config; }).config;
+}  // namespace
+
+Config load_config(const fs::path& file, const std::vector<std::string>& overrides,
+                   std::optional<StoredModel>* from) {
+  const auto config_of_source = [from](const Config& own) {
+    return from != nullptr ? from->emplace(open_pretrained(own)).config : open_pretrained(own).config;
+  };
+  return read_config(file, overrides, config_of_source).config;
 }
 
-void load_pretrained(const Config& config, const Task& task, Engine& engine) {
-  copy_what_fits(config, task, engine.weights());
+std::vector<std::string> load_pretrained(const Config& config, const StoredModel& from, const Task& task,
+                                         Engine& engine) {
+  std::vector<std::string> fresh = copy_what_fits(config, from, task, engine.weights());
   engine.weights_changed();
+  return fresh;
 }
 
-void check_pretrained(const Config& config, const Task& task) { try_what_fits(config, task, false); }
-
-std::vector<std::string> fresh_weights(const Config& config, const Task& task) {
-  return try_what_fits(config, task, true);
+std::vector<std::string> fresh_weights(const Config& config, const StoredModel& from, const Task& task,
+                                       bool is_quiet) {
+  const ModelSpec spec = task.model_spec();
+  Pool counting(Pool::Mode::dry);
+  const AllocatorScope scope(counting);
+  Parameters parameters;
+  const std::unique_ptr<Model> model = spec.build_model(parameters);
+  parameters.allocate(Device::cpu, DType::f32, 0);
+  return copy_what_fits(config, from, task, parameters.weights(), is_quiet);
 }
 
 }  // namespace heed

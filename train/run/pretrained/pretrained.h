@@ -17,18 +17,32 @@ inline constexpr std::array kPublishedIds = {"bos_token_id", "eos_token_id", "pa
 inline constexpr std::array kPublishedFiles = {"tokenizer_config.json", "special_tokens_map.json",
                                                "generation_config.json", "chat_template.jinja"};
 
-// As read_config, with the keys that model.from supplies.
-Config load_config(const std::filesystem::path& file, const std::vector<std::string>& overrides = {});
+struct StoredWeight {
+  Shape shape;
+  std::function<Tensor()> read;  // on the CPU
+};
+using StoredWeights = std::map<std::string, StoredWeight>;  // by heed's names
 
-// Once model.from is gone, a checkpoint in run.dir that started from it stands in, in all but the weights.
-Pretrained open_pretrained(const Config& config);
+struct StoredModel : Pretrained {  // NOLINT(bugprone-exception-escape): a null JSON value cannot throw
+  std::function<StoredWeights(const TransformerOptions& target)> weights;
+};
 
-// Copies each weight of model.from that fits, and names the others.
-void load_pretrained(const Config& config, const Task& task, Engine& engine);
-// Refuses and names the same, and copies nothing.
-void check_pretrained(const Config& config, const Task& task);
-// The names of the weights that model.from has no values for, apart from adapters.
-std::vector<std::string> fresh_weights(const Config& config, const Task& task);
+// As read_config, with the keys that model.from supplies. `from` gets that model, if there is one. Once it is
+// gone, a checkpoint in run.dir that started from it stands in, in all but the weights.
+Config load_config(const std::filesystem::path& file, const std::vector<std::string>& overrides = {},
+                   std::optional<StoredModel>* from = nullptr);
+
+// Copies each weight of `from` that fits. It says which start fresh, and returns their names but for
+// adapters.
+std::vector<std::string> load_pretrained(const Config& config, const StoredModel& from, const Task& task,
+                                         Engine& engine);
+// Refuses and returns the same, and copies nothing.
+std::vector<std::string> fresh_weights(const Config& config, const StoredModel& from, const Task& task,
+                                       bool is_quiet);
+
+// swap.cpp: gives the projections of each layer that becomes `delta`, or stops being it, the target's layout.
+void follow_swaps(StoredWeights& weights, const TransformerOptions& source, const TransformerOptions& target);
+bool has_swaps(const TransformerOptions& source, const TransformerOptions& target);
 
 // What tells apart the families of Hugging Face models that heed reads and writes. All but GPT-2 vary Llama.
 struct HubFamily {
@@ -75,12 +89,6 @@ HubModel counterpart_of(const TransformerOptions& options, int64_t vocabulary, i
                         std::string_view source_type = "");
 
 nlohmann::json hub_config_of(const HubModel& model);
-
-struct StoredWeight {
-  Shape shape;
-  std::function<Tensor()> read;  // on the CPU
-};
-using StoredWeights = std::map<std::string, StoredWeight>;  // by heed's names
 
 // Refuses files that do not hold exactly the weights of `model`.
 StoredWeights read_hub_weights(const std::filesystem::path& folder, const HubModel& model);

@@ -154,13 +154,7 @@ class ForecastTask : public Task {
 
   std::string unit() const override { return "values"; }
 
-  void eval_into(const LoadedModel& loaded, Split split, const std::string& output) const override {
-    write_output(output, Output::text, [&](OutputFile& file) {
-      with(loaded, *series_).write_backtest(*windows_[split], [&](std::string_view text) {
-        file.write(text);
-      });
-    });
-  }
+  ResultsCsv results_csv(Split split) const override { return with(*series_).backtest(*windows_[split]); }
 
   void predict(const LoadedModel& loaded, const std::string& input, std::ostream& out) const override {
     const auto shows_weights = [](const AttentionOptions& layer) {
@@ -181,7 +175,7 @@ class ForecastTask : public Task {
            " ends in rows without values, and the forecast starts after them; to forecast them, remove them");
     const SeriesSet series(std::move(table), schema_, options_, Use::predicting);
     std::vector<std::string> faults;
-    const std::vector<Window> windows = with(loaded, series).next_windows(faults);
+    const std::vector<Window> windows = with(series).next_windows(faults);
     if (windows.empty())
       refuse(faults[0], faults.size() > 1 ? ". No other series can be forecast either" : "");
     constexpr size_t kMostListed = 20;
@@ -195,7 +189,7 @@ class ForecastTask : public Task {
     if (std::ranges::any_of(series.members(), goes_on))
       warn(message("more rows await a forecast than the model's horizon of ", schema_.horizon,
                    "; the later ones get none"));
-    with(loaded, series).write_next(windows, schema_.horizon, out, options_.weights_file);
+    with(series).write_next(loaded, windows, schema_.horizon, out, options_.weights_file);
   }
 
   void predict_into(const LoadedModel& loaded, const std::string& input,
@@ -211,16 +205,16 @@ class ForecastTask : public Task {
   void sample(const LoadedModel& loaded, std::ostream& out) const override {
     constexpr int64_t kShown = 5;
     std::vector<std::string> faults;
-    std::vector<Window> windows = with(loaded, *series_).next_windows(faults);
+    std::vector<Window> windows = with(*series_).next_windows(faults);
     if (windows.empty()) return;
     std::erase_if(windows,
                   [first = windows[0].series](const Window& window) { return window.series != first; });
-    with(loaded, *series_).write_next(windows, std::min(kShown, schema_.horizon), out);
+    with(*series_).write_next(loaded, windows, std::min(kShown, schema_.horizon), out);
   }
 
   std::vector<Figure> figures(const LoadedModel& loaded, const Evaluation& validation) const override {
     std::vector<Figure> result =
-        with(loaded, *series_).figures(windows_.validation ? *windows_.validation : *windows_.train);
+        with(*series_).figures(loaded, windows_.validation ? *windows_.validation : *windows_.train);
     if (validation.count > 0)
       std::ranges::move(ForecastScores(validation, schema_, options_).figures(), std::back_inserter(result));
     return result;
@@ -238,9 +232,7 @@ class ForecastTask : public Task {
   std::vector<std::string> data_files() const {
     return files_of({"data.path", config_.data.paths, config_.data.download, config_.run.dir});
   }
-  Forecasting with(const LoadedModel& loaded, const SeriesSet& series) const {
-    return {loaded, series, options_, calibration_};
-  }
+  Forecasting with(const SeriesSet& series) const { return {series, options_, calibration_}; }
 
   // Factors for other quantiles than this model's are of no use.
   void take_calibration(const ordered_json& from) const {

@@ -1,7 +1,6 @@
 // What the files of `task: forecast` share. docs/forecast.md explains the task and its keys.
 #pragma once
 
-#include "core/text.h"
 #include "train/tasks/forecast/windows.h"
 #include "train/tasks/task.h"
 
@@ -51,17 +50,16 @@ class ForecastScores {
 
 // results.cpp runs a trained model, and writes its forecasts in the user's units.
 struct Forecasting {
-  const LoadedModel& loaded;
   const SeriesSet& series;
   const ForecastOptions& options;
   const std::vector<double>& calibration;
 
   // The windows after each series' last known target. `left_out` gets why a series has none.
   std::vector<Window> next_windows(std::vector<std::string>& left_out) const;
-  void write_next(const std::vector<Window>& windows, int64_t rows, std::ostream& out,
-                  const std::optional<std::string>& weights_file = {}) const;
-  void write_backtest(const ForecastWindows& windows, const TakeText& write) const;
-  std::vector<Figure> figures(const ForecastWindows& windows) const;
+  void write_next(const LoadedModel& loaded, const std::vector<Window>& windows, int64_t rows,
+                  std::ostream& out, const std::optional<std::string>& weights_file = {}) const;
+  ResultsCsv backtest(const ForecastWindows& windows) const;
+  std::vector<Figure> figures(const LoadedModel& loaded, const ForecastWindows& windows) const;
 };
 
 }  // namespace heed

@@ -43,35 +43,38 @@ Ahead in_own_unit(const Forecasting& with, const Window& window, const float* po
   return ahead;
 }
 
-// Calls `take` for each target of each window, with a window of that target alone.
-void for_each_forecast(const Forecasting& with, int64_t count,
-                       const std::function<Window(int64_t)>& window_at, const TakeForecast& take,
-                       const std::optional<std::string>& weights_file = {}) {
-  const ForecastShape shape = with.series.schema().shape();
-  for (int64_t first = 0; first < count; first += with.loaded.pass_size) {
-    const int64_t examples = std::min(with.loaded.pass_size, count - first);
+// Calls `take` for each target of each window of a pass, with a window of that target alone.
+void take_pass(const Forecasting& with, std::span<const Window> windows, const Tensor& point,
+               const Tensor& offset, const TakeForecast& take) {
+  const int64_t targets = point.size(1), horizon = point.size(2);
+  const std::vector<float> points = contiguous(point).to_vector<float>();
+  const std::vector<float> offsets = offset ? contiguous(offset).to_vector<float>() : std::vector<float>();
+  for (int64_t i = 0; i < std::ssize(windows) * targets; ++i) {
+    Window window = windows[i / targets];
+    window.target += i % targets;
+    take(window, in_own_unit(with, window, &points[i * horizon],
+                             offsets.data() + i * horizon * std::ssize(with.calibration)));
+  }
+}
+
+void for_each_forecast(const Forecasting& with, const LoadedModel& loaded, std::span<const Window> windows,
+                       const TakeForecast& take, const std::optional<std::string>& weights_file = {}) {
+  for (int64_t first = 0; first < std::ssize(windows); first += loaded.pass_size) {
+    const int64_t examples = std::min(loaded.pass_size, std::ssize(windows) - first);
     Batch batch = empty_batch(with.series.fields(), examples, Device::cpu);
     for (int64_t i = 0; i < examples; ++i)
-      with.series.read(window_at(first + i), Split::test, example_in(batch, i));
-    for (Tensor& field : batch) field = field.to(with.loaded.device);
+      with.series.read(windows[first + i], Split::test, example_in(batch, i));
+    for (Tensor& field : batch) field = field.to(loaded.device);
     NamedTensors weights;
     const Pass pass = {.examples = examples,
                        .attention_weights = weights_file && first == 0 ? &weights : nullptr};
-    const Forecaster::Forecast made = with.loaded.as<Forecaster>().forecast(batch, pass);
+    const Forecaster::Forecast made = loaded.as<Forecaster>().forecast(batch, pass);
     if (pass.attention_weights != nullptr) {
       for (auto& [name, layer] : weights) layer = contiguous(cast(layer, DType::f32));
       write_output(*weights_file, Output::weights,
                    [&](OutputFile& file) { write_safetensors(file, weights); });
     }
-    const std::vector<float> points = contiguous(made.point.value).to_vector<float>();
-    const std::vector<float> offsets =
-        with.calibration.empty() ? std::vector<float>() : contiguous(made.offsets.value).to_vector<float>();
-    for (int64_t i = 0; i < examples * shape.targets; ++i) {
-      Window window = window_at(first + i / shape.targets);
-      window.target += i % shape.targets;
-      take(window, in_own_unit(with, window, &points[i * shape.horizon],
-                               offsets.data() + i * shape.horizon * std::ssize(with.calibration)));
-    }
+    take_pass(with, windows.subspan(first, examples), made.point.value, made.offsets.value, take);
   }
 }
 
@@ -105,6 +108,21 @@ std::string cells_of(const std::vector<double>& values, const Scale& scale) {
 }
 
 std::string id_cell(const std::string& id) { return spelled_number<int64_t>(id) ? id : csv_cell(id); }
+
+std::string backtest_lines(const SeriesSet& series, const Window& window, const Ahead& ahead) {
+  const SeriesSet::Values& values = series.values(window, 0);
+  const int64_t origin = window.origin, horizon = std::ssize(ahead);
+  const std::vector<std::string> times = time_texts(series, window, origin - 1, origin + horizon, origin);
+  const std::string id = id_cell(series.members()[window.series].id),
+                    target = csv_cell(series.schema().name_of(window.target));
+  std::string lines;
+  for (int64_t i = 0; i < horizon; ++i) {
+    lines += fmt::format("{},{},{},{},{}{}\n", id, times[0], times[i + 1], target,
+                         values.is_known(origin + i) ? fmt::format("{}", values.filled[origin + i]) : "",
+                         cells_of(ahead[i], values.scale));
+  }
+  return lines;
+}
 
 // Why a series cannot be forecast from `window`, or nothing.
 std::string fault_of(const SeriesSet& series, const Window& window) {
@@ -142,8 +160,8 @@ std::vector<Window> Forecasting::next_windows(std::vector<std::string>& left_out
   return windows;
 }
 
-void Forecasting::write_next(const std::vector<Window>& windows, int64_t rows, std::ostream& out,
-                             const std::optional<std::string>& weights_file) const {
+void Forecasting::write_next(const LoadedModel& loaded, const std::vector<Window>& windows, int64_t rows,
+                             std::ostream& out, const std::optional<std::string>& weights_file) const {
   const Table& table = series.table();
   const Schema& schema = series.schema();
   const bool has_id = !table.id_name.empty();
@@ -164,37 +182,27 @@ void Forecasting::write_next(const std::vector<Window>& windows, int64_t rows, s
     for (const std::string& line : lines)
       out << (has_id ? id_cell(series.members()[window.series].id) + ',' : "") << line << '\n';
   };
-  for_each_forecast(
-      *this, std::ssize(windows), [&](int64_t i) { return windows[i]; }, take, weights_file);
+  for_each_forecast(*this, loaded, windows, take, weights_file);
 }
 
-void Forecasting::write_backtest(const ForecastWindows& windows, const TakeText& write) const {
-  constexpr size_t kBytesAtOnce = 1 << 20;
-  const Schema& schema = series.schema();
-  std::string text = "id,cutoff,time,target,truth,forecast";
-  for (const double level : options.model.quantiles) text += fmt::format(",q{}", level);
-  text += '\n';
-  const auto take = [&](const Window& window, const Ahead& ahead) {
-    const SeriesSet::Values& values = series.values(window, 0);
-    const int64_t origin = window.origin;
-    const std::vector<std::string> times =
-        time_texts(series, window, origin - 1, origin + schema.horizon, origin);
-    const std::string id = id_cell(series.members()[window.series].id),
-                      target = csv_cell(schema.name_of(window.target));
-    for (int64_t i = 0; i < schema.horizon; ++i) {
-      text += fmt::format("{},{},{},{},{}{}\n", id, times[0], times[i + 1], target,
-                          values.is_known(origin + i) ? fmt::format("{}", values.filled[origin + i]) : "",
-                          cells_of(ahead[i], values.scale));
-    }
-    if (text.size() > kBytesAtOnce) write(std::exchange(text, ""));
+ResultsCsv Forecasting::backtest(const ForecastWindows& windows) const {
+  std::string header = "id,cutoff,time,target,truth,forecast";
+  for (const double level : options.model.quantiles) header += fmt::format(",q{}", level);
+  const auto lines_of = [*this, &windows, done = int64_t{0}](const Batch& batch,
+                                                             const std::vector<Tensor>& results) mutable {
+    std::vector<Window> own;
+    while (std::ssize(own) < batch[0].size(0) && done < windows.size()) own.push_back(windows.window(done++));
+    std::string lines;
+    take_pass(*this, own, results[0], results[1], [&](const Window& window, const Ahead& ahead) {
+      lines += backtest_lines(series, window, ahead);
+    });
+    return lines;
   };
-  for_each_forecast(
-      *this, windows.size(), [&](int64_t i) { return windows.window(i); }, take);
-  write(text);
+  return {header + '\n', lines_of};
 }
 
 // A few windows from all over the split, the last among them.
-std::vector<Figure> Forecasting::figures(const ForecastWindows& windows) const {
+std::vector<Figure> Forecasting::figures(const LoadedModel& loaded, const ForecastWindows& windows) const {
   constexpr int64_t kMostDrawn = 4;
   const Schema& schema = series.schema();
   const int64_t count = std::min(windows.size(), std::max<int64_t>(1, kMostDrawn / schema.shape().targets));
@@ -228,8 +236,9 @@ std::vector<Figure> Forecasting::figures(const ForecastWindows& windows) const {
         {message(schema.name_of(window.target), id.empty() ? "" : " of " + id, ", forecast after ", cutoff),
          lines, true});
   };
-  for_each_forecast(
-      *this, count, [&](int64_t i) { return windows.window((i + 1) * windows.size() / count - 1); }, take);
+  std::vector<Window> drawn(count);
+  for (int64_t i = 0; i < count; ++i) drawn[i] = windows.window((i + 1) * windows.size() / count - 1);
+  for_each_forecast(*this, loaded, drawn, take);
   return result;
 }
 

@@ -25,10 +25,8 @@ ordered_json assets_of(const Vocabulary& vocabulary) {
   std::string characters;
   for (const char32_t character : vocabulary.characters) append_utf8(characters, character);
   if (vocabulary.kind == Kind::chars) assets["characters"] = characters;
-  if (vocabulary.kind == Kind::bpe) {
-    assets["end_tokens"] = vocabulary.end_tokens;
-    assets["tokenizer_file"] = vocabulary.bpe->file;
-  }
+  if (vocabulary.bpe || !vocabulary.end_tokens.empty()) assets["end_tokens"] = vocabulary.end_tokens;
+  if (vocabulary.bpe) assets["tokenizer_file"] = vocabulary.bpe->file;
   return assets;
 }
 
@@ -45,12 +43,11 @@ Vocabulary stored_vocabulary(const ordered_json& assets, const std::string& toke
   const auto* kind = std::ranges::find(kKinds, name);
   require_stored(kind != kKinds.end(), message("there is no tokenizer called '", name, "'"));
   Vocabulary vocabulary = {static_cast<Kind>(kind - kKinds.begin()), stored_vocabulary_size(assets)};
-  if (vocabulary.kind == Kind::bpe) {
+  if (vocabulary.kind == Kind::bpe)
     vocabulary = bpe_vocabulary(assets.at("tokenizer_file"), tokenizer_name, vocabulary.size);
-    vocabulary.end_tokens = assets.value("end_tokens", vocabulary.end_tokens);
-    for (const int32_t token : vocabulary.end_tokens)
-      stored_count(token, "each of end_tokens", 0, vocabulary.size - 1);
-  }
+  vocabulary.end_tokens = assets.value("end_tokens", vocabulary.end_tokens);
+  for (const int32_t token : vocabulary.end_tokens)
+    stored_count(token, "each of end_tokens", 0, vocabulary.size - 1);
   const std::string characters = assets.value("characters", "");
   for (std::string_view rest = characters; !rest.empty(); rest.remove_prefix(decode_utf8(rest).bytes)) {
     vocabulary.characters += decode_utf8(rest).character;

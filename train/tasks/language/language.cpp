@@ -12,7 +12,6 @@
 #include "train/config/keys.h"
 #include "train/config/types.h"
 #include "train/tasks/language/language.h"
-#include "train/tasks/outputs.h"
 #include "train/tasks/task.h"
 
 namespace heed {
@@ -236,13 +235,7 @@ class LanguageTask : public Task {
                         text_.context);
   }
 
-  void eval_into(const LoadedModel& loaded, Split split, const std::string& output) const override {
-    write_output(output, Output::text, [&](OutputFile& file) {
-      const Windows windows = windows_of(corpus_.tokens[split]);
-      write_log_probabilities(loaded, corpus_.is_labelled ? *dataset(split) : windows, corpus_.vocabulary,
-                              [&](std::string_view lines) { file.write(lines); });
-    });
-  }
+  ResultsCsv results_csv(Split /*split*/) const override { return log_probabilities(corpus_); }
 
   std::string unit() const override { return "tokens"; }
 

@@ -10,8 +10,7 @@
 #include "data/text/tokens.h"
 #include "data/text/vocabulary.h"
 #include "layers/models/language_model.h"
-#include "train/config/config.h"
-#include "train/step/model_spec.h"
+#include "train/tasks/task.h"
 
 namespace heed {
 
@@ -57,9 +56,8 @@ struct Corpus;
 nlohmann::ordered_json text_metrics(const Evaluation& evaluation, const Corpus& corpus, Split split,
                                     int64_t context);
 
-// Writes a line of CSV for each target of `windows`.
-void write_log_probabilities(const LoadedModel& loaded, const Dataset& windows, const Vocabulary& vocabulary,
-                             const TakeText& write);
+// A line for each scored target.
+ResultsCsv log_probabilities(const Corpus& corpus);
 
 RecipeDefaults modern_recipe(const Config& config);
 

@@ -70,26 +70,22 @@ ordered_json loss_by_position(std::span<const double> losses, std::span<const do
 Score ModelOfSources::score(const std::vector<Tensor>& batch, const Pass& pass) const {
   if (pass.is_training()) return LanguageModel::score(batch, pass);
   const Tensor& targets = batch.at(1);
-  if (counts_right_) {
-    const Tensor right = Tensor::empty({1}, DType::f32, targets.device());
-    Score result = score_into({}, batch, pass, right);
-    result.sums = right;
-    return result;
-  }
   const int64_t length = targets.size(1);
   const bool is_marked = batch.back().dtype() == DType::f32;
   const Tensor losses = Tensor::empty(targets.shape(), DType::f32, targets.device());
+  const Tensor right = counts_right_ ? Tensor::empty({1}, DType::f32, targets.device()) : Tensor();
   Score result =
-      score_into(losses.view({targets.count()}), {batch.begin(), batch.end() - (is_marked ? 1 : 0)}, pass);
+      score_into(losses.view({-1}), {batch.begin(), batch.end() - (is_marked ? 1 : 0)}, pass, right);
+  result.results = {losses};
+  result.sums = right;
+  if (counts_right_) return result;
   result.sums = Tensor::zeros({marks_ + 2 * length}, DType::f32, targets.device());
   if (is_marked) {
     const Tensor of_examples = sum_to(losses, {targets.size(0), 1});
     copy(result.sums.slice(0, 0, marks_), sum_to(map(MapOp::multiply, batch.back(), of_examples), {marks_}));
   }
-  const Tensor is_scored = Tensor::empty(targets.shape(), DType::f32, targets.device());
-  launch(Map{.op = MapOp::less_equal, .out = is_scored, .b = targets});  // The missing operand reads as 0.
   copy(result.sums.slice(0, marks_, marks_ + length), sum_to(losses, {length}));
-  copy(result.sums.slice(0, marks_ + length, marks_ + 2 * length), sum_to(is_scored, {length}));
+  copy(result.sums.slice(0, marks_ + length, marks_ + 2 * length), sum_to(are_scored(targets), {length}));
   return result;
 }
 
@@ -121,32 +117,24 @@ ordered_json text_metrics(const Evaluation& evaluation, const Corpus& corpus, Sp
   return scores;
 }
 
-void write_log_probabilities(const LoadedModel& loaded, const Dataset& windows, const Vocabulary& vocabulary,
-                             const TakeText& write) {
-  const int64_t context = windows.fields()[0].shape[0],
-                pass_size = std::min(loaded.pass_size, windows.size());
-  const Batch batch = empty_batch(windows.fields(), pass_size, Device::cpu);
-  const Tensor losses = Tensor::empty({pass_size * context}, DType::f32, loaded.device);
-  write("index,position,id,token,log_probability\n");
-  for (int64_t first = 0; first < windows.size(); first += pass_size) {
-    for (int64_t row = 0; row < pass_size; ++row) {
-      const Example example = example_in(batch, row);
-      first + row < windows.size() ? windows.read(first + row, example) : windows.pad(example);
-    }
-    Batch on_device = batch;
-    for (Tensor& field : on_device) field = field.to(loaded.device);
-    loaded.as<LanguageModel>().score_into(losses, on_device, {.examples = pass_size});
-    const std::vector<float> values = losses.to_vector<float>();
+// A text's targets are numbered in turn, as a window that spans sources comes once for each. Those of
+// examples go by their place in the contexts.
+ResultsCsv log_probabilities(const Corpus& corpus) {
+  const auto lines_of = [&corpus, index = int64_t{0}](const Batch& batch,
+                                                      const std::vector<Tensor>& results) mutable {
+    const bool is_spelt = corpus.vocabulary.kind != Vocabulary::Kind::ids;
+    const std::vector<int32_t> ids = batch[1].to_vector<int32_t>();
+    const std::vector<float> losses = results[0].to_vector<float>();
     std::string lines;
-    for (int64_t i = 0; i < std::ssize(values); ++i) {
-      const int32_t id = batch[1].data<int32_t>()[i];
-      if (id == Windows::kUnscored) continue;
-      const bool is_spelt = vocabulary.kind != Vocabulary::Kind::ids;
-      lines += fmt::format("{},{},{},{},{}\n", first * context + i + 1, i % context + 1, id,
-                           is_spelt ? csv_cell(vocabulary.decode(id)) : "", -values[i]);
+    for (int64_t i = 0; i < std::ssize(ids); ++i) {
+      if (ids[i] != Windows::kUnscored || corpus.is_labelled) ++index;
+      if (ids[i] == Windows::kUnscored) continue;
+      lines += fmt::format("{},{},{},{},{}\n", index, i % batch[1].size(1) + 1, ids[i],
+                           is_spelt ? csv_cell(corpus.vocabulary.decode(ids[i])) : "", -losses[i]);
     }
-    write(lines);
-  }
+    return lines;
+  };
+  return {"index,position,id,token,log_probability\n", lines_of};
 }
 
 }  // namespace heed
