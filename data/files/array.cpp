@@ -114,12 +114,13 @@ void Array::read_npy_header() {
   }
 }
 
-std::vector<double> Array::row(int64_t index) const {
-  const int64_t count = count_of(shape_) / shape_[0];
+std::vector<double> Array::row(int64_t index, int64_t first, int64_t most) const {
+  const int64_t length = count_of(shape_) / shape_[0], count = std::min(most, length - first);
   std::string bytes(count * element_bytes_, '\0');
-  if (!column_major_) contents_.read(start_ + index * std::ssize(bytes), std::ssize(bytes), bytes.data());
+  if (!column_major_)
+    contents_.read(start_ + (index * length + first) * element_bytes_, std::ssize(bytes), bytes.data());
   for (int64_t i = 0; column_major_ && i < count; ++i) {
-    int64_t place = 0, rest = i;
+    int64_t place = 0, rest = first + i;
     for (size_t axis = shape_.size() - 1; axis > 0; rest /= shape_[axis--])
       place = place * shape_[axis] + rest % shape_[axis];
     contents_.read(start_ + (place * shape_[0] + index) * element_bytes_, element_bytes_,

@@ -20,8 +20,8 @@ class Array {
   char kind() const { return kind_; }  // as in NumPy: 'f' float, 'i' signed, 'u' unsigned, 'b' boolean
   int64_t element_bytes() const { return element_bytes_; }
 
-  // The numbers under one index of the first axis, row-major.
-  std::vector<double> row(int64_t index) const;
+  // The numbers under one index of the first axis, row-major: all, or up to `most` from `first` on.
+  std::vector<double> row(int64_t index, int64_t first = 0, int64_t most = INT64_MAX) const;
 
  private:
   explicit Array(MappedFile contents) : contents_(std::move(contents)) {}

@@ -2,6 +2,7 @@
 
 #include <fcntl.h>
 #include <spawn.h>
+#include <sys/mman.h>
 #include <sys/prctl.h>
 #include <sys/wait.h>
 #include <unistd.h>
@@ -30,12 +31,12 @@ std::vector<char*> argv_of(std::vector<std::string>& words) {
 }
 
 // The child gets a group of its own, so that Ctrl-C, after which the steps in flight go on, spares it.
-int spawn(pid_t& child, char* const* arguments, int output) {
+int spawn(pid_t& child, char* const* arguments, int output, int errors) {
   posix_spawn_file_actions_t files;
   posix_spawn_file_actions_init(&files);
   posix_spawn_file_actions_adddup2(&files, output, STDOUT_FILENO);
   posix_spawn_file_actions_addopen(&files, STDIN_FILENO, "/dev/null", O_RDONLY, 0);
-  posix_spawn_file_actions_addopen(&files, STDERR_FILENO, "/dev/null", O_WRONLY, 0);
+  posix_spawn_file_actions_adddup2(&files, errors, STDERR_FILENO);
   posix_spawnattr_t settings;
   posix_spawnattr_init(&settings);
   sigset_t none;
@@ -46,6 +47,12 @@ int spawn(pid_t& child, char* const* arguments, int output) {
   posix_spawnattr_destroy(&settings);
   posix_spawn_file_actions_destroy(&files);
   return error;
+}
+
+void read_to_end(int descriptor, const std::function<void(std::string_view)>& take) {
+  std::array<char, 1 << 16> block = {};
+  for (ssize_t got = 0; (got = TEMP_FAILURE_RETRY(read(descriptor, block.data(), block.size()))) > 0;)
+    take({block.data(), static_cast<size_t>(got)});
 }
 
 }  // namespace
@@ -66,18 +73,29 @@ pid_t start_program(const std::string& name, std::vector<std::string> words) {
   });
 }
 
-ProgramOutput output_of(std::vector<std::string> words) {
+ProgramOutput output_of(std::vector<std::string> words, const std::function<void(std::string_view)>& take) {
   std::array<int, 2> ends = {};
-  if (pipe2(ends.data(), O_CLOEXEC) != 0) throw Error("cannot open a pipe to " + words[0]);
+  const int errors = memfd_create("errors", MFD_CLOEXEC);  // A second pipe could fill up unread.
+  if (errors < 0 || pipe2(ends.data(), O_CLOEXEC) != 0) throw Error("cannot open a pipe to " + words[0]);
   pid_t child = 0;
-  const int error = spawn(child, argv_of(words).data(), ends[1]);
+  const int error = spawn(child, argv_of(words).data(), ends[1], errors);
   close(ends[1]);
-  std::string text = drain_pipe(ends[0]);
-  if (error == ENOENT) return {};
-  if (error != 0) fail_to_start(words[0], error);
-  int status = 0;
-  TEMP_FAILURE_RETRY(waitpid(child, &status, 0));
-  return {.is_installed = true, .has_succeeded = status == 0, .text = std::move(text)};
+  ProgramOutput output = {.is_installed = error != ENOENT};
+  std::exception_ptr failure;
+  try {
+    read_to_end(ends[0], [&](std::string_view bytes) { take ? take(bytes) : void(output.text += bytes); });
+  } catch (...) {
+    failure = std::current_exception();
+  }
+  close(ends[0]);  // which ends a child that has more to write
+  int status = -1;
+  if (error == 0) TEMP_FAILURE_RETRY(waitpid(child, &status, 0));
+  output.has_succeeded = status == 0;
+  lseek(errors, 0, SEEK_SET);
+  output.errors = drain_pipe(errors);
+  if (failure) std::rethrow_exception(failure);
+  if (error != 0 && error != ENOENT) fail_to_start(words[0], error);
+  return output;
 }
 
 std::string converter_word() {
@@ -87,9 +105,7 @@ std::string converter_word() {
 
 std::string drain_pipe(int descriptor) {
   std::string text;
-  std::array<char, 1 << 16> block = {};
-  for (ssize_t got = 0; (got = TEMP_FAILURE_RETRY(read(descriptor, block.data(), block.size()))) > 0;)
-    text.append(block.data(), got);
+  read_to_end(descriptor, [&](std::string_view bytes) { text += bytes; });
   close(descriptor);
   return text;
 }

@@ -16,12 +16,13 @@ pid_t start_program(const std::string& name, std::vector<std::string> words);
 
 struct ProgramOutput {
   bool is_installed = false, has_succeeded = false;
-  std::string text;
+  std::string text, errors;
 };
 
-// Runs a program from the PATH to its end, without input or error messages. It copies no memory, so it suits
-// a loader's threads.
-ProgramOutput output_of(std::vector<std::string> words);
+// Runs a program from the PATH to its end, without input. It copies no memory, so it suits a loader's
+// threads. With `take`, that gets the output as it comes, and `text` stays empty.
+ProgramOutput output_of(std::vector<std::string> words,
+                        const std::function<void(std::string_view)>& take = {});
 
 // heed-convert, as a word of a command for the user to run.
 std::string converter_word();

@@ -6,6 +6,7 @@
 #include <zlib.h>
 
 #include <cerrno>
+#include <cstdlib>
 #include <system_error>
 
 #include "core/error.h"
@@ -69,6 +70,21 @@ bool OutputFile::try_lock() const {
   // Some cluster file systems are mounted without locks.
   warn(message("cannot lock ", path_.string(), ", so make sure that no other process trains there"));
   return true;
+}
+
+TemporaryFile::TemporaryFile() : file_(std::tmpfile(), std::fclose) {
+  if (!file_) fail_to_write("a temporary file", errno);
+}
+
+std::string TemporaryFile::path() const { return path_of(fileno(file_.get())); }
+
+fs::path cache_folder() {
+  for (const auto& [variable, below] :
+       {std::pair{"HEED_CACHE", ""}, {"XDG_CACHE_HOME", "heed"}, {"HOME", ".cache/heed"}}) {
+    const char* value = std::getenv(variable);
+    if (value != nullptr && *value != '\0') return fs::path(value) / below;
+  }
+  return ".cache/heed";
 }
 
 void make_folder(const fs::path& folder) {

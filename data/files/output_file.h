@@ -4,6 +4,7 @@
 #include <dirent.h>
 
 #include <cstdint>
+#include <cstdio>
 #include <filesystem>
 #include <functional>
 #include <string_view>
@@ -52,6 +53,18 @@ class OutputFile {
   int64_t bytes_written_ = 0;
   uint32_t checksum_written_ = 0;
 };
+
+// A file without a name, which goes with this object or the process. Child processes can open its path too.
+class TemporaryFile {
+ public:
+  TemporaryFile();
+  std::string path() const;
+
+ private:
+  std::unique_ptr<FILE, int (*)(FILE*)> file_;
+};
+
+std::filesystem::path cache_folder();  // for tokenized text and decoded frames; it may not exist yet
 
 void make_folder(const std::filesystem::path& folder);  // with those above it
 

@@ -1,9 +1,9 @@
 #include <png.h>
 
 #include <array>
+#include <cmath>
 #include <csetjmp>
 #include <cstdio>
-#include <memory>
 // These two need <cstdio> first.
 #include <jerror.h>
 #include <jpeglib.h>
@@ -164,27 +164,88 @@ uint32_t png_orientation(std::string_view bytes) {
   return 1;
 }
 
-Image decode_png(const std::string& name, std::string_view bytes) {
-  if (number_at(bytes, 12, 4) == number_at("IHDR", 0, 4))
-    check_size(name, number_at(bytes, 20, 4) & INT32_MAX, number_at(bytes, 16, 4) & INT32_MAX);
-  png_image png = {.version = PNG_IMAGE_VERSION};
-  const std::unique_ptr<png_image, void (*)(png_image*)> cleanup(&png, png_image_free);
-  if (png_image_begin_read_from_memory(&png, bytes.data(), bytes.size()) == 0) damaged(name, png.message);
-  check_size(name, png.height, png.width);
-  png.flags |= PNG_IMAGE_FLAG_16BIT_sRGB;  // libpng would take 16 bits for linear light, as no viewer does
-  png.format &= PNG_FORMAT_FLAG_COLOR | PNG_FORMAT_FLAG_ALPHA;
-  Image image = {png.height, png.width, PNG_IMAGE_PIXEL_CHANNELS(png.format)};
-  image.pixels.resize(image.height * image.width * image.channels);
-  if (png_image_finish_read(&png, nullptr, image.pixels.data(), 0, nullptr) == 0) damaged(name, png.message);
-  if (image.channels % 2 == 0) image = on_white(image);
-  return upright(std::move(image), png_orientation(bytes));
-}
+// libpng's simple API misreads an interlaced file of 16 bits, and cannot give such a file's own numbers. As
+// in JpegReader, all that needs destroying lives outside read().
+class PngReader {
+ public:
+  PngReader() = default;
+  ~PngReader() { png_destroy_read_struct(&png_, &info_, nullptr); }
+  PngReader(const PngReader&) = delete;
+  PngReader& operator=(const PngReader&) = delete;
+
+  Image read(const std::string& name, std::string_view bytes, WideSamples& wide) {
+    if (number_at(bytes, 12, 4) == number_at("IHDR", 0, 4))
+      check_size(name, number_at(bytes, 20, 4) & INT32_MAX, number_at(bytes, 16, 4) & INT32_MAX);
+    if (info_ == nullptr) throw OutOfMemory("out of memory for libpng");
+    if (setjmp(png_jmpbuf(png_)) != 0) damaged(name, fault_);
+    unread_ = bytes;
+    png_set_read_fn(png_, this, take);
+    png_set_benign_errors(png_, 1);
+    png_read_info(png_, info_);
+    image_ = {png_get_image_height(png_, info_), png_get_image_width(png_, info_)};
+    check_size(name, image_.height, image_.width);
+    // A file that states an unusual gamma says itself how bright it is.
+    double gamma = 0;
+    const bool is_corrected =
+        !wide.range && png_get_gAMA(png_, info_, &gamma) != 0 && std::abs(2.2 * gamma - 1) > 0.05;
+    const int64_t sample_bytes = png_get_bit_depth(png_, info_) == 16 && !is_corrected ? 2 : 1;
+    png_set_expand(png_);
+    if (sample_bytes == 1) {
+      png_set_alpha_mode(png_, PNG_ALPHA_PNG, PNG_DEFAULT_sRGB);
+      png_set_scale_16(png_);
+    }
+    const int passes = png_set_interlace_handling(png_);
+    png_read_update_info(png_, info_);
+    image_.channels = png_get_channels(png_, info_);
+    const int64_t row_bytes = image_.width * image_.channels * sample_bytes;
+    image_.pixels.resize(image_.height * row_bytes);
+    for (int64_t row = 0; row < passes * image_.height; ++row)
+      png_read_row(png_, &image_.pixels[row % image_.height * row_bytes], nullptr);
+    if (sample_bytes == 2) narrow(wide);
+    return upright(image_.channels % 2 == 0 ? on_white(image_) : std::move(image_), png_orientation(bytes));
+  }
+
+ private:
+  [[noreturn]] static void leave(png_structp png, const char* fault) {
+    static_cast<PngReader*>(png_get_error_ptr(png))->fault_ = fault;
+    png_longjmp(png, 1);
+  }
+
+  static void take(png_structp png, png_bytep out, size_t count) {
+    std::string_view& unread = static_cast<PngReader*>(png_get_io_ptr(png))->unread_;
+    if (count > unread.size()) png_error(png, "it is cut short");
+    unread.remove_prefix(unread.copy(reinterpret_cast<char*>(out), count));
+  }
+
+  void narrow(WideSamples& wide) {
+    constexpr PixelRange kWhole = {0, 65535};
+    std::vector<uint8_t>& pixels = image_.pixels;
+    const int64_t count = std::ssize(pixels) / 2, channels = image_.channels;
+    int highest = 0;
+    for (int64_t i = 0; i < count; ++i) {
+      const int sample = pixels[2 * i] << 8 | pixels[2 * i + 1];
+      const bool is_opacity = channels % 2 == 0 && i % channels == channels - 1;
+      if (!is_opacity) highest = std::max(highest, sample);
+      pixels[i] = (is_opacity ? kWhole : wide.range.value_or(kWhole)).byte_of(sample);
+    }
+    pixels.resize(count);
+    wide.highest = highest;
+  }
+
+  std::string fault_;
+  png_structp png_ =
+      png_create_read_struct(PNG_LIBPNG_VER_STRING, this, leave, [](png_structp, const char*) {});
+  png_infop info_ = png_create_info_struct(png_);
+  std::string_view unread_;
+  Image image_;
+};
 
 }  // namespace
 
-Image decode_image(const std::string& name, std::string_view bytes, int64_t least_side) {
+Image decode_image(const std::string& name, std::string_view bytes, int64_t least_side, WideSamples* wide) {
+  WideSamples unasked;
   if (bytes.starts_with("\xff\xd8")) return JpegReader().read(name, bytes, least_side);
-  if (bytes.starts_with("\x89PNG")) return decode_png(name, bytes);
+  if (bytes.starts_with("\x89PNG")) return PngReader().read(name, bytes, wide != nullptr ? *wide : unasked);
   damaged(name, bytes.empty() ? "it is empty" : "it is neither a JPEG nor a PNG");
 }
 

@@ -41,18 +41,31 @@ std::vector<Field> ExampleFormat::fields() const {
   return all;
 }
 
+FrameRequest ExampleFormat::request() const {
+  if (is_sequence()) return {};
+  return {.frames = frames(),
+          .height = size[size.size() - 2],
+          .width = size.back(),
+          .channels = channels,
+          .reading = reading,
+          .byte_range = byte_range()};
+}
+
 void Examples::read(int64_t index, const Example& out) const {
-  if (!try_fill(index, 0, {}, out)) pad(out);
+  if (!try_fill(index, format_.request(), out)) pad(out);
 }
 
 void Examples::draw(const Draw& which, const Example& out) const {
   constexpr int64_t kMostTries = 64;
   const RandomBits bits = philox(which.seed, which.step, random_site("augmentation"), which.index);
-  const View view = format_.is_sequence() ? View() : random_view(augmentation_, format_.size, bits);
+  FrameRequest request = format_.request();
+  request.start = bits.uniform(3);
+  if (!format_.is_sequence()) request.view = random_view(augmentation_, format_.size, bits);
+  request.pan = philox(which.seed, which.step, random_site("pan"), which.index).uniform(0);
   for (int64_t tries = 0; tries < kMostTries; ++tries) {
     const int64_t index =
         shuffled((which.place() + tries) % size(), size(), which.seed, which.place() / size());
-    if (try_fill(index, bits.uniform(3), view, out)) return;
+    if (try_fill(index, request, out)) return;
   }
   refuse(kMostTries, " training examples in a row cannot be read; restore the data and run again");
 }
@@ -66,7 +79,7 @@ Batch Examples::batch(int64_t first, int64_t count) const {
   return batch;
 }
 
-bool Examples::try_fill(int64_t index, double start, const View& view, const Example& out) const {
+bool Examples::try_fill(int64_t index, FrameRequest request, const Example& out) const {
   const Item& item = items_.at(index);
   const int64_t frames = format_.frames();
   int64_t real = 1;
@@ -74,8 +87,9 @@ bool Examples::try_fill(int64_t index, double start, const View& view, const Exa
     if (format_.is_sequence()) {
       read_sequence(item, format_, out[0].data<float>());
     } else {
-      const std::vector<uint8_t> pixels = read_frames(
-          *item.source, item.row, {frames, out[0].size(-3), out[0].size(-2), format_.channels, start, view});
+      request.first = item.first;
+      request.end = item.end;
+      const std::vector<uint8_t> pixels = read_frames(*item.source, item.row, request);
       const int64_t bytes = out[0].bytes() / frames;
       real = std::ssize(pixels) / bytes;
       for (int64_t i = 0; i < frames; ++i)

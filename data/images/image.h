@@ -1,7 +1,9 @@
 // Single images: decoding, encoding and resampling.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
+#include <optional>
 #include <span>
 #include <string>
 #include <string_view>
@@ -22,9 +24,25 @@ struct Damaged : InputError {
   using InputError::InputError;
 };
 
+// The numbers that mean black and white.
+struct PixelRange {
+  double black = 0, white = 255;
+
+  uint8_t byte_of(double value) const {
+    return static_cast<uint8_t>(std::clamp((value - black) * (255 / (white - black)) + 0.5, 0.0, 255.0));
+  }
+};
+
+// For a PNG of 16 bits: the range to read it by, if not its whole one, and the highest sample that it had.
+struct WideSamples {
+  std::optional<PixelRange> range;
+  std::optional<int> highest;
+};
+
 // A JPEG or PNG as a viewer shows it: upright, and on white. The bytes decide the format, and `name` is for
 // messages. With a `least_side`, a large JPEG may come smaller, which is faster, but with no side below it.
-Image decode_image(const std::string& name, std::string_view bytes, int64_t least_side = 0);
+Image decode_image(const std::string& name, std::string_view bytes, int64_t least_side = 0,
+                   WideSamples* wide = nullptr);
 
 std::string encode_png(const Image& image);  // It may also have a fourth channel, the opacity.
 

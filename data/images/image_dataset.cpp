@@ -7,7 +7,6 @@
 
 #include "core/device.h"
 #include "core/parallel.h"
-#include "core/random.h"
 #include "core/text.h"
 #include "data/files/output_file.h"
 
@@ -62,6 +61,8 @@ void settle_size(ExampleFormat& format, Sources& sources, bool takes_sequences) 
 void fit(Sources& sources, const ExampleFormat& format, const std::string& key) {
   constexpr int64_t kKeptVideoBytes = int64_t{1} << 30;
   const int64_t video_count = std::ranges::count(sources, Kind::video, &Source::kind);
+  const Reading& reading = format.reading;
+  const bool seeks = reading.rules == 1 && !reading.fps && !reading.keeps_shape && !reading.range;
   Tally videos, longer;
   for (Source& source : sources) {
     const std::string& path = source.files[0];
@@ -75,14 +76,15 @@ void fit(Sources& sources, const ExampleFormat& format, const std::string& key) 
       continue;
     }
     if (source.array) source.layout = layout_of(*source.array);
-    if (source.video) source.video->allow(kKeptVideoBytes / video_count);
-    const int64_t frames = source.array ? source.layout.sizes[0] : std::ssize(source.files);
+    if (source.kind == Kind::video && seeks)
+      source.seeking_video = std::make_shared<SeekingVideo>(path, kKeptVideoBytes / video_count);
+    const int64_t frames = source.length();
     require(frames == 1 || format.size.size() == 3, path, " holds clips of ", frames,
             " frames, but data.size is for pictures; set it to [frames, height, width]");
     if (frames > format.frames()) longer.add(source.name);
     if (source.kind == Kind::video && format.size.size() == 2) videos.add(path);
   }
-  if (longer && key != "INPUT") {
+  if (longer && key != "INPUT" && reading.rules == 1) {
     note(message(key, ": of a clip with over ", format.frames(), " frames (", longer.places(),
                  "), training takes a random stretch and scoring the first"));
   }
@@ -93,14 +95,29 @@ void fit(Sources& sources, const ExampleFormat& format, const std::string& key) 
   warn(message(key, ": left out, as ", fault));
 }
 
-// Stamps each source, and leaves out the damaged ones among the first. To read them all could take hours.
-void inspect(Sources& sources, Split split, const std::string& key, ImageDataset& images) {
+// Scoring reads frames of the very size, so that data.crop does not change the truth that a model is held to.
+void decode_video(Source& source, const ExampleFormat& format, double crop, int64_t threads) {
+  constexpr double kLargestZoom = 3;  // The cache grows with its square.
+  const auto at = [&](double zoom) {
+    const auto side = [&](int axis) { return std::lround(static_cast<double>(format.size[axis]) * zoom); };
+    return std::make_shared<Video>(
+        source.files[0],
+        Video::Options{side(1), side(2), format.reading.keeps_shape, format.reading.fps, threads});
+  };
+  source.video = at(1);
+  if (crop < 1) source.video_to_zoom = at(std::min(1 / crop, kLargestZoom));
+}
+
+// Stamps each source, decodes the videos, and leaves out the damaged ones among those and the first images.
+// To read all images could take hours.
+void inspect(Sources& sources, Split split, const std::string& key, double crop, ImageDataset& images) {
   constexpr int64_t kBytesRead = int64_t{64} << 20, kVideosRead = 8, kSummedWhole = 1 << 26;
   constexpr size_t kMostStamps = 10'000;  // With more files, a folder gets one.
   struct Finding {
     int64_t bytes = 0;
     uint32_t checksum = 0;
     bool is_read = false;
+    int highest_sample = -1;
     std::string fault;
   };
   std::vector<Finding> findings(sources.size());
@@ -110,27 +127,46 @@ void inspect(Sources& sources, Split split, const std::string& key, ImageDataset
         findings[i].bytes += static_cast<int64_t>(fs::file_size(file));
     }
   });
-  for (int64_t i = 0, bytes = 0, videos = 0; i < std::ssize(sources); ++i) {
-    findings[i].is_read = sources[i].kind == Kind::video ? videos++ < kVideosRead : bytes < kBytesRead;
-    if (sources[i].kind == Kind::images) bytes += std::max<int64_t>(findings[i].bytes, 4096);
+  int64_t videos = 0;
+  for (int64_t i = 0, bytes = 0; i < std::ssize(sources); ++i) {
+    const Source& source = sources[i];
+    findings[i].is_read =
+        source.kind == Kind::video ? videos++ < kVideosRead || !source.seeking_video : bytes < kBytesRead;
+    // Starting ffmpeg takes as long as decoding a megabyte.
+    const int64_t least = is_rare_image(source.files[0]) ? std::ssize(source.files) << 20 : 4096;
+    if (source.kind == Kind::images) bytes += std::max(findings[i].bytes, least);
   }
-  parallel_for(std::ssize(sources), 4, [&](int64_t begin, int64_t end) {
+  parallel_for(std::ssize(sources), videos > 0 ? 1 : 4, [&](int64_t begin, int64_t end) {
     for (int64_t i = begin; i < end; ++i) {
-      const Source& source = sources[i];
+      Source& source = sources[i];
       Finding& finding = findings[i];
       if (source.array) finding.checksum = source.array->contents().checksum(kSummedWhole);
       if (source.array || !finding.is_read) continue;
-      for (const std::string& file : source.files)
-        finding.checksum = checksum_with(finding.checksum, MappedFile::open(file).checksum(kSummedWhole));
+      const bool is_cached = source.kind == Kind::video && !source.seeking_video;
       try {
-        read_frames(source, 0, {std::max(images.format.frames(), std::ssize(source.files)), 2, 2, 1});
+        if (is_cached) {
+          decode_video(source, images.format, crop, std::clamp<int64_t>(thread_count() / videos, 1, 8));
+          finding.checksum = checksum_with(0, static_cast<int64_t>(source.video->entry().source_digest));
+          continue;
+        }
+        for (const std::string& file : source.files)
+          finding.checksum = checksum_with(finding.checksum, MappedFile::open(file).checksum(kSummedWhole));
+        read_frames(source, 0,
+                    {.frames = std::max(images.format.frames(), source.length()),
+                     .height = 2,
+                     .width = 2,
+                     .channels = 1,
+                     .reading = images.format.reading,
+                     .highest_sample = &finding.highest_sample});
       } catch (const Damaged& error) {
         finding.fault = error.what();
       }
     }
   });
+  check_wide_images(key, std::ranges::max_element(findings, {}, &Finding::highest_sample)->highest_sample,
+                    images.format.reading);
 
-  Tally damaged;
+  Tally damaged, partly_read;
   size_t whole = 0;
   const size_t first_stamp = images.stamps.size();
   for (size_t i = 0; i < sources.size(); ++i) {
@@ -142,6 +178,8 @@ void inspect(Sources& sources, Split split, const std::string& key, ImageDataset
     FileStamp& stamp = images.stamps.back();
     stamp.size += findings[i].bytes;
     stamp.checksum = checksum_with(checksum_with(stamp.checksum, findings[i].bytes), findings[i].checksum);
+    if (const Video* video = sources[i].video.get(); video != nullptr && !video->entry().complaint.empty())
+      partly_read.add(sources[i].files[0], " (", video->length(), " frames; ", video->entry().complaint, ')');
     if (findings[i].fault.empty()) {
       std::swap(sources[whole++], sources[i]);
       continue;
@@ -152,6 +190,8 @@ void inspect(Sources& sources, Split split, const std::string& key, ImageDataset
     ++images.skipped;
   }
   require(whole > 0, key, ": ", damaged.places());
+  if (partly_read)
+    warn(message(key, ": cut short or damaged, and read as far as possible: ", partly_read.places()));
   if (damaged)
     warn(message(key, ": skipped ", sources.size() - whole, " of ", sources.size(), " as damaged"));
   sources.resize(whole);
@@ -250,36 +290,6 @@ uint32_t renumber(std::vector<Item>& items, const ClassNames& met, const std::ve
   return checksum;
 }
 
-// Takes the shares out of each class. run.seed plays no part, so that runs with different seeds compare.
-void hold_out(BySplit<std::vector<Item>>& items, const BySplit<double>& shares) {
-  std::vector<Item> all = std::exchange(items.train, {});
-  std::vector<std::tuple<int32_t, uint64_t, size_t>> order(all.size());
-  for (size_t i = 0; i < all.size(); ++i)
-    order[i] = {all[i].labels.empty() ? -1 : all[i].labels[0],
-                philox(0, 0, random_site("held out"), i).double_word(0), i};
-  std::ranges::sort(order);
-  std::vector<Split> places(all.size());
-  BySplit<int64_t> taken = {};
-  for (size_t i = 0; i < order.size(); ++i) {
-    const auto is_owed = [&](Split split) {
-      return static_cast<double>(taken[split]) < shares[split] * static_cast<double>(i + 1) - 1e-6;
-    };
-    const bool opens_class = i == 0 || std::get<0>(order[i]) != std::get<0>(order[i - 1]);
-    Split& place = places[std::get<2>(order[i])] = Split::train;
-    if (!opens_class && is_owed(Split::validation)) place = Split::validation;
-    if (!opens_class && is_owed(Split::test) &&
-        (place == Split::train || taken.test * shares.validation < taken.validation * shares.test))
-      place = Split::test;
-    ++taken[place];
-  }
-  for (const Split split : {Split::validation, Split::test}) {
-    require(shares[split] == 0 || taken[split] > 0, "data.path has ", all.size(),
-            " examples, too few to hold out ", key_of(split), ' ', shares[split],
-            "; add some, or set it to null");
-  }
-  for (size_t i = 0; i < all.size(); ++i) items[places[i]].push_back(std::move(all[i]));
-}
-
 void measure_features(ExampleFormat& format, const std::vector<Item>& items) {
   constexpr int64_t kNumbersRead = 1 << 25;
   const int64_t rows =
@@ -314,8 +324,8 @@ ImageDataset read_image_dataset(const ImageDatasetOptions& options) {
                                                                             : 1;
   BySplit<Sources> found;
   for (const Split split : kSplits)
-    found[split] =
-        find_sources({key(split), options.paths[split], options.download, options.output}, frames_from);
+    found[split] = find_sources({key(split), options.paths[split], options.download, options.output},
+                                frames_from, format.reading.rules);
   drop_repeats(found, options);
   if (!options.is_trained) settle_size(format, found.train, options.has_classes);
   require(
@@ -326,14 +336,17 @@ ImageDataset read_image_dataset(const ImageDatasetOptions& options) {
   for (const Split split : kSplits) {
     if (found[split].empty()) continue;
     fit(found[split], format, key(split));
-    inspect(found[split], split, key(split), images);
+    const bool is_training = split == Split::train && !options.is_trained;
+    if (!format.is_sequence()) settle_range(found[split], format, is_training);
+    inspect(found[split], split, key(split), is_training ? options.crop : 1, images);
     std::vector<Item>& items = images.items[split] = items_of(std::move(found[split]), key(split));
     if (!is_labelled) continue;
     label(items, split, options, met);
     if (format.classes.empty()) format.classes = sorted_classes(met);
+    if (is_training && !options.labels.train.empty()) warn_of_joined(format.classes);
     images.stamps.push_back({split, "a label", std::ssize(items), renumber(items, met, format.classes)});
   }
-  if (options.shares.validation + options.shares.test > 0) hold_out(images.items, options.shares);
+  if (options.shares.validation + options.shares.test > 0) hold_out(images.items, options.shares, format);
   if (format.is_sequence() && !options.is_trained) measure_features(format, images.items.train);
   return images;
 }

@@ -37,6 +37,9 @@ std::vector<Labels> labels_of_files(const std::string& path, const std::vector<s
 // Names that differ only in case, in how Unicode spells them or in a closing mark are probably one class.
 void warn_of_alike(const std::vector<std::string>& names);
 
+// And names such as `cat dog` and `cat|dog` are probably several.
+void warn_of_joined(const std::vector<std::string>& names);
+
 // The file beside an array whose name says that it holds its labels. Empty if there is none.
 std::string labels_beside(const std::string& array);
 
@@ -46,16 +49,21 @@ struct ExampleFormat {
   int64_t channels = 0;  // or a sequence's features
   std::vector<std::string> classes;
   std::vector<double> mean, deviation;  // of each feature of a sequence
+  std::optional<PixelRange> range;      // of the training arrays, unless they hold bytes
+  Reading reading;                      // which the config keeps
 
   bool is_sequence() const { return size.size() == 1; }
   int64_t frames() const { return size.size() == 3 ? size[0] : 1; }
-  std::vector<Field> fields() const;  // as Examples describes them
+  std::optional<PixelRange> byte_range() const;  // data.range, if it is meant for samples of 8 bits too
+  FrameRequest request() const;                  // for the first stretch of a clip
+  std::vector<Field> fields() const;             // as Examples describes them
 };
 
 struct Item {
   std::shared_ptr<const Source> source;
   int64_t row = 0;  // of an array
   Labels labels;
+  int64_t first = 0, end = INT64_MAX;  // the frames that it has of its clip
 
   std::string name() const { return source->array ? message(source->name, '#', row) : source->name; }
 };
@@ -66,6 +74,7 @@ struct ImageDatasetOptions {
   BySplit<double> shares = {};              // of each class of paths.train
   std::string download, output;             // as in Search
   ExampleFormat format;                     // the data fills in what is empty or 0
+  double crop = 1;                          // as in Augmentation
   bool is_trained = false;                  // the format is a model's, so nothing is left to fill in
   bool has_classes = false;
   bool is_input = false;  // of `predict`: it has no labels, and a folder may itself be a clip
@@ -79,6 +88,19 @@ struct ImageDataset {
 };
 
 ImageDataset read_image_dataset(const ImageDatasetOptions& options);
+
+// Gives each array its range. With `is_training` the format gets that of the wider ones, and without it has
+// it.
+void settle_range(std::vector<Source>& sources, ExampleFormat& format, bool is_training);
+// Warns if the range of images of 16 bits clips them or leaves them dark.
+void check_wide_images(const std::string& key, int highest_sample, const Reading& reading);
+
+// Takes the shares out of each class or, if the clips are too few for that, from the end of each.
+void hold_out(BySplit<std::vector<Item>>& items, const BySplit<double>& shares, const ExampleFormat& format);
+
+// The items that score each frame: a long clip's stretches in turn, or under data.rules 1 only its first. The
+// last is short, or for a classifier reaches back.
+std::vector<Item> stretches_of(const std::vector<Item>& items, const ExampleFormat& format);
 
 // What training does to an image, and to all frames of a clip alike.
 struct Augmentation {
@@ -107,7 +129,7 @@ class Examples : public Dataset {
   Batch batch(int64_t first, int64_t count) const;
 
  private:
-  bool try_fill(int64_t index, double start, const View& view, const Example& out) const;
+  bool try_fill(int64_t index, FrameRequest request, const Example& out) const;
 
   const std::vector<Item>& items_;
   const ExampleFormat& format_;

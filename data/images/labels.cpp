@@ -263,6 +263,32 @@ void warn_of_alike(const std::vector<std::string>& names) {
   if (alike) warn("these count as different classes, but their names are nearly the same: " + alike.places());
 }
 
+// `golden retriever` is one class. A name is taken for several if it has a bar, if each of its words is a
+// class, or if it is another name of several words and more, or if the classes outnumber their words.
+void warn_of_joined(const std::vector<std::string>& names) {
+  const std::unordered_set<std::string> classes(names.begin(), names.end());
+  const auto is_class = [&](const std::string& word) { return classes.contains(word); };
+  constexpr const char* kMarks = " |,+/";
+  std::unordered_set<std::string> all_words;
+  Tally joined, several_words;
+  for (const std::string& name : names) {
+    Cells words;
+    for (size_t at = 0, end = 0; (at = name.find_first_not_of(kMarks, end)) != std::string::npos;)
+      words.push_back(name.substr(at, (end = name.find_first_of(kMarks, at)) - at));
+    all_words.insert(words.begin(), words.end());
+    if (words.size() < 2) continue;
+    several_words.add(in_quotes(name));
+    const bool extends_another = words.size() > 2 && is_class(name.substr(0, name.find_last_of(kMarks)));
+    if (name.find('|') != std::string::npos || extends_another || std::ranges::all_of(words, is_class))
+      joined.add(in_quotes(name));
+  }
+  if (all_words.size() < names.size()) joined = several_words;
+  if (joined) {
+    warn("data.labels: each of these counts as one class, but looks like several: " + joined.places() +
+         "; part an example's labels with semicolons");
+  }
+}
+
 std::string labels_beside(const std::string& array) {
   constexpr std::pair<std::string_view, std::string_view> kSwaps[] = {{"images-idx3", "labels-idx1"},
                                                                       {"images.idx3", "labels.idx1"},

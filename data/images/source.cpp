@@ -2,12 +2,11 @@
 
 #include <algorithm>
 #include <cmath>
-#include <cstdlib>
 #include <map>
+#include <utility>
 
 #include "core/log.h"
 #include "core/text.h"
-#include "data/files/child_process.h"
 
 namespace heed {
 namespace {
@@ -15,37 +14,44 @@ namespace {
 namespace fs = std::filesystem;
 using Kind = Source::Kind;
 
+std::string ending_of(const std::string& name) {
+  return lowercase(name.substr(std::min(name.rfind('.'), name.size())));
+}
+
 // In a folder, the ending of a name decides. A file that the user has named is judged by its content too.
-std::optional<Kind> kind_of(const FoundFile& file, bool in_folder) {
-  const std::string ending = lowercase(file.name.substr(std::min(file.name.rfind('.'), file.name.size())));
+std::optional<Kind> kind_of(const FoundFile& file, bool in_folder, const std::function<bool()>& converts) {
+  const std::string ending = ending_of(file.name);
   if (is_among(ending, {".jpg", ".jpeg", ".jpe", ".jfif", ".png"})) return Kind::images;
   if (is_among(ending, {".mp4", ".m4v", ".mov", ".mkv", ".webm", ".avi", ".mpg", ".mpeg", ".ts", ".mts",
                         ".flv", ".ogv", ".wmv", ".3gp", ".gif"}))
     return Kind::video;
+  if (is_rare_image(file.name) && converts()) return Kind::images;
   if (!in_folder && is_among(ending, {".npy", ".npz", ".gz"})) return Kind::array;
   if (!file.named) return std::nullopt;
   return Array::starts_one(MappedFile::open(file.path)) ? Kind::array : Kind::images;
 }
 
-void add_sources(std::vector<Source>& sources, const Search& search, int64_t frames_from) {
+void add_sources(std::vector<Source>& sources, const Search& search, int64_t frames_from,
+                 const std::function<bool()>& converts) {
   const size_t first = sources.size();
   const bool in_folder = fs::is_directory(search.paths[0]);
   std::map<std::string, size_t> clips;
   Tally others;
+  bool lacks_ffmpeg = false;
   std::vector<FoundFile> files = find_files(search);
   if (sources.empty() && frames_from == kNoFrames) sources.reserve(files.size());
   for (FoundFile& found : files) {
     FoundFile file = std::move(found);  // frees each in its turn
-    const std::optional<Kind> kind = kind_of(file, in_folder);
+    const std::optional<Kind> kind = kind_of(file, in_folder, converts);
     if (!kind) {
       others.add(file.path);
+      lacks_ffmpeg |= is_rare_image(file.name);
       continue;
     }
     Source source = {*kind, std::move(file.name), {file.path}};
     const int64_t depth = std::ranges::count(source.name, '/');
     if (depth > 0) source.folder_class = source.name.substr(0, source.name.find('/'));
     if (kind == Kind::array) source.array = std::make_shared<Array>(Array::open(file.path));
-    if (kind == Kind::video) source.video = std::make_shared<Video>(file.path);
     if (kind == Kind::images && depth >= frames_from && !file.named) {
       source.name = depth > 0 ? source.name.substr(0, source.name.rfind('/'))
                               : fs::path(file.path).lexically_normal().parent_path().filename().native();
@@ -57,9 +63,10 @@ void add_sources(std::vector<Source>& sources, const Search& search, int64_t fra
     }
     sources.push_back(std::move(source));
   }
+  const char* hint = lacks_ffmpeg ? " (WebP, BMP and TIFF need ffmpeg on the PATH, and data.rules 2)" : "";
   require(sources.size() > first, search.key, ": ", search.paths[0], " holds no JPEG, PNG or video, only ",
-          others.places(), "; convert them, or give an IDX or .npy file by its own name");
-  if (others) note(message(search.key, ": left out as neither JPEG, PNG nor video: ", others.places()));
+          others.places(), hint, "; convert them, or give an IDX or .npy file by its own name");
+  if (others) note(message(search.key, ": left out as neither JPEG, PNG nor video: ", others.places(), hint));
   for (const auto& clip : clips) std::ranges::stable_sort(sources[clip.second].files, in_natural_order);
 
   // A folder with no subfolders is one class.
@@ -69,81 +76,81 @@ void add_sources(std::vector<Source>& sources, const Search& search, int64_t fra
   for (Source& source : added) source.folder_class = folder;
 }
 
-Image frame_of(const std::vector<double>& row, int64_t frame, const RowLayout& layout) {
-  const auto& [sizes, strides, black, white] = layout;
-  Image image = {sizes[1], sizes[2], sizes[3], std::vector<uint8_t>(sizes[1] * sizes[2] * sizes[3])};
-  const double scale = 255 / (white - black);
+// It reads no more of a long clip than the frame. Channels that come before the frames lie apart.
+Image array_frame(const Source& source, int64_t row, int64_t frame) {
+  auto [sizes, strides, range] = source.layout;
+  const bool is_apart = sizes[0] > 1 && strides[3] > strides[0];
+  std::vector<double> values;
+  for (int64_t c = 0; c < (is_apart ? sizes[3] : 1); ++c) {
+    const std::vector<double> part =
+        source.array->row(row, c * strides[3] + frame * strides[0], sizes[0] > 1 ? strides[0] : INT64_MAX);
+    values.insert(values.end(), part.begin(), part.end());
+  }
+  if (is_apart) strides[3] = strides[0];
+  if (!std::ranges::all_of(values, [](double value) { return std::isfinite(value); }))
+    throw Damaged(message(source.files[0], " cannot be read in row ", row, ": a number is not finite"));
+  Image image = {sizes[1], sizes[2], sizes[3], std::vector<uint8_t>(values.size())};
   uint8_t* out = image.pixels.data();
   for (int64_t y = 0; y < sizes[1]; ++y) {
     for (int64_t x = 0; x < sizes[2]; ++x) {
-      const double* pixel = &row[frame * strides[0] + y * strides[1] + x * strides[2]];
-      for (int64_t c = 0; c < sizes[3]; ++c)
-        *out++ = static_cast<uint8_t>(std::clamp((pixel[c * strides[3]] - black) * scale + 0.5, 0.0, 255.0));
+      const double* pixel = &values[y * strides[1] + x * strides[2]];
+      for (int64_t c = 0; c < sizes[3]; ++c) *out++ = range.byte_of(pixel[c * strides[3]]);
     }
   }
   return image.channels % 2 == 0 ? on_white(image) : image;
 }
 
-// Bytes span 0 to 255. For other numbers, a sample of the rows shows which usual range they keep to.
-std::pair<double, double> range_of(const Array& array) {
-  if (array.kind() == 'u' && array.element_bytes() == 1) return {0, 255};
-  const int64_t rows = array.shape()[0], sampled = std::min<int64_t>(rows, 256);
-  double least = 0, most = 0;
-  for (int64_t i = 0; i < sampled; ++i) {
-    const auto [low, high] = std::ranges::minmax(array.row(i * rows / sampled));
-    least = std::min(least, low);
-    most = std::max(most, high);
-  }
-  const double highest = array.kind() == 'u' && array.element_bytes() == 2 ? 65535 : 255;
-  constexpr double kOvershoot = 1.01;
-  for (const auto& [black, white] : {std::pair(0.0, 1.0), {-1, 1}, {0, 255}, {0, highest}}) {
-    if (least >= white - kOvershoot * (white - black) && most <= kOvershoot * white) return {black, white};
-  }
-  refuse(array.contents().path(), " holds numbers from ", least, " to ", most,
-         ", but pictures span 0 to 255, 0 to 1 or -1 to 1; save them in one of those ranges");
+Image in_range(Image image, const std::optional<PixelRange>& range) {
+  if (!range) return image;
+  for (uint8_t& sample : image.pixels) sample = range->byte_of(sample);
+  return image;
 }
 
-using Words = std::vector<std::string>;
-
-// Runs a program on a file, and returns its output. The lists keep a playlist that poses as a
-// video from opening anything else, and "file:" keeps a name from being taken for an option or an address.
-std::string run_on(const std::string& path, Words words, const Words& after) {
-  words.insert(words.end(), {"-v", "quiet", "-protocol_whitelist", "file", "-format_whitelist",
-                             "mov,matroska,avi,mpeg,mpegts,mpegvideo,flv,ogg,asf,gif", "-i", "file:" + path});
-  words.insert(words.end(), after.begin(), after.end());
-  ProgramOutput output = output_of(words);
-  require(output.is_installed, path, " is a video, which needs ", words[0],
-          " on the PATH; install ffmpeg, or give each clip as a folder of frames");
-  if (!output.has_succeeded)
-    throw Damaged(message(path, " cannot be read: ", words[0], " finds it damaged, or no video"));
-  return std::move(output.text);
+Image file_frame(const std::string& path, int64_t least_side, const FrameRequest& request) {
+  std::string bytes = MappedFile::open(path).part(0, INT64_MAX);
+  if (request.reading.rules > 1) {
+    if (std::optional<std::string> png = as_png(path, bytes, least_side)) bytes = std::move(*png);
+  }
+  WideSamples wide = {request.reading.range};
+  Image image = decode_image(path, bytes, least_side, &wide);
+  if (!wide.highest) return in_range(std::move(image), request.byte_range);
+  if (request.highest_sample != nullptr)
+    *request.highest_sample = std::max(*request.highest_sample, *wide.highest);
+  return image;
 }
 
-// `start` is in seconds.
-std::vector<Image> read_video(const std::string& path, double start, int64_t count, int64_t height,
-                              int64_t width) {
-  Words words = {"ffmpeg", "-xerror", "-threads", "1", "-filter_threads", "1"};
-  if (start > 0) words.insert(words.end(), {"-ss", std::to_string(start)});
-  const std::string bytes =
-      run_on(path, words,
-             {"-map", "0:v:0", "-frames:v", std::to_string(count), "-s", message(width, 'x', height),
-              "-threads", "1", "-pix_fmt", "rgb24", "-f", "rawvideo", "pipe:1"});
-  const size_t frame_bytes = height * width * 3;
-  std::vector<Image> frames;
-  for (size_t at = 0; at + frame_bytes <= bytes.size(); at += frame_bytes)
-    frames.push_back({height, width, 3, {&bytes[at], &bytes[at] + frame_bytes}});
-  if (frames.empty() && start > 0) return read_video(path, 0, count, height, width);  // Its length was wrong.
-  if (frames.empty()) throw Damaged(path + " cannot be read: it holds no frame");
-  return frames;
+// The request's view of the largest part of the image that has its shape. That part lies on whole pixels, so
+// that it stays sharp.
+View cropped(const Image& image, const FrameRequest& request) {
+  const auto along = [&](int64_t side, int64_t other_side, int64_t wanted, int64_t other_wanted) {
+    const int64_t kept =
+        std::clamp<int64_t>((other_side * wanted + other_wanted / 2) / other_wanted, 1, side);
+    const double start = std::floor(request.pan * static_cast<double>(side - kept + 1));
+    return std::pair(start / static_cast<double>(side),
+                     static_cast<double>(kept) / static_cast<double>(side));
+  };
+  const auto [top, height] = along(image.height, image.width, request.height, request.width);
+  const auto [left, width] = along(image.width, image.height, request.width, request.height);
+  const View& view = request.view;
+  return {top + view.top * height, left + view.left * width, view.height * height, view.width * width};
 }
 
 }  // namespace
 
-std::vector<Source> find_sources(const Search& search, int64_t frames_from) {
+std::vector<Source> find_sources(const Search& search, int64_t frames_from, int64_t rules) {
+  std::optional<bool> is_installed;
+  const auto converts = [&] {
+    if (!is_installed) is_installed = rules > 1 && has_ffmpeg();
+    return *is_installed;
+  };
   std::vector<Source> sources;
   for (const std::string& path : search.paths)
-    add_sources(sources, {search.key, {path}, search.download, search.output}, frames_from);
+    add_sources(sources, {search.key, {path}, search.download, search.output}, frames_from, converts);
   return sources;
+}
+
+bool is_rare_image(const std::string& name) {
+  return is_among(ending_of(name), {".webp", ".bmp", ".tif", ".tiff"});
 }
 
 RowLayout layout_of(const Array& array) {
@@ -170,7 +177,6 @@ RowLayout layout_of(const Array& array) {
     layout.sizes[i] = (*axes)[i] < rank ? shape[(*axes)[i]] : 1;
     layout.strides[i] = (*axes)[i] < rank ? strides[(*axes)[i]] : 0;
   }
-  std::tie(layout.black, layout.white) = range_of(array);
   return layout;
 }
 
@@ -190,72 +196,58 @@ bool in_natural_order(std::string_view a, std::string_view b) {
 }
 
 std::vector<uint8_t> read_frames(const Source& source, int64_t row, const FrameRequest& request) {
-  const auto& [frames, height, width, channels, start, view] = request;
+  const int64_t height = request.height, width = request.width, bytes = height * width * request.channels;
   std::vector<uint8_t> pixels;
-  const auto add = [&, &r = request](const Image& image) {
-    const int64_t bytes = r.height * r.width * r.channels;
+  const auto add = [&](const Image& image) {
     pixels.resize(pixels.size() + bytes);
-    resample(std::span(pixels).last(bytes), r.height, r.width, image, r.view);
+    resample(std::span(pixels).last(bytes), height, width, image,
+             request.reading.keeps_shape ? cropped(image, request) : request.view);
   };
   const auto first_of = [&request](int64_t length) {
     return static_cast<int64_t>(request.start *
                                 static_cast<double>(std::max<int64_t>(length - request.frames, 0) + 1));
   };
   // At this size of the whole frame, the view has as many pixels as are asked for.
-  const int64_t whole_height = std::lround(static_cast<double>(height) / view.height);
-  const int64_t whole_width = std::lround(static_cast<double>(width) / std::abs(view.width));
+  const int64_t whole_height = std::lround(static_cast<double>(height) / request.view.height);
+  const int64_t whole_width = std::lround(static_cast<double>(width) / std::abs(request.view.width));
+  const bool zooms = whole_height != height || whole_width != width;
 
-  if (source.kind == Kind::video) {
+  if (SeekingVideo* video = source.seeking_video.get()) {
     // Only training comes back to a video, and a zoom asks for another size each time.
-    const bool may_keep = start > 0 && whole_height == height && whole_width == width;
-    const int64_t first = start > 0 ? first_of(source.video->length()) : 0;
-    for (const Image& frame : source.video->read(first, frames, whole_height, whole_width, may_keep))
+    const bool is_drawn = request.start > 0;
+    const int64_t first = is_drawn ? first_of(video->length()) : 0;
+    for (const Image& frame :
+         video->read(first, request.frames, whole_height, whole_width, is_drawn && !zooms))
       add(frame);
     return pixels;
   }
-  const std::vector<double> values = source.array ? source.array->row(row) : std::vector<double>();
-  if (!std::ranges::all_of(values, [](double value) { return std::isfinite(value); }))
-    throw Damaged(message(source.files[0], " cannot be read in row ", row, ": a number is not finite"));
-  const int64_t length = source.array ? source.layout.sizes[0] : std::ssize(source.files);
-  for (int64_t i = first_of(length), end = std::min(length, i + frames); i < end; ++i) {
-    if (source.array) {
-      add(frame_of(values, i, source.layout));
-    } else {
-      const MappedFile file = MappedFile::open(source.files[i]);
-      add(decode_image(file.path(), file.part(0, file.size()), 2 * std::max(whole_height, whole_width)));
-    }
+  const Video* video = (zooms && source.video_to_zoom ? source.video_to_zoom : source.video).get();
+  const int64_t end = std::min(request.end, video != nullptr ? video->length() : source.length());
+  const int64_t first = request.first + first_of(end - request.first);
+  for (int64_t i = first; i < std::min(end, first + request.frames); ++i) {
+    add(video != nullptr ? in_range(video->frame(i), request.byte_range)
+        : source.array   ? array_frame(source, row, i)
+                         : file_frame(source.files[i], 2 * std::max(whole_height, whole_width), request));
   }
   return pixels;
 }
 
-int64_t Video::length() {
-  const std::scoped_lock lock(mutex_);
-  if (length_) return *length_;
-  const std::string text =
-      run_on(path_, {"ffprobe"},
-             {"-select_streams", "v:0", "-show_entries", "stream=avg_frame_rate,duration:format=duration"});
-  // The stream's own duration comes first, and may be "N/A".
-  const auto number_after = [&](const std::string& label) {
-    for (size_t at = text.find(label); at != std::string::npos; at = text.find(label, at + 1)) {
-      if (const double number = std::strtod(&text[at + label.size()], nullptr); number > 0) return number;
-    }
-    return 0.0;
-  };
-  frames_per_second_ = number_after("avg_frame_rate=") / std::max(1.0, number_after("/"));
-  return length_.emplace(std::lround(number_after("duration=") * frames_per_second_));
-}
-
-std::vector<Image> Video::read(int64_t first, int64_t count, int64_t height, int64_t width, bool may_keep) {
-  const int64_t all = first > 0 || may_keep ? length() : 0;
-  if (!may_keep || all == 0 || all > room_ / (height * width * 3 + int64_t{sizeof(Image)})) {
-    // A little early, so that rounding cannot pass the frame.
-    const double start = first > 0 ? (static_cast<double>(first) - 0.25) / frames_per_second_ : 0;
-    return read_video(path_, start, count, height, width);
+void read_stretches(const Source& source, int64_t row, FrameRequest request,
+                    const std::function<void(const std::vector<uint8_t>&)>& take) {
+  if (!source.seeking_video) {
+    for (; request.first < source.length(); request.first += request.frames)
+      take(read_frames(source, row, request));
+    return;
   }
-  const std::scoped_lock lock(mutex_);
-  if (kept_.empty()) kept_ = read_video(path_, 0, std::max(all, count), height, width);
-  const auto begin = kept_.begin() + (first < std::ssize(kept_) ? first : 0);
-  return {begin, begin + std::min(count, kept_.end() - begin)};
+  // Its seeks may miss, so it is read in one go.
+  const int64_t frame_bytes = request.height * request.width * request.channels,
+                most = (1 << 30) / frame_bytes;
+  const int64_t step = std::exchange(request.frames, most + 1) * frame_bytes;
+  const std::vector<uint8_t> all = read_frames(source, row, request);
+  require(std::ssize(all) / frame_bytes <= most, source.name, " has over ", most,
+          " frames; cut it into parts, or set data.rules=2");
+  for (int64_t at = 0; at < std::ssize(all); at += step)
+    take({all.begin() + at, all.begin() + std::min(at + step, std::ssize(all))});
 }
 
 }  // namespace heed

@@ -3,42 +3,18 @@
 
 #include <array>
 #include <memory>
-#include <mutex>
 #include <optional>
 
 #include "data/files/array.h"
 #include "data/files/find.h"
-#include "data/images/image.h"
+#include "data/images/video.h"
 
 namespace heed {
-
-// A video file, read by ffmpeg and ffprobe. It remembers what it can, as starting either takes longer than a
-// small model's step.
-class Video {
- public:
-  explicit Video(std::string path) : path_(std::move(path)) {}
-
-  // The room for its frames. It is fixed before any is read, so that no result depends on the order.
-  void allow(int64_t bytes) { room_ = bytes; }
-
-  int64_t length();  // in frames; 0 if the file does not say
-
-  // From 1 to `count` frames, upright and stretched to the size, which with `may_keep` must never change.
-  std::vector<Image> read(int64_t first, int64_t count, int64_t height, int64_t width, bool may_keep);
-
- private:
-  std::string path_;
-  int64_t room_ = 0;
-  std::mutex mutex_;
-  std::optional<int64_t> length_;
-  double frames_per_second_ = 0;
-  std::vector<Image> kept_;
-};
 
 // How an array's rows hold clips, of which an image is the shortest.
 struct RowLayout {
   std::array<int64_t, 4> sizes, strides;  // of frames, height, width and channels
-  double black, white;
+  PixelRange range;
 };
 
 struct Source {
@@ -49,15 +25,29 @@ struct Source {
   std::vector<std::string> files;  // several only for frames, which are in order
   std::string folder_class;        // the class that its place gives it; empty if that is unclear
   std::shared_ptr<const Array> array;
-  std::shared_ptr<Video> video;
-  RowLayout layout = {};  // not for an array of sequences
+  std::shared_ptr<const Video> video, video_to_zoom;  // the second is larger, and only for data.crop
+  std::shared_ptr<SeekingVideo> seeking_video;        // in their place under data.rules 1
+  RowLayout layout = {};                              // not for an array of sequences
+
+  // In frames. A SeekingVideo counts as 1.
+  int64_t length() const { return video ? video->length() : array ? layout.sizes[0] : std::ssize(files); }
+};
+
+// The settings by which files become pixels.
+struct Reading {
+  int64_t rules = kDataRules;
+  bool keeps_shape = false;  // a frame is cropped to the shape that is asked for, and not stretched
+  std::optional<double> fps;
+  std::optional<PixelRange> range;  // data.range
 };
 
 // Images that lie at least `frames_from` folders below a path are frames, and each folder of them a clip.
 inline constexpr int64_t kNoFrames = INT64_MAX;
-std::vector<Source> find_sources(const Search& search, int64_t frames_from);
+std::vector<Source> find_sources(const Search& search, int64_t frames_from, int64_t rules);
 
-// Refuses an array that holds no images.
+bool is_rare_image(const std::string& name);  // by its ending: one that only ffmpeg reads
+
+// Refuses an array that holds no images. The range is left at that of bytes.
 RowLayout layout_of(const Array& array);
 
 // With "2" before "10".
@@ -67,9 +57,18 @@ struct FrameRequest {
   int64_t frames, height, width, channels;
   double start = 0;  // in a longer clip: from 0, its first frames, to below 1, its last
   View view;
+  double pan = 0.5;  // where a crop that keeps the shape lies along the longer side, below 1
+  int64_t first = 0, end = INT64_MAX;  // the frames that count as the clip
+  Reading reading;
+  std::optional<PixelRange> byte_range;  // for images and videos of 8 bits
+  int* highest_sample = nullptr;         // if set, it is raised to the highest of any image of 16 bits
 };
 
 // The pixels of [frames, height, width, channels], with fewer frames if the clip has fewer.
 std::vector<uint8_t> read_frames(const Source& source, int64_t row, const FrameRequest& request);
+
+// Likewise for each stretch of request.frames in turn, from the clip's first frame to its last.
+void read_stretches(const Source& source, int64_t row, FrameRequest request,
+                    const std::function<void(const std::vector<uint8_t>&)>& take);
 
 }  // namespace heed

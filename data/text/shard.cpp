@@ -3,7 +3,6 @@
 #include <unistd.h>
 
 #include <array>
-#include <cstdlib>
 #include <cstring>
 
 #include "core/error.h"
@@ -35,15 +34,6 @@ const Format* format_of(const MappedFile& contents) {
     if (contents.size() >= 4 && header_word(contents, 0) == format.magic) return &format;
   }
   return nullptr;
-}
-
-fs::path cache_folder() {
-  for (const auto& [variable, below] :
-       {std::pair{"HEED_CACHE", ""}, {"XDG_CACHE_HOME", "heed"}, {"HOME", ".cache/heed"}}) {
-    const char* value = std::getenv(variable);
-    if (value != nullptr && *value != '\0') return fs::path(value) / below;
-  }
-  return ".cache/heed";
 }
 
 TokenRun ids_in(const MappedFile& shard, int64_t width) {

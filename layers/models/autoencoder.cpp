@@ -54,6 +54,33 @@ Tensor at_least_one(const Tensor& count) { return map(MapOp::add, count, is_at_m
 
 Tensor clamped(const Tensor& x) { return map(MapOp::clamp, x); }
 
+// A patch fades linearly across the pixels that it shares with a neighbour. Returns the weight of each of its
+// values, and [height, width, 1], the sum of the weights at each pixel, which is below 1 near the border.
+std::pair<Tensor, Tensor> taper_and_coverage(const Patching& p) {
+  const size_t down = p.size.size() - 2, across = down + 1;
+  const auto weight = [&](size_t axis, int64_t i) {
+    const auto inward = static_cast<float>(std::min(i, p.patch[axis] - 1 - i));
+    return std::min(1.0F, (inward + 0.5F) / static_cast<float>(p.patch[axis] - p.stride[axis]));
+  };
+  const auto covered = [&](size_t axis, int64_t pixel) {
+    float total = 0;
+    for (int64_t start = 0; start < p.size[axis]; start += p.stride[axis]) {
+      const int64_t i = pixel + (p.patch[axis] - p.stride[axis]) / 2 - start;
+      if (i >= 0 && i < p.patch[axis]) total += weight(axis, i);
+    }
+    return total;
+  };
+  std::vector<float> taper(p.values()), coverage(p.size[down] * p.size[across]);
+  for (int64_t i = 0; i < std::ssize(taper); ++i) {
+    const int64_t pixel = i / p.channels;
+    taper[i] =
+        weight(down, pixel / p.patch[across] % p.patch[down]) * weight(across, pixel % p.patch[across]);
+  }
+  for (int64_t i = 0; i < std::ssize(coverage); ++i)
+    coverage[i] = covered(down, i / p.size[across]) * covered(across, i % p.size[across]);
+  return {Tensor::from(taper, {p.values()}), Tensor::from(coverage, {p.size[down], p.size[across], 1})};
+}
+
 }  // namespace
 
 Autoencoder::Autoencoder(Parameters& parameters, const TransformerOptions& model,
@@ -66,21 +93,31 @@ Autoencoder::Autoencoder(Parameters& parameters, const TransformerOptions& model
       from_bits_(parameters, "decoder.input", options.bits, model.width, true, 1, Role::embedding),
       decoder_(parameters, causal_in_time(model, options.patching), options.patching.grid(), "decoder."),
       to_pixels_(parameters, "decoder.output", model.width, options.patching.values(), true, kOutputGain,
-                 Role::output) {
+                 Role::output),
+      ssim_(parameters, options.patching.size.end()[-2], options.patching.size.back()) {
   std::vector<float> powers(options.bits);
   for (int bit = 0; bit < options.bits; ++bit) powers[bit] = std::ldexp(1.0F, bit);
   powers_ = &parameters.add_constant(Tensor::from(powers, {options.bits}));
   std::vector<int32_t> bytes(1 << kGroupBits);
   std::iota(bytes.begin(), bytes.end(), 0);
   group_signs_ = &parameters.add_constant(signs_of(bytes, kGroupBits));
+  if (options.patching.patch == options.patching.stride) return;
+  const auto [taper, coverage] = taper_and_coverage(options.patching);
+  taper_ = &parameters.add_constant(taper);
+  coverage_ = &parameters.add_constant(coverage);
 }
 
-Var Autoencoder::latents(const Tensor& patches, const Pass& pass) const {
-  return cast(to_bits_(encoder_(from_pixels_(cast(patches, from_pixels_.dtype())), pass)), DType::f32);
+// BSQ's sphere has the radius √bits here, so that it passes through the codes, whose entries are ±1.
+Var Autoencoder::latents(const Tensor& examples, const Pass& pass) const {
+  const Tensor patches = options_.patching.cut(examples, from_pixels_.dtype());
+  const Var z = cast(to_bits_(encoder_(from_pixels_(patches), pass)), DType::f32);
+  return options_.quantizer == Quantizer::bsq ? z / sqrt(mean(z * z, 2) + 1e-6F) : z;
 }
 
 Var Autoencoder::decoded(const Var& signs, const Pass& pass) const {
-  return cast(to_pixels_(decoder_(from_bits_(cast(signs, from_bits_.dtype())), pass)), DType::f32);
+  const Var patches = to_pixels_(decoder_(from_bits_(cast(signs, from_bits_.dtype())), pass));
+  if (taper_ == nullptr) return options_.patching.join(patches);
+  return options_.patching.join(patches * *taper_) / *coverage_;
 }
 
 Tensor Autoencoder::codes(const Tensor& latents) const {
@@ -107,8 +144,9 @@ Var Autoencoder::entropy_term(const Var& latents, const Tensor& is_real, const T
 
 Score Autoencoder::score(const std::vector<Tensor>& batch, const Pass& pass) const {
   const Patching& patching = options_.patching;
-  const Tensor truth = patching.cut(batch.at(0), DType::f32);
-  const Var z = latents(truth, pass);
+  const Tensor truth = Tensor::empty(batch.at(0).shape(), DType::f32, batch[0].device());
+  launch(Map{.op = MapOp::affine, .out = truth, .a = batch[0], .scale = 2.0F / 255, .shift = -1});
+  const Var z = latents(batch[0], pass);
   const Tensor signs = affine(is_at_most_zero(z.value), -2, 1);
   // The gradient goes straight through the sign.
   const Var made =
@@ -119,19 +157,30 @@ Score Autoencoder::score(const std::vector<Tensor>& batch, const Pass& pass) con
   const int64_t depth = patching.size.size() == 3 ? patching.patch[0] : 1;
   const Patching in_time = {{frames}, {depth}, {depth}, 1, true};
   const Tensor real_frames = in_time.cut(batch[1].view({examples, frames, 1}), DType::f32);
-  const int64_t times = real_frames.size(1), places = truth.size(1) / times;
+  const int64_t times = real_frames.size(1), places = z.size(1) / times;
   const Tensor is_real =
       reshape(clamped(sum_to(real_frames, {examples, times, 1})).expand({examples, times, places}),
               {examples, -1, 1});
   const Tensor tokens = by_example(is_real).value;
-  const int64_t frame_values = count_of(patching.size) / frames * patching.channels;
-  const Tensor values = at_least_one(affine(by_example(batch[1]).value, static_cast<float>(frame_values)));
-  const auto mean_error = [&](const Var& patches) {
-    const Var error = reshape(patches - truth, {examples, times, places, depth, -1});
-    return by_example(sum(error * error, 4) * real_frames.view({examples, times, 1, depth, 1})) / values;
+  const Tensor shares = map(MapOp::divide, batch[1], at_least_one(by_example(batch[1]).value));
+  // [examples, 1]: the mean over the real frames, of what has any number of values for each frame.
+  const auto frame_mean = [&](const Var& x) {
+    return by_example(reshape(mean(reshape(x, {examples, frames, -1}), 2), {examples, frames}) * shares);
+  };
+  const auto pixel_mean = [&](const Var& x) {
+    return frame_mean(mean(reshape(x, {-1, truth.size(-2) * truth.size(-1)}), 1));
+  };
+  const auto similarity = [&](const Var& pixels) {
+    const Shape images = {-1, truth.size(-3), truth.size(-2), truth.size(-1)};
+    return frame_mean(ssim_(reshape(pixels, images), truth.view(images)));
   };
 
-  Score score = {sum(mean_error(made) * tokens), sum_to(tokens, {})};
+  const Var miss = made - truth;
+  Var loss = pixel_mean(miss * miss);
+  if (options_.absolute > 0) loss = loss + pixel_mean(abs(miss)) * static_cast<float>(options_.absolute);
+  if (options_.structural > 0)
+    loss = loss - (similarity(made) + -1) * static_cast<float>(options_.structural);
+  Score score = {sum(loss * tokens), sum_to(tokens, {})};
   if (options_.commitment > 0) {
     const Var gap = z - signs;
     score.loss =
@@ -142,11 +191,13 @@ Score Autoencoder::score(const std::vector<Tensor>& batch, const Pass& pass) con
     score.loss = score.loss + entropy_term(z, is_real, tokens) * static_cast<float>(options_.entropy);
   if (pass.is_training()) return score;
 
-  const Var error = mean_error(clamped(made.value)) * 0.25F;  // for pixels from 0 to 1
+  const Var shown = clamped(made.value), shown_miss = shown - truth;
+  const Var error = pixel_mean(shown_miss * shown_miss) * 0.25F;  // for pixels from 0 to 1
   const Var psnr = log(error + 1e-10F) * (-10 / std::numbers::ln10_v<float>);
   score.sums = Tensor::zeros({kFirstCode + (int64_t{1} << options_.bits)}, DType::f32, truth.device());
   copy(score.sums.select(0, kExamples), sum(clamped(tokens)).value);
   copy(score.sums.select(0, kPsnr), sum(psnr * clamped(tokens)).value);
+  copy(score.sums.select(0, kSsim), sum(similarity(shown)).value);
   copy(score.sums.select(0, kError), sum(error).value);
   // The gradient of a lookup adds to each row that was named, which here counts the codes.
   launch(EmbedBackward{score.sums.slice(0, kFirstCode, score.sums.count()).view({-1, 1}),
@@ -159,14 +210,16 @@ std::vector<int32_t> Autoencoder::encode(const std::vector<uint8_t>& pixels) con
   Shape shape = options_.patching.size;
   shape.insert(shape.begin(), 1);
   shape.push_back(options_.patching.channels);
-  const Tensor patches = options_.patching.cut(Tensor::from(pixels, shape, powers_->device()), DType::f32);
-  return codes(latents(patches, {}).value).to_vector<int32_t>();
+  return codes(latents(Tensor::from(pixels, shape, powers_->device()), {}).value).to_vector<int32_t>();
 }
 
 std::vector<uint8_t> Autoencoder::decode(const std::vector<int32_t>& tokens) const {
   const Tape pause(Tape::Mode::paused);
   const Tensor signs = signs_of(tokens, options_.bits).to(powers_->device()).view({1, -1, options_.bits});
-  return options_.patching.join(decoded(signs, {}).value).to_vector<uint8_t>();
+  const Tensor pixels = clamped(decoded(signs, {}).value);
+  const Tensor bytes = Tensor::empty(pixels.shape(), DType::u8, pixels.device());
+  launch(Map{.op = MapOp::affine, .out = bytes, .a = pixels, .scale = 127.5F, .shift = 128});  // truncates
+  return bytes.to_vector<uint8_t>();
 }
 
 }  // namespace heed

@@ -1,6 +1,7 @@
 #include "layers/models/vision.h"
 
 #include "kernels/map.h"
+#include "layers/ops/gradient.h"
 
 namespace heed {
 namespace {
@@ -37,6 +38,23 @@ Tensor by_patches(const Patching& p, const Tensor& padded) {
   return Tensor::borrow(padded.raw(), shape, strides, padded.dtype(), padded.device());
 }
 
+// Adds patches to their places, in groups of which no two overlap.
+void add_patches(const Patching& p, const Tensor& places, const Tensor& patches, int axis = 0) {
+  if (axis == std::ssize(p.size))
+    return launch(Map{.op = MapOp::add, .out = places, .a = places, .b = patches});
+  const int64_t count = places.size(axis + 1), step = ceil_div(p.patch[axis], p.stride[axis]);
+  for (int64_t first = 0; first < std::min(step, count); ++first) {
+    const auto group_of = [&](const Tensor& all) {
+      Shape shape = all.shape(), strides = all.strides();
+      shape[axis + 1] = ceil_div(count - first, step);
+      strides[axis + 1] *= step;
+      return Tensor::borrow(all.slice(axis + 1, first, count).raw(), shape, strides, all.dtype(),
+                            all.device());
+    };
+    add_patches(p, group_of(places), group_of(patches), axis + 1);
+  }
+}
+
 }  // namespace
 
 Shape Patching::grid() const {
@@ -61,13 +79,18 @@ Tensor Patching::cut(const Tensor& examples, DType dtype) const {
   return patches.view({examples.size(0), -1, values()});
 }
 
-Tensor Patching::join(const Tensor& patches) const {
-  const Tensor padded = Tensor::empty(padded_shape(*this, patches.size(0)), DType::u8, patches.device());
-  const Tensor view = by_patches(*this, padded);
-  const Tensor clamped = Tensor::empty(view.shape(), DType::f32, view.device());
-  launch(Map{.op = MapOp::clamp, .out = clamped, .a = patches.view(view.shape())});
-  launch(Map{.op = MapOp::affine, .out = view, .a = clamped, .scale = 127.5F, .shift = 128});  // truncates
-  return contiguous(without_padding(*this, padded));
+Var Patching::join(const Var& patches) const {
+  const Tensor padded =
+      Tensor::empty(padded_shape(*this, patches.size(0)), DType::f32, patches.value.device());
+  const Tensor places = by_patches(*this, padded), values = reshape(patches.value, places.shape());
+  if (patch == stride) {
+    copy(places, values);
+  } else {
+    padded.zero();
+    add_patches(*this, places, values);
+  }
+  return record(without_padding(*this, padded), {patches.grad},
+                [*this, dx = patches.grad](const Tensor& dy) { add_gradient(dx, cut(dy, dx->dtype)); });
 }
 
 }  // namespace heed

@@ -17,10 +17,10 @@ struct Patching {
   Shape grid() const;
   int64_t values() const { return count_of(patch) * channels; }  // in a patch
 
-  // From contiguous [batch, size..., channels] to [batch, patches, values]. Bytes come to span -1 to 1.
+  // From [batch, size..., channels] to [batch, patches, values]. Bytes come to span -1 to 1.
   Tensor cut(const Tensor& examples, DType dtype) const;
-  // The way back to bytes, for patches that do not overlap.
-  Tensor join(const Tensor& patches) const;
+  // The way back, in fp32. Patches are added where they overlap.
+  Var join(const Var& patches) const;
 };
 
 struct ClassifierOptions {
@@ -59,18 +59,32 @@ class Classifier : public Model {
   const Var *head_, *head_bias_;
 };
 
+// The structural similarity of Wang et al. (2004), with their 11 × 11 Gaussian window.
+class Ssim {
+ public:
+  Ssim(Parameters& parameters, int64_t height, int64_t width);
+  // From two fp32 [images, height, width, channels] that span -1 to 1, to [images, 1].
+  Var operator()(const Var& x, const Var& y) const;
+
+ private:
+  const Tensor *down_, *across_;
+};
+
+enum class Quantizer : uint8_t { lfq, bsq };
+
 struct AutoencoderOptions {
-  Patching patching;
+  Patching patching;  // Its patches may overlap in space.
   int64_t bits = 16;
-  double commitment = 0.01, entropy = 0.001;  // the weights of those terms
+  double commitment = 0.01, entropy = 0.001, absolute = 0, structural = 0;  // the weights of those terms
+  Quantizer quantizer = Quantizer::lfq;
 };
 
 // A tokenizer for images and clips: an encoder, lookup-free quantisation to the signs of `bits` numbers,
 // and a decoder. Both are causal in time. docs/reconstruct.md gives the loss.
 class Autoencoder : public Model {
  public:
-  // Score::sums: of the examples, of their PSNR and their mean squared error, and then each code's count.
-  enum Sum : uint8_t { kExamples, kPsnr, kError, kFirstCode };
+  // Score::sums: of the examples, of their PSNR, SSIM and mean squared error, and then each code's count.
+  enum Sum : uint8_t { kExamples, kPsnr, kSsim, kError, kFirstCode };
 
   Autoencoder(Parameters& parameters, const TransformerOptions& model, const AutoencoderOptions& options);
 
@@ -82,9 +96,9 @@ class Autoencoder : public Model {
   std::vector<uint8_t> decode(const std::vector<int32_t>& tokens) const;
 
  private:
-  Var latents(const Tensor& patches, const Pass& pass) const;  // fp32 [examples, tokens, bits]
-  Var decoded(const Var& signs, const Pass& pass) const;       // fp32 patches
-  Tensor codes(const Tensor& latents) const;                   // int32 [examples × tokens]
+  Var latents(const Tensor& examples, const Pass& pass) const;  // fp32 [examples, tokens, bits]
+  Var decoded(const Var& signs, const Pass& pass) const;        // fp32 [examples, size..., channels]
+  Tensor codes(const Tensor& latents) const;                    // int32 [examples × tokens]
   Var entropy_term(const Var& latents, const Tensor& is_real, const Tensor& tokens) const;
 
   AutoencoderOptions options_;
@@ -95,6 +109,9 @@ class Autoencoder : public Model {
   Linear to_pixels_;
   const Tensor* powers_;       // of two, one for each bit
   const Tensor* group_signs_;  // [256, 8]: the bits of each byte, as ±1
+  // Where patches overlap: the weight of each of a patch's values, and the sum of those at each pixel.
+  const Tensor *taper_ = nullptr, *coverage_ = nullptr;
+  Ssim ssim_;
 };
 
 }  // namespace heed

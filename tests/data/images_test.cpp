@@ -50,8 +50,9 @@ std::string jpeg_of(const Image& image, bool progressive = false, char orientati
   return result;
 }
 
-// One row of two pixels. The palette is red and a transparent black.
-std::string png_of(int type, int depth, Bytes row) {
+// By default one row of two pixels. The palette is red and a transparent black.
+std::string png_of(int type, int depth, Bytes samples, int height = 1, int width = 2,
+                   int interlace = PNG_INTERLACE_ADAM7, double gamma = 0) {
   std::string result;
   png_structp png = png_create_write_struct(PNG_LIBPNG_VER_STRING, nullptr, nullptr, nullptr);
   png_infop info = png_create_info_struct(png);
@@ -59,14 +60,16 @@ std::string png_of(int type, int depth, Bytes row) {
     static_cast<std::string*>(png_get_io_ptr(to))->append(reinterpret_cast<char*>(bytes), count);
   };
   png_set_write_fn(png, &result, append, [](png_structp) {});
-  png_set_IHDR(png, info, 2, 1, depth, type, PNG_INTERLACE_ADAM7, 0, 0);
+  png_set_IHDR(png, info, width, height, depth, type, interlace, 0, 0);
+  if (gamma > 0) png_set_gAMA(png, info, gamma);
   if (type == PNG_COLOR_TYPE_PALETTE) {
     png_set_PLTE(png, info, std::array{png_color{255, 0, 0}, png_color{}}.data(), 2);
     png_set_tRNS(png, info, Bytes{255, 0}.data(), 2, nullptr);
   }
   png_write_info(png, info);
-  uint8_t* rows = row.data();
-  png_write_image(png, &rows);
+  std::vector<uint8_t*> rows(height);
+  for (int y = 0; y < height; ++y) rows[y] = &samples[y * samples.size() / height];
+  png_write_image(png, rows.data());
   png_write_end(png, nullptr);
   png_destroy_write_struct(&png, &info);
   return result;
@@ -106,6 +109,29 @@ TEST(Image, EveryKindIsReadAsAViewerShowsIt) {
   EXPECT_EQ(pixels(png_of(PNG_COLOR_TYPE_PALETTE, 8, {0, 1})), (Bytes{255, 0, 0, 255, 255, 255}));
   EXPECT_EQ(pixels(png_of(PNG_COLOR_TYPE_RGBA, 8, {0, 0, 255, 51, 9, 8, 7, 255})),
             (Bytes{204, 204, 255, 9, 8, 7}));
+}
+
+// heed 0.1 read plain files with libpng's simple API, and its runs must see the same pixels.
+TEST(Image, EveryPngHasThePixelsOfItsPlainTwin) {
+  std::mt19937 random(1);
+  for (const int type :
+       {PNG_COLOR_TYPE_GRAY, PNG_COLOR_TYPE_GRAY_ALPHA, PNG_COLOR_TYPE_RGB, PNG_COLOR_TYPE_RGBA}) {
+    for (const auto& [depth, gamma] : {std::pair(8, 0.0), {8, 1}, {16, 0}, {16, 0.45455}, {16, 1}}) {
+      Bytes samples(11 * 13 * 8);
+      std::ranges::generate(samples, std::ref(random));
+      const std::string twin = png_of(type, depth, samples, 11, 13, PNG_INTERLACE_NONE, gamma);
+      png_image png = {.version = PNG_IMAGE_VERSION};
+      png_image_begin_read_from_memory(&png, twin.data(), twin.size());
+      png.flags |= PNG_IMAGE_FLAG_16BIT_sRGB;
+      png.format &= PNG_FORMAT_FLAG_COLOR | PNG_FORMAT_FLAG_ALPHA;
+      Image expected = {11, 13, PNG_IMAGE_PIXEL_CHANNELS(png.format), Bytes(PNG_IMAGE_SIZE(png))};
+      ASSERT_NE(png_image_finish_read(&png, nullptr, expected.pixels.data(), 0, nullptr), 0);
+      if (expected.channels % 2 == 0) expected = on_white(expected);
+      for (const std::string& file : {twin, png_of(type, depth, samples, 11, 13, PNG_INTERLACE_ADAM7, gamma)})
+        EXPECT_TRUE(decode_image("x", file).pixels == expected.pixels)
+            << type << ' ' << depth << ' ' << gamma;
+    }
+  }
 }
 
 TEST(Image, ExifTurnsItUpright) {
@@ -293,25 +319,127 @@ TEST_F(ImageDatasets, FramesAreInNumericOrderAndAShortClipIsPadded) {
   EXPECT_EQ(read_frames(*read.items.train[0].source, 0, {2, 1, 1, 1, 0.99}), (Bytes{2, 10}));
 }
 
-TEST_F(ImageDatasets, AVideoGivesItsFramesWhateverItsName) {
-  for (uint8_t i = 0; i < 6; ++i) grey(message("frames/", +i, ".png"), 40 * i);
-  const std::string make = message("cd '", at(""), "' && ffmpeg -v quiet -i frames/%d.png -c:v ffv1 v.mkv");
-  if (std::system(make.c_str()) != 0) GTEST_SKIP() << "no ffmpeg";  // NOLINT(bugprone-command-processor)
-  write("d/list.mp4", "ffconcat version 1.0\nfile other.mkv\n");
-  std::filesystem::rename(at("v.mkv"), at("d/-i $(touch x); 'a:b.mkv"));
+TEST_F(ImageDatasets, ACropKeepsTheShapeAndTrainingMovesIt) {
   options.has_classes = false;
-  const ImageDataset read = images("d", {3, 1, 1});
-  EXPECT_EQ(read.skipped, 1);
-  EXPECT_TRUE(is_near(pixels(read), {0, 40, 80}));
-  EXPECT_TRUE(is_near(read_frames(*read.items.train[0].source, 0, {3, 1, 1, 1, 0.99}), {120, 160, 200}));
-  EXPECT_TRUE(is_refused([&] { images("d"); }, {"[frames, height, width]"}));
+  options.format.reading.keeps_shape = true;
+  for (const Shape& size : {Shape{1, 2}, Shape{2, 1}}) {
+    write("a.png", encode_png({size[0] == 1 ? 1 : 4, size[1] == 1 ? 1 : 4, 1, {10, 20, 30, 40}}));
+    const ImageDataset read = images("a.png", size);
+    EXPECT_EQ(pixels(read), (Bytes{20, 30}));
+    const Examples examples(read.items.train, read.format, {.flip = size[0] == 1});
+    const Example example = example_in(examples.batch(0, 1), 0);
+    std::set<Bytes> seen, expected = {{10, 20}, {20, 30}, {30, 40}};
+    if (size[0] == 1) expected.insert({{20, 10}, {30, 20}, {40, 30}});
+    for (int64_t step = 0; step < 100; ++step) {
+      examples.draw({0, step, 0, 1}, example);
+      seen.insert(example[0].to_vector<uint8_t>());
+    }
+    EXPECT_EQ(seen, expected);
+  }
+}
 
-  // Frames that are kept are those that ffmpeg finds, and need it no more.
-  const Source& video = *read.items.train[0].source;
-  const Bytes found = read_frames(video, 0, {3, 1, 1, 1, 0.3, {0, 0, 0.5, 0.5}});
-  EXPECT_TRUE(is_near(found, {40, 80, 120}));
-  std::filesystem::remove(video.files[0]);
-  EXPECT_TRUE(is_near(read_frames(video, 0, {3, 1, 1, 1, 0.3}), found));
+TEST_F(ImageDatasets, EveryStretchOfAnArraysClipIsScoredInAnyLayout) {
+  // Two clips of five frames of 1 × 5 × 3, in which channel c of frame t is 100 n + 10 t + c.
+  options.format.channels = 3;
+  write("y.npy", npy(Bytes{0, 1}, "|u1", "(2,)"));
+  for (const auto& [shape, frame_step, channel_step] :
+       {std::tuple("(2, 5, 1, 5, 3)", 15, 1), {"(2, 5, 3, 1, 5)", 15, 5}, {"(2, 3, 5, 1, 5)", 5, 25}}) {
+    Bytes values(2 * 75);
+    for (int i = 0; i < 150; ++i) values[i] = i / 75 * 100 + i / frame_step % 5 * 10 + i / channel_step % 3;
+    write("x.npy", npy(values, "|u1", shape));
+    const ImageDataset read = images("x.npy", {3, 1, 1});
+    const std::vector<Item> stretches = stretches_of(read.items.train, read.format);
+    Bytes expected;  // A classifier's last stretch is whole.
+    for (const int first : {0, 20, 100, 120}) {
+      for (int i = 0; i < 9; ++i) expected.push_back(first + i / 3 * 10 + i % 3);
+    }
+    EXPECT_EQ(Examples(stretches, read.format).batch(0, std::ssize(stretches))[0].to_vector<uint8_t>(),
+              expected)
+        << shape;
+  }
+}
+
+TEST_F(ImageDatasets, TheRangeOfTheTrainingArraysHoldsForAllOthers) {
+  options.has_classes = false;
+  const auto floats = [&](const std::string& name, const std::vector<float>& two) {
+    write(name, npy(two, "<f4", "(1, 1, 2)"));
+  };
+  floats("a1.npy", {0, 1});
+  floats("a2.npy", {-1, 1});
+  floats("large.npy", {0, 200});
+  write("bytes.npy", npy(Bytes{0, 200}, "|u1", "(1, 1, 2)"));
+  const ImageDataset trained = images("a*.npy", {1, 2});
+  EXPECT_EQ(pixels(trained, 2), (Bytes{128, 255, 0, 255}));
+  options.format.reading.rules = 1;
+  EXPECT_EQ(pixels(images("a*.npy", {1, 2}), 2), (Bytes{0, 255, 0, 255}));
+
+  options.format = trained.format;
+  options.is_trained = true;
+  EXPECT_EQ(pixels(images("a1.npy", {1, 2})), (Bytes{128, 255}));
+  EXPECT_TRUE(is_refused([&] { images("large.npy", {1, 2}); }, {"up to 200", "data.range"}));
+  options.format.reading.range = {0, 200};
+  EXPECT_EQ(pixels(images("large.npy", {1, 2})), (Bytes{0, 255}));
+  EXPECT_EQ(pixels(images("bytes.npy", {1, 2})), (Bytes{0, 200}));
+}
+
+TEST_F(ImageDatasets, ARangeThatIsNotPlainGetsAMessageUntilItIsGiven) {
+  options.has_classes = false;
+  write("12.png", png_of(PNG_COLOR_TYPE_GRAY_ALPHA, 16, {0x03, 0x33, 0xff, 0xff, 0x0f, 0xff, 0xff, 0xff}));
+  write("14.npy", npy(std::vector<uint16_t>{3277, 16383}, "<u2", "(1, 1, 2)"));
+  write("5.npy", npy(std::vector<float>{1, 5}, "<f4", "(1, 1, 2)"));
+  write("15.npy", npy(Bytes{3, 15}, "|u1", "(1, 1, 2)"));
+  for (const auto& [file, white] :
+       {std::pair("12.png", 4095.0), {"14.npy", 16383}, {"5.npy", 5}, {"15.npy", 15}}) {
+    const auto read = [this, name = file] { return images(name, {1, 2}); };
+    options.format.reading.range = std::nullopt;
+    EXPECT_NE(messages_of(read).find("data.range"), std::string::npos) << file;
+    options.format.reading.range = {0, white};
+    EXPECT_EQ(messages_of(read), "");
+    EXPECT_EQ(pixels(read()), (Bytes{51, 255})) << file;
+    options.format.reading.range = {0, white / 2};
+    EXPECT_NE(messages_of(read).find("clipped"), std::string::npos) << file;
+  }
+}
+
+TEST_F(ImageDatasets, SmallClassesDoNotChangeWhatTheOthersHoldOut) {
+  const auto held_out = [&](const std::vector<int>& sizes) {
+    Bytes labels;
+    for (size_t i = 0; i < sizes.size(); ++i) labels.insert(labels.end(), sizes[i], i);
+    write("x.npy", npy(labels, "|u1", message('(', labels.size(), ", 1)")));
+    write("y.npy", npy(labels, "|u1", message('(', labels.size(), ",)")));
+    std::vector<int> counts(sizes.size());
+    const ImageDataset read = images("x.npy", {});
+    for (const Item& item : read.items.validation) ++counts[item.labels[0]];
+    return counts;
+  };
+  std::mt19937 random(1);
+  for (int trial = 0; trial < 30; ++trial) {
+    std::vector<int> sizes = {1, 1, 1, 10};
+    for (int i = 0; i < 12; ++i) sizes.push_back(1 + static_cast<int>(random() % (i % 4 == 3 ? 20 : 2)));
+    const double share = options.shares.validation = 0.1 * (1 + trial % 8);
+    for (size_t i = 0; const int count : held_out(sizes)) {
+      EXPECT_LT(std::abs(count - share * sizes[i]), 1 - 1e-9) << trial << ' ' << i;
+      EXPECT_LT(count, sizes[i++]);
+    }
+  }
+  std::vector<int> sizes(12, 1);
+  sizes.insert(sizes.end(), {10, 10});
+  options.shares.validation = 0.3;
+  EXPECT_EQ(held_out(sizes)[12], 3);
+  EXPECT_EQ(held_out(sizes)[13], 3);
+  options.format.reading.rules = 1;
+  EXPECT_EQ(held_out(sizes)[12], 7);
+}
+
+TEST(ClassNames, SeveralInOneGetAWarning) {
+  const auto warns = [](const Names& names) { return !messages_of([&] { warn_of_joined(names); }).empty(); };
+  EXPECT_TRUE(warns({"a|b", "c"}));
+  EXPECT_TRUE(warns({"cat", "dog", "cat dog"}));
+  EXPECT_TRUE(warns({"1", "2", "1,2"}));
+  EXPECT_TRUE(warns({"clear primary", "clear primary water", "cloudy"}));
+  EXPECT_TRUE(warns({"a b", "a c", "a d", "b c", "b d"}));
+  EXPECT_FALSE(warns({"tiger", "tiger shark", "great white shark", "hot dog", "dog", "T-shirt/top"}));
+  EXPECT_FALSE(warns({"class 1", "class 2", "class 3"}));
 }
 
 TEST_F(ImageDatasets, ArraysGiveTheSameImagesHoweverTheyWereSaved) {
@@ -335,7 +463,7 @@ TEST_F(ImageDatasets, ArraysGiveTheSameImagesHoweverTheyWereSaved) {
     EXPECT_EQ(pixels(images("x.npy", {}), 2), bytes) << file.substr(10, 70);
   }
   write("x.npy", npy(std::vector<float>{-3, 3}, "<f4", "(1, 1, 2)"));
-  EXPECT_TRUE(is_refused([&] { images("x.npy"); }, {"from -3 to 3"}));
+  EXPECT_TRUE(is_refused([&] { images("x.npy"); }, {"from -3 to 3", "data.range"}));
   write("x.npy", npy(bytes, "<U1", "(15,)"));
   EXPECT_TRUE(is_refused([&] { images("x.npy"); }, {"holds text"}));
 }

@@ -60,10 +60,56 @@ TEST_P(Vision, PatchesOverlapArePaddedAndJoinAgain) {
   EXPECT_EQ(values_of(Patching{{2, 4}, {2, 2}, {2, 2}, 1}.cut(square, DType::f32)),
             (Values{1, 2, 5, 6, 3, 4, 7, 8}));
   const Patching clip = {{5, 4, 6}, {2, 2, 3}, {2, 2, 3}, 3, true};
-  const Bytes bytes = noise(2 * 5 * 4 * 6 * 3);
-  EXPECT_EQ(
-      clip.join(clip.cut(Tensor::from(bytes, {2, 5, 4, 6, 3}, device()), DType::f32)).to_vector<uint8_t>(),
-      bytes);
+  const Tensor pixels = random_tensor({2, 5, 4, 6, 3}, DType::f32, device(), 1);
+  EXPECT_EQ(values_of(clip.join(clip.cut(pixels, DType::f32)).value), values_of(pixels));
+  const Patching overlapping = {{5}, {3}, {2}, 1}, wide = {{3, 6, 2}, {2, 4, 4}, {2, 2, 2}, 1, true};
+  EXPECT_EQ(values_of(overlapping.join(overlapping.cut(row, DType::f32)).value), (Values{1, 4, 3, 8, 5}));
+  EXPECT_TRUE(has_right_gradients([&](const Inputs& x) { return wide.join(x[0]); }, {{2, 6, 32}}, device()));
+}
+
+// Wang's formula, window by window, on one channel of images that span -1 to 1.
+double ssim_of(const double* x, const double* y, int height, int width, int channels) {
+  const int rows = std::min(height, 11), columns = std::min(width, 11);
+  double total = 0;
+  for (int top = 0; top + rows <= height; ++top) {
+    for (int left = 0; left + columns <= width; ++left) {
+      double w = 0, a = 0, b = 0, squares = 0, products = 0;
+      for (int i = 0; i < rows * columns; ++i) {
+        const int row = i / columns, column = i % columns,
+                  at = ((top + row) * width + left + column) * channels;
+        const double weight =
+            std::exp(-std::pow(std::hypot(row - (rows - 1) / 2.0, column - (columns - 1) / 2.0), 2) / 4.5);
+        const double p = (x[at] + 1) / 2, q = (y[at] + 1) / 2;
+        w += weight, a += weight * p, b += weight * q, squares += weight * (p * p + q * q),
+            products += weight * p * q;
+      }
+      a /= w, b /= w;
+      total += (2 * a * b + 1e-4) / (a * a + b * b + 1e-4) * (2 * (products / w - a * b) + 9e-4) /
+               (squares / w - a * a - b * b + 9e-4);
+    }
+  }
+  return total / (height - rows + 1) / (width - columns + 1);
+}
+
+TEST_P(Vision, SsimHasItsValueAndItsGradient) {
+  for (const auto& [height, width] : {std::pair(13, 12), {4, 14}}) {
+    Parameters parameters;
+    const Ssim ssim(parameters, height, width);
+    parameters.add("z", {1}, {});
+    allocate(parameters);
+    const Shape shape = {1, height, width, 2};
+    const Tensor x = random_tensor(shape, DType::f32, device(), 1, 0.3F);
+    const Tensor y =
+        map(MapOp::add, affine(x, 0.8F, 0.2F), random_tensor(shape, DType::f32, device(), 2, 0.1F));
+    const Values a = values_of(x), b = values_of(y);
+    EXPECT_TRUE(is_close(
+        ssim(x, y).value,
+        {(ssim_of(a.data(), b.data(), height, width, 2) + ssim_of(&a[1], &b[1], height, width, 2)) / 2}));
+    EXPECT_EQ(values_of(ssim(x, x).value), Values{1});
+    if (height > 11) continue;
+    EXPECT_TRUE(has_right_gradients([&](const Inputs& in) { return ssim(in[0] * 0.3F, y) * 100; }, {shape},
+                                    device()));
+  }
 }
 
 TEST_P(Vision, SoftplusHasItsGradientAndNeverOverflows) {
@@ -181,12 +227,17 @@ TEST_P(Vision, TheClassifiersLossesAndSumsFollowFromItsProbabilities) {
 
 TEST_P(Vision, AFrameChangesOnlyItsOwnAndLaterTokens) {
   constexpr int64_t kFrame = 4 * 6, kPlaces = 2 * 3;
-  for (const char* kind : {"full", "flash", "lightning", "neighborhood"}) {
+  for (const auto& [kind, side] : {std::pair("full", 2),
+                                   {"flash", 2},
+                                   {"lightning", 2},
+                                   {"neighborhood", 2},
+                                   {"flash", 4},
+                                   {"neighborhood", 4}}) {
     TransformerOptions options =
         small({.kind = kind, .causal = false, .bias = BiasKind::relative, .memory = 1});
     options.positions = PositionKind::rotary;
     Parameters parameters;
-    const Autoencoder model(parameters, options, {{{5, 4, 6}, {2, 2, 2}, {2, 2, 2}, 1, true}, 20});
+    const Autoencoder model(parameters, options, {{{5, 4, 6}, {2, side, side}, {2, 2, 2}, 1, true}, 20});
     allocate(parameters);
     const Bytes clip = noise(5 * kFrame);
     const std::vector<int32_t> tokens = model.encode(clip);
@@ -206,7 +257,7 @@ TEST_P(Vision, AFrameChangesOnlyItsOwnAndLaterTokens) {
 
 TEST_P(Vision, TheTokenizerScoresOnlyRealFramesAndEachExampleAlone) {
   constexpr int64_t kBits = 10, kFrame = 4 * 4;
-  const AutoencoderOptions options = {{{5, 4, 4}, {2, 2, 2}, {2, 2, 2}, 1, true}, kBits, 0.5, 0.25};
+  const AutoencoderOptions options = {{{5, 4, 4}, {2, 2, 2}, {2, 2, 2}, 1, true}, kBits, 0.5, 0.25, 0.5, 0.5};
   const Bytes bytes = noise(3 * 5 * kFrame);
   const std::vector<Tensor> batch = {Tensor::from(bytes, {3, 5, 4, 4, 1}, device()),
                                      floats({1, 1, 0, 0, 0, 1, 1, 1, 1, 1, 0, 0, 0, 0, 0}, {3, 5})};
@@ -228,12 +279,71 @@ TEST_P(Vision, TheTokenizerScoresOnlyRealFramesAndEachExampleAlone) {
     const Bytes decoded = model.decode(tokens);
     double error = 0;
     for (int i = 0; i < 2 * kFrame; ++i) error += std::pow((decoded[i] - bytes[i]) / 255.0, 2) / (2 * kFrame);
-    Values sums = {1, -10 * std::log10(error), error};
-    sums.resize(3 + (1 << kBits));
-    for (int i = 0; i < 8; ++i) ++sums[3 + tokens[i]];
+    Values x, y;
+    for (int i = 0; i < 2 * kFrame; ++i)
+      x.push_back(decoded[i] / 127.5 - 1), y.push_back(bytes[i] / 127.5 - 1);
+    const double ssim = (ssim_of(x.data(), y.data(), 4, 4, 1) + ssim_of(&x[kFrame], &y[kFrame], 4, 4, 1)) / 2;
+    Values sums = {1, -10 * std::log10(error), ssim, error};
+    sums.resize(Autoencoder::kFirstCode + (1 << kBits));
+    for (int i = 0; i < 8; ++i) ++sums[Autoencoder::kFirstCode + tokens[i]];
     const Score score = model.score(alone(0), {});
     EXPECT_EQ(values_of(score.count), Values{8});
     EXPECT_TRUE(is_close(values_of(score.sums), sums, 2e-3));  // The decoded pixels were rounded to bytes.
+  }
+}
+
+// A decoder whose last layer has no weights paints every patch with its bias.
+TEST_P(Vision, OverlappingPatchesBlendAndTheOtherTermsHaveTheirValues) {
+  const Bytes bytes = noise(8 * 12);
+  Values truth, grey(bytes.size(), 0.5);
+  double squared = 0, absolute = 0;
+  for (const uint8_t byte : bytes) {
+    truth.push_back(byte / 127.5 - 1);
+    squared += std::pow(truth.back() - 0.5, 2) / 96, absolute += std::abs(truth.back() - 0.5) / 96;
+  }
+  for (const int64_t side : {4, 6, 8}) {
+    Parameters parameters;
+    const Autoencoder model(parameters, small({.causal = false}),
+                            {{{8, 12}, {side, side}, {4, 4}, 1}, 4, 2, 0, 3, 5, Quantizer::bsq});
+    allocate(parameters);
+    const NamedTensors weights = parameters.views(parameters.master());
+    for (const char* name : {"decoder.output.weight", "encoder.output.weight"}) fill(weights.at(name), 0);
+    fill(weights.at("decoder.output.bias"), 0.5F);
+    copy(weights.at("encoder.output.bias"), floats({7, 0, 0, 0}, {4}));  // On the sphere it is 2, 0, 0, 0.
+    EXPECT_EQ(model.decode({0, 1, 2, 3, 4, 5}), Bytes(96, 191));
+    const double commitment = 1, structural = 1 - ssim_of(grey.data(), truth.data(), 8, 12, 1);
+    const Score score = model.score({Tensor::from(bytes, {1, 8, 12, 1}, device()), floats({1}, {1, 1})}, {});
+    EXPECT_TRUE(is_close(score.loss.value, {6 * (squared + 2 * commitment + 3 * absolute + 5 * structural)}));
+  }
+}
+
+// No step may change a sign. The decoder's gradients are exact, and the encoder's are once the decoder
+// ignores it.
+TEST_P(Vision, TheTokenizersGradientsAreItsDifferences) {
+  const std::vector<Tensor> batch = {Tensor::from(noise(3 * 4 * 6), {1, 3, 4, 6, 1}, device()),
+                                     floats({1, 1, 0}, {1, 3})};
+  Parameters parameters;
+  const Autoencoder model(
+      parameters, small({.causal = false}),
+      {{{3, 4, 6}, {2, 4, 4}, {2, 2, 2}, 1, true}, 3, 0.5, 0.5, 0.5, 0.5, Quantizer::bsq});
+  allocate(parameters);
+  const NamedTensors weights = parameters.views(parameters.master());
+  for (const std::string name : {"decoder.output.bias", "decoder.input.bias", "encoder.output.bias"}) {
+    if (name.starts_with("encoder")) fill(weights.at("decoder.input.weight"), 0);
+    train(model, parameters, batch);
+    const Values gradient = values_of(parameters.views(parameters.gradients()).at(name));
+    Values slopes;
+    for (const double value : values_of(weights.at(name))) {
+      constexpr double kStep = 1.0 / 1024;
+      const auto loss_at = [&](double moved) {
+        fill(weights.at(name).select(0, std::ssize(slopes)), static_cast<float>(moved));
+        return values_of(model.score(batch, training(1)).loss.value)[0];
+      };
+      const double slope = (loss_at(value + kStep) - loss_at(value - kStep)) / (2 * kStep);
+      loss_at(value);
+      slopes.push_back(slope);
+    }
+    EXPECT_TRUE(is_close(gradient, slopes, 5e-3)) << name;
   }
 }
 

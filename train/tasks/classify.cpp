@@ -90,19 +90,31 @@ class ClassifyTask : public ImageTask {
     return patch;
   }
 
-  // A line for each item and label. With several labels, those are all above one half, or an empty one.
+  // A line for each item and label. With several labels, those are all above one half, or an empty one. A
+  // clip's probabilities are the mean over its stretches.
   void label(const LoadedModel& loaded, const std::vector<Item>& items, std::ostream& out) const {
     const auto& model = loaded.as<Classifier>();
-    const Examples examples(items, format());
+    const std::vector<Item> stretches = stretches_of(items, format());
+    const Examples examples(stretches, format());
     const int64_t pass_size = std::min(loaded.pass_size, examples.size());
+    std::vector<float> mean(model_.classes);
+    float count = 0;
     out << "file,label,probability\n";
     for (int64_t first = 0; first < examples.size(); first += pass_size) {
       const Batch batch = examples.batch(first, pass_size);
       const std::vector<float> all = model.probabilities(batch[0].to(loaded.device)).to_vector<float>();
-      for (int64_t row = 0; row < pass_size; ++row) {
-        if (*batch[1].select(0, row).data<float>() == 0) continue;
-        write_lines(csv_cell(items[first + row].name()),
-                    std::span(all).subspan(row * model_.classes, model_.classes), out);
+      for (int64_t row = 0, at = first; row < pass_size && at < examples.size(); ++row, ++at) {
+        if (*batch[1].select(0, row).data<float>() != 0) {
+          ++count;
+          for (int64_t i = 0; i < model_.classes; ++i)
+            mean[i] += (all[row * model_.classes + i] - mean[i]) / count;
+        }
+        const Item& item = stretches[at];
+        const bool goes_on = at + 1 < examples.size() && stretches[at + 1].source == item.source &&
+                             stretches[at + 1].row == item.row;
+        if (goes_on || count == 0) continue;
+        write_lines(csv_cell(item.name()), mean, out);
+        std::ranges::fill(mean, count = 0);
       }
     }
   }
@@ -125,14 +137,15 @@ config::Keys keys(Config& config) {
   using namespace config;
   auto& own = config.own.get<ClassifyOptions>();
   auto& labels = config.own.get<ImageOptions>().labels;
-  return image_keys(config, {key("data.labels", labels.train, Optional<Path>{}, kDataFiles | kTiedToData),
-                             key("data.validation_labels", labels.validation, Optional<Path>{}, kDataFiles),
-                             key("data.test_labels", labels.test, Optional<Path>{}, kDataFiles),
-                             key("model.stride", own.stride, PerAxis{{1, kMaxContext}}),
-                             key("model.stages", own.stages, Count{1, 6}),
-                             key("model.class_token", config.model.class_token, Flag{}),
-                             key("model.multi_label", own.multi_label, Optional<Flag>{{}, "auto"}),
-                             key("train.label_smoothing", own.label_smoothing, kShare)});
+  return image_keys(config, /*resizes=*/false,
+                    {key("data.labels", labels.train, Optional<Path>{}, kDataFiles | kTiedToData),
+                     key("data.validation_labels", labels.validation, Optional<Path>{}, kDataFiles),
+                     key("data.test_labels", labels.test, Optional<Path>{}, kDataFiles),
+                     key("model.stride", own.stride, PerAxis{{1, kMaxContext}}),
+                     key("model.stages", own.stages, Count{1, 6}),
+                     key("model.class_token", config.model.class_token, Flag{}),
+                     key("model.multi_label", own.multi_label, Optional<Flag>{{}, "auto"}),
+                     key("train.label_smoothing", own.label_smoothing, kShare)});
 }
 
 void check(const Config& config, const Origin& at) {

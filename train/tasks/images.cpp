@@ -12,6 +12,20 @@ using Reads = TaskRequest::Reads;
 
 constexpr int64_t kLongestAxis = 1 << 20;
 
+struct BlackAndWhite {
+  static std::string expected() { return "the numbers of black and of white, such as [-1, 1] or [0, 4095]"; }
+  static std::optional<PixelRange> read(const config::Value& value) {
+    if (value.kind != config::Value::Kind::list || value.items.size() != 2) return std::nullopt;
+    constexpr config::Number kAny = {-1e30, 1e30};
+    const std::optional<double> black = kAny.read(value.items[0]), white = kAny.read(value.items[1]);
+    return black && white && *white - *black > 1e-30 ? std::optional(PixelRange{*black, *white})
+                                                     : std::nullopt;
+  }
+  static config::Value write(const PixelRange& range) {
+    return config::TwoShares::write({range.black, range.white});
+  }
+};
+
 ExampleFormat stored_format(const ordered_json& assets, bool has_classes) {
   ExampleFormat format;
   for (const ordered_json& side : assets.at("size"))
@@ -20,7 +34,11 @@ ExampleFormat stored_format(const ordered_json& assets, bool has_classes) {
   assets.at("classes").get_to(format.classes);
   assets.at("mean").get_to(format.mean);
   assets.at("deviation").get_to(format.deviation);
-  const auto& [size, channels, classes, mean, deviation] = format;
+  if (assets.contains("range")) {
+    format.range = PixelRange{assets["range"].at(0).get<double>(), assets["range"].at(1).get<double>()};
+    require_stored(format.range->black < format.range->white, "its range must rise");
+  }
+  const auto& [size, channels, classes, mean, deviation, range, reading] = format;
   const bool has_its_channels =
       format.is_sequence() ? has_classes && std::ssize(mean) == channels && std::ssize(deviation) == channels
                            : channels == 1 || channels == 3;
@@ -31,14 +49,40 @@ ExampleFormat stored_format(const ordered_json& assets, bool has_classes) {
   return format;
 }
 
+// A trained tokenizer at another data.size, whose last axes it gives.
+void resize(ExampleFormat& format, Shape size, const TransformerOptions& model) {
+  if (size.size() == 1) size.push_back(size[0]);
+  require(size.size() <= format.size.size(), "data.size cannot be ", size, ": the model is one of images");
+  size.insert(size.begin(), format.size.begin(), format.size.end() - std::ssize(size));
+  const bool has_table = std::ranges::any_of(model.attention, [](const AttentionOptions& layer) {
+    return layer.bias == BiasKind::learned ||
+           (layer.bias == BiasKind::relative && layer.kind != "neighborhood");
+  });
+  require(size == format.size || (model.positions != PositionKind::learned && !has_table),
+          "data.size cannot be ", size, ": the model has learned ",
+          has_table ? "an attention bias" : "positions", " for ", format.size,
+          ". Remove the override, or train with model.positions=rotary and no such bias");
+  format.size = size;
+}
+
+ExampleFormat format_for(const Config& config, const TaskRequest& request, bool has_classes) {
+  const ImageOptions& own = config.own.get<ImageOptions>();
+  ExampleFormat format = {own.size, own.channels.value_or(0)};
+  if (request.assets != nullptr) {
+    format = stored_format(*request.assets, has_classes);
+    if (!has_classes && !own.size.empty()) resize(format, own.size, config.model);
+  }
+  format.reading = {config.data.rules, own.fit == Fit::crop, own.fps, own.range};
+  return format;
+}
+
 ImageDatasetOptions dataset_options(const Config& config, const TaskRequest& request, bool has_classes) {
   const DataConfig& data = config.data;
   const ImageOptions& own = config.own.get<ImageOptions>();
-  const ExampleFormat format = request.assets != nullptr ? stored_format(*request.assets, has_classes)
-                                                         : ExampleFormat{own.size, own.channels.value_or(0)};
   ImageDatasetOptions options = {.paths = {.train = data.paths},
                                  .output = config.run.dir,
-                                 .format = format,
+                                 .format = format_for(config, request, has_classes),
+                                 .crop = own.augmentation.crop,
                                  .is_trained = request.assets != nullptr,
                                  .has_classes = has_classes};
   for (const Split split : kSplits) options.labels[split] = own.labels[split].value_or("");
@@ -52,12 +96,15 @@ ImageDatasetOptions dataset_options(const Config& config, const TaskRequest& req
 
 }  // namespace
 
-config::Keys image_keys(Config& config, const config::Keys& more) {
+config::Keys image_keys(Config& config, bool resizes, const config::Keys& more) {
   using namespace config;
   ImageOptions& own = config.own.get<ImageOptions>();
   const Keys shared = {
-      key("data.size", own.size, PerAxis{{1, kLongestAxis}}, kOfModel),
+      key("data.size", own.size, PerAxis{{1, kLongestAxis}}, resizes ? kInherited : kOfModel),
       key("data.channels", own.channels, Optional<Count>{{1, 3}}, kOfModel),
+      key("data.fit", own.fit, Choice<Fit>{{{"stretch", "crop"}}}, kInherited),
+      key("data.range", own.range, Optional<BlackAndWhite>{}),
+      key("data.fps", own.fps, Optional<Number>{{0.001, 1000}}),
       key("data.crop", own.augmentation.crop, Number{0.1, 1}),
       key("data.shift", own.augmentation.shift, Count{0, kLongestAxis}),
       key("data.flip", own.augmentation.flip, Flag{}),
@@ -79,7 +126,7 @@ void check_image_keys(const Config& config, const Origin& at) {
 ImageTask::ImageTask(Config config, const TaskRequest& request, bool has_classes)
     : config_(std::move(config)) {
   if (request.reads == Reads::nothing) {
-    images_.format = stored_format(*request.assets, has_classes);
+    images_.format = format_for(config_, request, has_classes);
     return;
   }
   images_ = read_image_dataset(dataset_options(config_, request, has_classes));
@@ -88,13 +135,18 @@ ImageTask::ImageTask(Config config, const TaskRequest& request, bool has_classes
           "this run has no such split: ", key_of(request.split),
           " was not set; score other data with data.path=PATH");
   const Augmentation& augmentation = options().augmentation;
-  require(
-      !format().is_sequence() || (augmentation.crop == 1 && augmentation.shift == 0 && !augmentation.flip),
-      "data.crop, data.shift and data.flip are for pictures, but the data are sequences; remove them, or set "
-      "data.size to [height, width]");
+  require(!format().is_sequence() ||
+              (augmentation.crop == 1 && augmentation.shift == 0 && !augmentation.flip && !options().range),
+          "data.crop, data.shift, data.flip and data.range are for pictures, but the data are sequences; "
+          "remove them, or set "
+          "data.size to [height, width]");
   for (const Split split : kSplits) {
-    if (!images_.items[split].empty())
-      examples_[split] = std::make_unique<Examples>(images_.items[split], format(), augmentation);
+    const std::vector<Item>& items = images_.items[split];
+    const bool is_stretched = split != Split::train && format().size.size() == 3;
+    if (is_stretched) stretches_[split] = stretches_of(items, format());
+    if (!items.empty())
+      examples_[split] =
+          std::make_unique<Examples>(is_stretched ? stretches_[split] : items, format(), augmentation);
   }
 }
 
@@ -108,14 +160,17 @@ ordered_json ImageTask::describe_data() const {
                          {"size", format().size},
                          {"channels", format().channels},
                          {"classes", format().classes.size()}};
+  if (const auto& range = format().range) result["range"] = {range->black, range->white};
   if (!format().classes.empty()) result["class_names"] = format().classes;
   return result;
 }
 
 ordered_json ImageTask::assets() const {
-  const auto& [size, channels, classes, mean, deviation] = format();
-  return {
+  const auto& [size, channels, classes, mean, deviation, range, reading] = format();
+  ordered_json result = {
       {"size", size}, {"channels", channels}, {"classes", classes}, {"mean", mean}, {"deviation", deviation}};
+  if (range) result["range"] = {range->black, range->white};
+  return result;
 }
 
 Shape ImageTask::for_each_axis(const char* key, const Shape& given, const Shape& otherwise) const {
@@ -129,8 +184,8 @@ Shape ImageTask::for_each_axis(const char* key, const Shape& given, const Shape&
 ModelSpec ImageTask::model_spec_for(const Patching& patching, decltype(ModelSpec::build_model) build,
                                     int64_t sums) const {
   for (size_t axis = 0; axis < patching.size.size(); ++axis) {
-    require(patching.patch[axis] <= patching.size[axis] || (axis == 0 && patching.first_frame_alone),
-            "model.patch ", patching.patch, " is larger than an example, ", patching.size, "; lower it");
+    require(patching.patch[axis] <= patching.size[axis] || format().classes.empty(), "model.patch ",
+            patching.patch, " is larger than an example, ", patching.size, "; lower it");
   }
   return {.build_model = std::move(build),
           .fields = format().fields(),

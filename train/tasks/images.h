@@ -8,14 +8,20 @@
 
 namespace heed {
 
+enum class Fit : uint8_t { stretch, crop };
+
 struct ImageOptions {
   Shape size, patch;  // empty: from the data
   std::optional<int64_t> channels;
+  Fit fit = Fit::stretch;
+  std::optional<PixelRange> range;
+  std::optional<double> fps;
   Augmentation augmentation;
   BySplit<std::optional<std::string>> labels;  // only for classify
 };
 
-config::Keys image_keys(Config& config, const config::Keys& more);  // followed by the task's own
+// Followed by the task's own. A trained model that `resizes` may be given another data.size.
+config::Keys image_keys(Config& config, bool resizes, const config::Keys& more);
 void check_image_keys(const Config& config, const Origin& at);
 
 class ImageTask : public Task {
@@ -45,6 +51,7 @@ class ImageTask : public Task {
  private:
   Config config_;
   ImageDataset images_;
+  BySplit<std::vector<Item>> stretches_;  // of the held-out clips
   BySplit<std::unique_ptr<Examples>> examples_;
 };
 

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <cmath>
 #include <iostream>
+#include <utility>
 
 #include "core/log.h"
 #include "core/text.h"
@@ -22,22 +23,20 @@ using Pixels = std::vector<uint8_t>;
 using Codes = std::vector<int32_t>;
 
 constexpr int64_t kDefaultPatch = 8, kDefaultTimePatch = 4;
-constexpr int64_t kMostClipBytes = int64_t{1} << 30;
+constexpr int64_t kMostShown = 6;  // frames side by side
+constexpr double kDefaultFrameRate = 25;
 
-// Applies `convert` to each `whole` of the input, which is a row of frames. The last is filled up with its
-// last frame, and keeps only the outputs that `kept` gives for the frames that it had.
-template <class In, class Convert, class Kept>
-auto in_stretches(const std::vector<In>& input, int64_t frame, int64_t whole, const Convert& convert,
-                  const Kept& kept) {
-  decltype(convert(input)) output;
-  for (int64_t first = 0; first < std::ssize(input); first += whole) {
-    std::vector<In> part(input.begin() + first, input.begin() + std::min(first + whole, std::ssize(input)));
-    const int64_t frames = std::ssize(part) / frame;
-    while (std::ssize(part) < whole) part.insert(part.end(), input.end() - frame, input.end());
-    const auto converted = convert(part);
-    output.insert(output.end(), converted.begin(), converted.begin() + kept(frames));
-  }
-  return output;
+struct ReconstructOptions {
+  AutoencoderOptions model;
+  int64_t overlap = 0;
+};
+
+// Fills up a stretch by repeating its last `frame` values. Causality keeps those out of what came before.
+template <class T>
+std::vector<T> filled_up(std::vector<T> stretch, int64_t frame, int64_t whole) {
+  int64_t at = std::ssize(stretch);
+  for (stretch.resize(whole); at < whole; ++at) stretch[at] = stretch[at - frame];
+  return stretch;
 }
 
 class ReconstructTask : public ImageTask {
@@ -62,8 +61,14 @@ class ReconstructTask : public ImageTask {
     require(fitting == size, "model.patch ", patch, " does not divide the size ", size,
             has_time ? ", whose first frame stands alone" : "", "; set data.size to ", fitting,
             ", or change model.patch");
-    model_ = config().own.get<AutoencoderOptions>();
+    const auto& [model, overlap] = config().own.get<ReconstructOptions>();
+    model_ = model;
     model_.patching = {size, patch, patch, format().channels, has_time};
+    for (int64_t& side : std::span(model_.patching.patch).last(2)) {
+      require(2 * overlap <= side, "model.overlap is ", overlap, ", which is over half of model.patch ",
+              patch, "; lower it");
+      side += 2 * overlap;
+    }
     depth_ = has_time ? patch[0] : 1;
     grid_ = model_.patching.grid();
     if (has_time) grid_.erase(grid_.begin());
@@ -83,6 +88,7 @@ class ReconstructTask : public ImageTask {
     const double examples = evaluation.sums[Autoencoder::kExamples];
     return {{"loss", evaluation.loss},
             {"psnr", evaluation.sums[Autoencoder::kPsnr] / examples},
+            {"ssim", evaluation.sums[Autoencoder::kSsim] / examples},
             {"mse", evaluation.sums[Autoencoder::kError] / examples},
             {"codebook_use",
              1 - static_cast<double>(std::ranges::count(codes, 0.0)) / static_cast<double>(codes.size())},
@@ -107,44 +113,88 @@ class ReconstructTask : public ImageTask {
                        fmt::join(codes.begin(), codes.begin() + grid_[1], " "));
   }
 
-  // Of a clip, the last frame.
   std::vector<Figure> figures(const LoadedModel& loaded, const Evaluation& /*validation*/) const override {
-    const std::vector<Item> items = showcase(6);
-    const int64_t count = std::ssize(items), row_bytes = frame_.width * frame_.channels;
-    Image sheet = {2 * frame_.height, count * frame_.width, frame_.channels,
-                   Pixels(2 * count * frame_bytes_)};
-    for (int64_t i = 0; i < count; ++i) {
-      const Pixels original = read(items[i], format().frames()),
-                   made = decode(loaded, encode(loaded, original));
-      for (int64_t y = 0; y < sheet.height; ++y) {
-        const uint8_t* last = &(y < frame_.height ? original : made)[original.size() - frame_bytes_];
-        std::copy_n(last + y % frame_.height * row_bytes, row_bytes,
-                    &sheet.pixels[(y * count + i) * row_bytes]);
-      }
+    std::vector<Figure> all;
+    Pixels originals, made;
+    const auto add = [&](const Pixels& clip, const Pixels& decoded, int64_t frame) {
+      const int64_t begin = frame * frame_bytes_, end = begin + frame_bytes_;
+      originals.insert(originals.end(), clip.begin() + begin, clip.begin() + end);
+      made.insert(made.end(), decoded.begin() + begin, decoded.begin() + end);
+    };
+    // Of each clip, the last frame of its first stretch.
+    const std::vector<Item> items = showcase(kMostShown);
+    for (const Item& item : items) {
+      const Pixels clip = read(item, format().frames());
+      add(clip, decode(loaded, encode(loaded, clip)), std::ssize(clip) / frame_bytes_ - 1);
     }
-    return {{"Originals above their reconstructions", sheet}};
+    all.push_back({"Originals above their reconstructions",
+                   sheet(std::exchange(originals, {}), std::exchange(made, {}))});
+
+    const Item& longest =
+        *std::ranges::max_element(items, {}, [](const Item& item) { return item.source->length(); });
+    const Pixels clip = read(longest, format().frames(), 0.5), decoded = decode(loaded, encode(loaded, clip));
+    const int64_t frames = std::ssize(clip) / frame_bytes_, shown = std::min(frames, kMostShown);
+    if (frames == 1) return all;
+    for (int64_t i = 0; i < shown; ++i) add(clip, decoded, i * (frames - 1) / (shown - 1));
+    all.push_back({"Frames from the middle of " + longest.name() + " above their reconstructions",
+                   sheet(originals, made)});
+    return all;
   }
 
  private:
-  Pixels read(const Item& item, int64_t frames) const {
-    return read_frames(*item.source, item.row, {frames, frame_.height, frame_.width, frame_.channels});
+  Pixels read(const Item& item, int64_t frames, double start = 0) const {
+    FrameRequest request = format().request();
+    request.frames = frames;
+    request.start = start;
+    request.first = item.first;
+    request.end = item.end;
+    return read_frames(*item.source, item.row, request);
   }
 
-  // A clip of any length. Causality keeps what fills up its last stretch out of the result.
+  // Two rows of frames.
+  Image sheet(const Pixels& above, const Pixels& below) const {
+    const int64_t count = std::ssize(above) / frame_bytes_, row_bytes = frame_.width * frame_.channels;
+    Image result = {2 * frame_.height, count * frame_.width, frame_.channels};
+    for (int64_t y = 0; y < result.height; ++y) {
+      for (int64_t i = 0; i < count; ++i) {
+        const uint8_t* row =
+            &(y < frame_.height ? above : below)[i * frame_bytes_ + y % frame_.height * row_bytes];
+        result.pixels.insert(result.pixels.end(), row, row + row_bytes);
+      }
+    }
+    return result;
+  }
+
+  // These two take one stretch, which may be short.
   Codes encode(const LoadedModel& loaded, const Pixels& pixels) const {
-    const auto& model = loaded.as<Autoencoder>();
-    return in_stretches(
-        pixels, frame_bytes_, format().frames() * frame_bytes_,
-        [&](const Pixels& part) { return model.encode(part); },
-        [&](int64_t frames) { return (1 + ceil_div(frames - 1, depth_)) * count_of(grid_); });
+    Codes codes =
+        loaded.as<Autoencoder>().encode(filled_up(pixels, frame_bytes_, format().frames() * frame_bytes_));
+    codes.resize((1 + ceil_div(std::ssize(pixels) / frame_bytes_ - 1, depth_)) * count_of(grid_));
+    return codes;
   }
 
   Pixels decode(const LoadedModel& loaded, const Codes& codes) const {
-    const auto& model = loaded.as<Autoencoder>();
-    return in_stretches(
-        codes, count_of(grid_), count_of(model_.patching.grid()),
-        [&](const Codes& part) { return model.decode(part); },
-        [&](int64_t times) { return (1 + (times - 1) * depth_) * frame_bytes_; });
+    Pixels pixels =
+        loaded.as<Autoencoder>().decode(filled_up(codes, count_of(grid_), count_of(model_.patching.grid())));
+    pixels.resize((1 + (std::ssize(codes) / count_of(grid_) - 1) * depth_) * frame_bytes_);
+    return pixels;
+  }
+
+  // Hands on the first `most` frames of a clip of any length, one at a time, and returns how many there were.
+  int64_t decode_clip(const LoadedModel& loaded, const Codes& codes, int64_t most,
+                      const std::function<void(int64_t, const Image&)>& take) const {
+    const int64_t stretch = count_of(model_.patching.grid());
+    Image image = frame_;
+    int64_t count = 0;
+    for (int64_t first = 0; first < std::ssize(codes); first += stretch) {
+      const Pixels pixels = decode(
+          loaded, {codes.begin() + first, codes.begin() + std::min(first + stretch, std::ssize(codes))});
+      for (auto at = pixels.begin(); at != pixels.end() && count < most; at += frame_bytes_) {
+        image.pixels.assign(at, at + frame_bytes_);
+        take(count++, image);
+      }
+    }
+    return count;
   }
 
   // Empty unless `input` is a .npy of wide integers, as no image is.
@@ -154,9 +204,8 @@ class ReconstructTask : public ImageTask {
     const Shape& shape = array.shape();
     if (array.kind() == 'f' || array.element_bytes() < 4) return std::nullopt;
     require(shape.size() >= 2 && shape.size() <= 3 && std::equal(grid_.begin(), grid_.end(), shape.end() - 2),
-            input, " has the shape ", shape, ", but this model's tokens are ", grid_, " for each frame");
-    require(count_of(shape) / count_of(grid_) * depth_ <= kMostClipBytes / frame_bytes_, input,
-            " decodes to more than ", kMostClipBytes, " bytes; cut it into parts");
+            input, " has the shape ", shape, ", but this model's tokens are ", grid_,
+            " for each frame, at the data.size ", format().size);
     Codes codes;
     for (int64_t row = 0; row < shape[0]; ++row) {
       for (const double code : array.row(row)) {
@@ -168,16 +217,32 @@ class ReconstructTask : public ImageTask {
     return codes;
   }
 
-  void write_frames(const fs::path& file, const Pixels& pixels) const {
-    const int64_t frames = std::ssize(pixels) / frame_bytes_;
-    Image image = frame_;
-    if (frames > 1) make_folder(file);
-    for (int64_t i = 0; i < frames; ++i) {
-      image.pixels.assign(pixels.begin() + i * frame_bytes_, pixels.begin() + (i + 1) * frame_bytes_);
-      write_output(frames > 1 ? file / fmt::format("{:05}.png", i) : file, Output::pixels, encode_png(image));
-    }
+  // An image, or for a clip a folder of them.
+  void write_frames(const fs::path& file, const LoadedModel& loaded, const Codes& codes, int64_t most) const {
+    const bool is_clip = std::ssize(codes) > count_of(grid_);
+    const auto name_of = [&](int64_t i) { return is_clip ? file / fmt::format("{:05}.png", i) : file; };
+    if (is_clip) make_folder(file);
+    int64_t count = decode_clip(loaded, codes, most, [&](int64_t i, const Image& image) {
+      write_output(name_of(i), Output::pixels, encode_png(image));
+    });
     // An earlier, longer clip must not go on behind this one.
-    for (int64_t i = frames; frames > 1 && fs::remove(file / fmt::format("{:05}.png", i));) ++i;
+    while (is_clip && fs::remove(name_of(count))) ++count;
+  }
+
+  // `source` is null for tokens.
+  void write_video(const fs::path& file, const LoadedModel& loaded, const Codes& codes, int64_t most,
+                   const Source* source) const {
+    std::optional<double> fps = options().fps;
+    if (!fps && source != nullptr && source->kind == Source::Kind::video)
+      fps = mean_frame_rate(source->files[0]);
+    const TemporaryFile frames, video;
+    OutputFile raw(frames.path());
+    decode_clip(loaded, codes, most, [&](int64_t, const Image& image) {
+      raw.write({reinterpret_cast<const char*>(image.pixels.data()), image.pixels.size()});
+    });
+    encode_video(video, lowercase(file.extension()) == ".gif", frames, frame_,
+                 fps.value_or(kDefaultFrameRate));
+    write_output(file, Output::pixels, MappedFile::open(video.path()).bytes());
   }
 
   void require_own(const fs::path& file, Output purpose, const std::string& input) const {
@@ -195,20 +260,24 @@ class ReconstructTask : public ImageTask {
     }
   }
 
-  // `output` is one .npy, one .png, or a folder for both. Each example gets a line that names its files.
+  // `output` is one file of tokens or of pixels, or a folder for both. Each example gets a line that names
+  // its files.
   void convert(const LoadedModel& loaded, const std::string& input, const fs::path& output,
                std::ostream& out) const {
     const std::string ending = lowercase(output.extension());
-    const bool only_tokens = ending == ".npy", only_pixels = ending == ".png",
-               is_folder = !only_tokens && !only_pixels;
+    const bool only_tokens = ending == ".npy", is_video = ending == ".mp4" || ending == ".gif",
+               only_pixels = is_video || ending == ".png", is_folder = !only_tokens && !only_pixels;
+    require(!is_video || has_ffmpeg(), "--output ", output.string(),
+            " needs ffmpeg on the PATH; install it, or end the name in .png");
     const std::optional<Codes> given = tokens_in(input);
     const std::vector<Item> items = given ? std::vector<Item>() : items_in(input);
     require_not_a_source("the output", output, input, config());
     require(!is_folder || is_directory(output) || (!exists(output) && ending.empty()), "--output ",
-            output.string(), " must be a folder, or end in .npy or .png");
+            output.string(), " must be a folder, or end in .npy, .png, .mp4 or .gif");
     require(is_folder || items.size() <= 1, "INPUT holds ", items.size(),
             " examples, so --output must be a folder");
-    require(!given || !only_tokens, "INPUT holds tokens, so --output must be a folder or end in .png");
+    require(!given || !only_tokens,
+            "INPUT holds tokens, so --output must be a folder or end in .png, .mp4 or .gif");
 
     // Each is empty if it is not wanted. A clip's frames go into a folder, named as the image would be.
     const auto files_of = [&](const std::string& name) {
@@ -222,6 +291,7 @@ class ReconstructTask : public ImageTask {
     const auto check = [&](const std::string& name, bool may_be_image, bool may_be_clip) {
       auto [tokens_file, pixels_file] = files_of(name);
       if (!tokens_file.empty()) require_own(tokens_file, Output::tokens, input);
+      if (is_video) return require_own(pixels_file, Output::pixels, input);
       if (!only_tokens && may_be_image) require_own(pixels_file, Output::pixels, input);
       if (!only_tokens && may_be_clip) require_own_frames(pixels_file.replace_extension(), input);
     };
@@ -230,11 +300,11 @@ class ReconstructTask : public ImageTask {
             std::ssize(*given) > count_of(grid_));
     for (const Item& item : items) {
       const Source& source = *item.source;
-      const bool is_clip = source.array ? source.layout.sizes[0] > 1 : source.files.size() > 1;
-      check(item.name(), !is_clip, is_clip || source.video);
+      check(item.name(), source.length() == 1, source.length() > 1 || source.seeking_video);
     }
 
-    const auto write = [&](const std::string& name, const Codes& codes, const Pixels& original) {
+    const auto write = [&](const std::string& name, const Codes& codes, int64_t frames,
+                           const Source* source) {
       auto [tokens_file, pixels_file] = files_of(name);
       make_folder(fs::absolute(is_folder ? output / name : output).parent_path());
       if (!tokens_file.empty()) {
@@ -242,24 +312,26 @@ class ReconstructTask : public ImageTask {
         if (format().size.size() == 3) shape.insert(shape.begin(), std::ssize(codes) / count_of(grid_));
         write_output(tokens_file, Output::tokens, encode_npy(codes, shape));
       }
-      if (!only_tokens) {
-        Pixels pixels = decode(loaded, codes);
-        if (!given) pixels.resize(original.size());
-        if (std::ssize(pixels) > frame_bytes_) pixels_file.replace_extension();
-        write_frames(pixels_file, pixels);
+      if (is_video) {
+        write_video(pixels_file, loaded, codes, frames, source);
+      } else if (!only_tokens) {
+        if (std::ssize(codes) > count_of(grid_)) pixels_file.replace_extension();
+        write_frames(pixels_file, loaded, codes, frames);
       }
       out << csv_cell(name) << ',' << csv_cell(tokens_file.native()) << ',' << csv_cell(pixels_file.native())
           << '\n';
     };
     out << "file,tokens,reconstruction\n";
-    if (given) write(fs::path(input).filename(), *given, {});
+    if (given) write(fs::path(input).filename(), *given, INT64_MAX, nullptr);
     for (const Item& item : items) {
-      const int64_t most = kMostClipBytes / frame_bytes_;
       try {
-        const Pixels pixels = read(item, most + 1);
-        require(std::ssize(pixels) / frame_bytes_ <= most, item.name(), " has over ", most,
-                " frames; cut it into parts");
-        write(item.name(), encode(loaded, pixels), pixels);
+        Codes codes;
+        int64_t frames = 0;
+        read_stretches(*item.source, item.row, format().request(), [&](const Pixels& stretch) {
+          std::ranges::copy(encode(loaded, stretch), std::back_inserter(codes));
+          frames += std::ssize(stretch) / frame_bytes_;
+        });
+        write(item.name(), codes, frames, item.source.get());
       } catch (const Damaged& error) {
         if (items.size() == 1) throw;
         warn(message(error.what(), ". It is skipped"));
@@ -276,10 +348,15 @@ class ReconstructTask : public ImageTask {
 
 config::Keys keys(Config& config) {
   using namespace config;
-  auto& own = config.own.get<AutoencoderOptions>();
-  return image_keys(config, {key("model.bits", own.bits, Count{1, 24}),
-                             key("train.commitment", own.commitment, Number{0, 1000}),
-                             key("train.entropy", own.entropy, Number{0, 1000})});
+  auto& [own, overlap] = config.own.get<ReconstructOptions>();
+  constexpr Number kWeight = {0, 1000};
+  return image_keys(
+      config, /*resizes=*/true,
+      {key("model.bits", own.bits, Count{1, 24}),
+       key("model.quantizer", own.quantizer, Choice<Quantizer>{{{"lfq", "bsq"}}}),
+       key("model.overlap", overlap, Count{0, 1 << 10}), key("train.commitment", own.commitment, kWeight),
+       key("train.entropy", own.entropy, kWeight), key("train.absolute", own.absolute, kWeight),
+       key("train.structural", own.structural, kWeight)});
 }
 
 void check(const Config& config, const Origin& at) {

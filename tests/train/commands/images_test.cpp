@@ -1,6 +1,8 @@
 #include "support/images.h"
 
 #include "data/files/array.h"
+#include "data/files/child_process.h"
+#include "data/images/video.h"
 #include "train/commands/sandbox.h"
 
 namespace heed::test {
@@ -142,7 +144,9 @@ TEST_P(Images, ClipsOfAnyLengthKeepEveryFrame) {
   for (const auto& [frames, count] : times) write_clip(message("clips/", frames), frames);
   const Words train = {"p.yaml", "task=reconstruct", "data.path=clips", "steps=2"};
   EXPECT_TRUE(ends_with(box.run(train + Words{"size=[6, 8, 8]"}), 2, {"first frame", "[9, 8, 8]"}));
-  ASSERT_TRUE(ends_with(box.run(train + Words{"size=[9, 8, 8]"}), 0, {"over 9 frames (11)"}));
+  ASSERT_TRUE(ends_with(box.run(train + Words{"size=[9, 8, 8]"}), 0));
+  EXPECT_EQ(box.result({"eval", "run", "data.path=clips"})["examples"], 6);
+  EXPECT_TRUE(ends_with(box.run({"eval", "run", "data.path=clips", "rules=1"}), 0, {"over 9 frames (11)"}));
   ASSERT_TRUE(ends_with(box.run({"predict", "run", "clips", "--output", "out"}), 0));
   const Array longest = Array::open(box.path() / "out/11.tokens.npy");
   for (const auto& [frames, count] : times) {
@@ -156,6 +160,99 @@ TEST_P(Images, ClipsOfAnyLengthKeepEveryFrame) {
   }
   ASSERT_TRUE(ends_with(box.run({"predict", "run", "clips/7", "--output", "7.npy"}), 0));
   EXPECT_EQ(box.read("7.npy"), box.read("out/7.tokens.npy"));
+}
+
+TEST_P(Images, ALaterFrameChangesNoEarlierTokenAndAnotherSizeNeedsPositionsThatAllowIt) {
+  write_clip("clips/a", 14);
+  const Words train = {"p.yaml",          "task=reconstruct",
+                       "data.path=clips", "size=[9, 8, 8]",
+                       "steps=2",         "overlap=1",
+                       "quantizer=bsq",   "attention={kind: neighborhood, window: 2, bias: relative}"};
+  ASSERT_TRUE(ends_with(box.run(train + Words{"positions=rotary"}), 0, {"the end of each"}));
+  EXPECT_NE(box.read("run/report.html").find("Frames from the middle of a above"), std::string::npos);
+  const auto tokens = [&](const std::string& size) {
+    EXPECT_TRUE(
+        ends_with(box.run({"predict", "run", "clips/a", "--output", size + ".npy", "size=" + size}), 0));
+    const Array array = Array::open(box.path() / (size + ".npy"));
+    std::vector<std::vector<double>> rows(array.shape()[0]);
+    for (int64_t i = 0; i < std::ssize(rows); ++i) rows[i] = array.row(i);
+    return rows;
+  };
+  const auto before = tokens("[9, 8, 8]");
+  box.write("clips/a/13.png", encode_png(stripes(0, 0)));  // the sixth frame, which opens the third group
+  const auto after = tokens("8");
+  ASSERT_EQ(after.size(), 5);
+  for (size_t i = 0; i < after.size(); ++i) EXPECT_EQ(before[i] == after[i], i != 2) << i;
+
+  EXPECT_EQ(tokens("[12, 20]").at(4).size(), 3 * 5);
+  ASSERT_TRUE(
+      ends_with(box.run({"predict", "run", "[12, 20].npy", "--output", "o.png", "size=[12, 20]"}), 0));
+  EXPECT_EQ(decode_image("o", box.read("o/00013.png")).width, 20);
+  EXPECT_TRUE(ends_with(box.run({"predict", "run", "clips/a", "size=10"}), 2, {"does not divide"}));
+  ASSERT_TRUE(ends_with(box.run(train + Words{"--overwrite"}), 0));
+  EXPECT_TRUE(ends_with(box.run({"predict", "run", "clips/a", "size=16"}), 2, {"learned positions"}));
+}
+
+TEST_P(Images, AVideoIsCodedIntoAVideoOfAsManyFrames) {
+  if (!has_ffmpeg()) GTEST_SKIP() << "no ffmpeg";
+  const std::string folder = box.path().string() + '/';
+  ASSERT_TRUE(output_of({"ffmpeg", "-f", "lavfi", "-i", "testsrc=s=32x24:r=10:d=2.3", folder + "in.mkv"})
+                  .has_succeeded);
+  const auto run = [&](const Words& words) { return box.run(words, {.environment = {"HEED_CACHE=cache"}}); };
+  const Words train = {"p.yaml",          "task=reconstruct", "data.path=in.mkv", "size=[5, 9, 9]",
+                       "patch=[2, 3, 3]", "steps=2",          "fit=crop"};
+  ASSERT_TRUE(ends_with(run(train), 0));
+  EXPECT_EQ(box.read_json("run/summary.json")["validation"]["examples"], 2);
+  for (const std::string name : {"out.mp4", "out.gif", "out.gif"}) {
+    ASSERT_TRUE(ends_with(run({"predict", "run", "in.mkv", "--output", name}), 0));
+    EXPECT_EQ(output_of({"ffprobe", "-count_frames", "-show_entries", "stream=nb_read_frames", "-of", "csv",
+                         folder + name})
+                  .text,
+              "stream,23\n");
+    EXPECT_NEAR(mean_frame_rate(folder + name).value_or(0), 10, 1e-6);
+  }
+  box.write("mine.mp4", "a user's film");
+  EXPECT_TRUE(ends_with(run({"predict", "run", "in.mkv", "--output", "mine.mp4"}), 2, {"exists"}));
+}
+
+// Were the frames held, they alone would take 177 MB.
+TEST(LongVideo, IsNotHeldInMemory) {
+  if (!has_ffmpeg()) GTEST_SKIP() << "no ffmpeg";
+  const Sandbox box;
+  box.write("v.yaml", R"(
+task: reconstruct
+run: {dir: run, device: cpu}
+data: {path: a.avi, size: [2, 128, 128], validation: 0.001, workers: 2}
+model: {layers: 1, width: 8, heads: 1, patch: [1, 32, 32], bits: 4}
+train: {steps: 10, batch: 1}
+)");
+  const auto peak_for = [&](const std::string& seconds) {
+    output_of({"ffmpeg", "-y", "-f", "lavfi", "-i", "color=s=16x16:r=1:d=" + seconds, box.path() / "a.avi"});
+    const Outcome outcome = box.run({"v.yaml", "--overwrite"}, {.environment = {"HEED_CACHE=cache"}});
+    EXPECT_TRUE(ends_with(outcome, 0));
+    return outcome.peak_kilobytes;
+  };
+  EXPECT_LT(peak_for("3600"), peak_for("10") + 50'000);
+}
+
+TEST_P(Images, AClipIsLabelledByAllItsStretchesInTheTrainingRange) {
+  // Class 0 is -1 and class 1 is 0, which alone would pass for black.
+  std::vector<float> values(8 * 25);
+  for (int i = 0; i < 8 * 25; i += 50) std::fill_n(&values[i], 25, -1);
+  box.write("x.npy", npy(values, "<f4", "(8, 1, 5, 5, 1)"));
+  box.write("y.npy", npy(std::vector<uint8_t>{0, 1, 0, 1, 0, 1, 0, 1}, "|u1", "(8,)"));
+  ASSERT_TRUE(ends_with(box.run({"p.yaml", "data.path=x.npy", "size=[1, 5, 5]", "patch=[1, 5, 5]"}), 0));
+  box.write("grey.npy", npy(std::vector<float>(25), "<f4", "(1, 1, 5, 5, 1)"));
+  EXPECT_NE(box.run({"predict", "run", "grey.npy"}).out.find("#0,1,"), std::string::npos);
+  EXPECT_NE(box.run({"predict", "run", "grey.npy", "range=[0, 1]"}).out.find("#0,0,"), std::string::npos);
+  EXPECT_TRUE(ends_with(box.run({"predict", "run", "grey.npy", "range=[1, 1]"}), 2, {"data.range"}));
+  values.resize(5 * 25);
+  std::fill(values.begin() + 25, values.end(), 0);
+  box.write("clip.npy", npy(values, "<f4", "(1, 5, 5, 5, 1)"));
+  const std::string table = box.run({"predict", "run", "clip.npy", "batch=2"}).out;
+  ASSERT_TRUE(table.starts_with("file,label,probability\nclip.npy#0,1,")) << table;
+  EXPECT_EQ(std::ranges::count(table, '\n'), 2);
+  EXPECT_NEAR(std::stod(table.substr(table.rfind(',') + 1)), 0.8, 0.05);
 }
 
 TEST_P(Images, ACapShrinksThePassThenRecomputesAndChangesNoResult) {

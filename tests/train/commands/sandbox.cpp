@@ -82,9 +82,10 @@ bool Process::is_running() const {
 
 Outcome Process::wait() {
   int status = 0;
-  waitpid(std::exchange(id_, 0), &status, 0);
+  rusage usage = {};
+  wait4(std::exchange(id_, 0), &status, 0, &usage);
   return {WIFEXITED(status) ? WEXITSTATUS(status) : -WTERMSIG(status), streams_.read("out"),
-          streams_.read("err")};
+          streams_.read("err"), usage.ru_maxrss};
 }
 
 Sandbox::Sandbox(Device device) : device_(device) {

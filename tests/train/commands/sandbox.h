@@ -19,6 +19,7 @@ Words operator+(Words first, const Words& second);
 struct Outcome {
   int status = 0;  // -N if signal N killed it
   std::string out, err;
+  int64_t peak_kilobytes = 0;  // resident
 };
 
 // Passes if the status is `status` and standard error holds every one of `words`.

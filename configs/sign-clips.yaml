@@ -1,0 +1,25 @@
+# A tokenizer for 20 videos of signed words, by Intel (CC BY 4.0). A token of 18 bits stands for 4 × 8 × 8 pixels.
+task: reconstruct
+data:
+  path: ../datasets/sign-clips
+  download: >-
+    mkdir -p {here}/../datasets/sign-clips &&
+    curl -fL https://github.com/intel-iot-devkit/sample-videos/archive/master.tar.gz |
+    tar -xz -C {here}/../datasets/sign-clips --strip-components=2 --wildcards '*/asl_gestures/*.mkv'
+  validation:
+    - ../datasets/sign-clips/book.mkv
+    - ../datasets/sign-clips/milk.mkv
+    - ../datasets/sign-clips/sorry.mkv
+    - ../datasets/sign-clips/yes.mkv
+  size: [17, 128, 128]
+  flip: true
+  workers: 16
+model:
+  patch: [4, 8, 8]
+  bits: 18
+  layers: 8
+  width: 384
+  heads: 6
+  attention: {kind: flash, window: [5, 9, 9], bias: relative, memory: 4}
+optimizer: {lr: 1e-3, warmup: 200, weight_decay: 0.01}
+train: {steps: 5000, batch: 8, validate_every: 5000, checkpoint_every: 5000, log_every: 100}
