@@ -12,31 +12,96 @@ namespace {
 // x with a head for each of the call's.
 Shape of_all_heads(const Tensor& x, const GatedCall& call) { return with_width(call.out_shape(), x.size(3)); }
 
+bool has_dense_rows(const Tensor& x) { return x.size(3) == 1 || x.stride(3) == 1; }
+
+// Whether TMA can reach it.
+bool is_tileable(const Tensor& x) {
+  return has_aligned_rows(x) && (x.size(2) == 1 || x.stride(2) > 0) && x.stride(1) >= 0 && x.stride(0) >= 0;
+}
+
+using Suits = bool (*)(const Tensor&);
+
 // Where a body writes `result`: in place if it can.
-Tensor destination(const Tensor& result, const Shape& shape, const Tensor& like) {
-  const bool fits = result && result.shape() == shape && result.dtype() == like.dtype() &&
-                    (shape.back() == 1 || result.stride(3) == 1);
+Tensor destination(const Tensor& result, const Shape& shape, const Tensor& like,
+                   Suits suits = has_dense_rows) {
+  const bool fits = result && result.shape() == shape && result.dtype() == like.dtype() && suits(result);
   return fits ? result : Tensor::empty(shape, like.dtype(), like.device());
 }
 
 // Moves what a body wrote to `result`, summed over the heads of each group.
 void deliver(const Tensor& result, const Tensor& written) {
   if (!result || result.raw() == written.raw()) return;
+  if (result.shape() == written.shape()) return copy(result, written);
+  if (written.device() == Device::cuda) {
+    const Tensor sums = destination(result, result.shape(), written);
+    if constexpr (kHasCuda) start_group_sums(sums, written);
+    if (sums.raw() != result.raw()) copy(result, sums);
+    return;
+  }
   const int64_t batch = result.size(0), heads = result.size(1), length = result.size(2),
                 size = result.size(3);
-  const Tensor terms = written.device() == Device::cpu ? cast(written, DType::f32) : written;
-  const Tensor groups = terms.view({batch, heads, written.size(1) / heads, length, size});
+  const Tensor groups = cast(written, DType::f32).view({batch, heads, written.size(1) / heads, length, size});
   copy(result, sum_to(groups, {batch, heads, 1, length, size}).select(2, 0));
 }
 
 template <class Body>
-void with_gradients(const GatedBackward& given, const Body& body) {
+void with_gradients(const GatedBackward& given, const Body& body, Suits suits = has_dense_rows) {
   GatedBackward b = given;
-  b.dq = destination(given.dq, of_all_heads(b.call.q, b.call), b.call.q);
-  b.dk = destination(given.dk, of_all_heads(b.call.k, b.call), b.call.q);
-  b.dv = destination(given.dv, of_all_heads(b.call.v, b.call), b.call.q);
+  b.dq = destination(given.dq, of_all_heads(b.call.q, b.call), b.call.q, suits);
+  b.dk = destination(given.dk, of_all_heads(b.call.k, b.call), b.call.q, suits);
+  b.dv = destination(given.dv, of_all_heads(b.call.v, b.call), b.call.q, suits);
   body(b);
   deliver(given.dq, b.dq), deliver(given.dk, b.dk), deliver(given.dv, b.dv);
+}
+
+template <class Kernel>
+std::string hopper_refusal(const Kernel& kernel, const TierTarget& target) {
+  const GatedCall& call = kernel.call;
+  if (!target.has_hopper) return "hopper needs an H100 or H200, and a build with 90a";
+  const auto fits = [](const Tensor& x) { return x.size(3) % 8 == 0 && x.size(3) <= HopperPlan::kLargest; };
+  const bool suits = call.q.dtype() == DType::bf16 && call.q.count() > 0 && fits(call.q) && fits(call.v);
+  return suits && !call.reverse ? ""
+                                : "hopper needs bf16, head sizes in eights up to 128, and the tokens' order";
+}
+
+void make_tileable(std::initializer_list<Tensor*> inputs) {
+  for (Tensor* x : inputs) {
+    if (!is_tileable(*x)) *x = aligned_copy(*x);
+  }
+}
+
+void hopper_forward(const GatedForward& given) {
+  GatedForward f = given;
+  make_tileable({&f.call.q, &f.call.k, &f.call.v});
+  f.out = destination(given.out, given.out.shape(), f.call.q, is_tileable);
+  if constexpr (kHasCuda) on_hopper::start_forward(f, HopperPlan(f.call, gpu_info()));
+  deliver(given.out, f.out);
+}
+
+void hopper_backward(const GatedBackward& given) {
+  GatedBackward b = given;
+  make_tileable({&b.call.q, &b.call.k, &b.call.v, &b.d_out});
+  const HopperPlan plan(b.call, gpu_info());
+  if constexpr (kHasCuda)
+    with_gradients(
+        b, [&](const GatedBackward& all) { on_hopper::start_backward(all, plan); }, is_tileable);
+}
+
+// For each token, the elements of any copies of the inputs and gradients.
+int64_t copied(const GatedCall& call, DType dtype) {
+  const int64_t depth = round_up(call.q.size(3), 8), width = round_up(call.v.size(3), 8);
+  if (dtype != call.q.dtype() || !has_aligned_rows(call.q) || !has_aligned_rows(call.v))
+    return 4 * depth + 3 * width;
+  return call.k.size(1) != call.heads() ? 2 * std::max(depth, width) : 0;
+}
+
+// A state for each chunk, and for each token four floats, T and U.
+int64_t hopper_scratch(const GatedBackward& b, const TierTarget& target) {
+  const GatedCall& call = b.call;
+  const HopperPlan plan(call, target.gpu);
+  const int64_t of_token = 8 + (call.beta ? Plan::kSide + call.v.size(3) : 0) + copied(call, DType::bf16);
+  return call.q.size(0) * call.heads() * plan.chunks *
+         (int64_t{plan.size} * plan.size + Plan::kSide * of_token) * size_of(DType::bf16);
 }
 
 std::string portable_refusal(const GatedCall& call, const TierTarget& target) {
@@ -86,12 +151,7 @@ int64_t scratch(const GatedBackward& b, const TierTarget& target) {
   const GatedCall& call = b.call;
   const DType dtype = kArithmetic == Arithmetic::half ? call.q.dtype() : DType::f32;
   const int64_t depth = round_up(call.q.size(3), 8), width = round_up(call.v.size(3), 8);
-  const bool has_copies = dtype != call.q.dtype() || !has_aligned_rows(call.q) || !has_aligned_rows(call.v);
-  const bool has_groups = call.k.size(1) != call.heads();
-  const int64_t of_token =
-      (call.beta ? 3 * Plan::kSide + 2 * width : Plan::kSide) + (has_copies   ? 4 * depth + 3 * width
-                                                                 : has_groups ? 2 * std::max(depth, width)
-                                                                              : 0);
+  const int64_t of_token = (call.beta ? 3 * Plan::kSide + 2 * width : Plan::kSide) + copied(call, dtype);
   const int64_t states = int64_t{2} * Plan(call, kArithmetic, target.gpu).chunks * depth * width;
   return call.q.size(0) * call.heads() * (states + call.q.size(2) * of_token) * size_of(dtype);
 }
@@ -110,9 +170,11 @@ constexpr Tier<GatedForward, GatedBackward> tier(std::string_view name) {
           kArithmetic != Arithmetic::half};
 }
 
-constexpr std::array kRows = {tier<Arithmetic::half, portable_refusal>("portable"),
-                              tier<Arithmetic::split, split_refusal>("split"),
-                              tier<Arithmetic::plain, takes_all<GatedCall>>("plain")};
+constexpr std::array kRows = {
+    Tier<GatedForward, GatedBackward>{"hopper", hopper_refusal, hopper_refusal, hopper_scratch,
+                                      hopper_forward, hopper_backward},
+    tier<Arithmetic::half, portable_refusal>("portable"), tier<Arithmetic::split, split_refusal>("split"),
+    tier<Arithmetic::plain, takes_all<GatedCall>>("plain")};
 constexpr TierTable<GatedForward, GatedBackward> kTiers = {kRows};
 
 void check_state(const char* name, const Tensor& state, const GatedCall& call) {
@@ -166,6 +228,16 @@ Plan::Plan(const GatedCall& call, Arithmetic arithmetic, const GpuInfo& gpu)
   const int64_t most = std::min(int64_t{2} * gpu.multiprocessors / blocks, chunks / kShortest);
   segment_chunks = std::max(1, static_cast<int>(ceil_div(chunks, most >= kFewest ? most : 1)));
   segments = std::max(1, static_cast<int>(ceil_div(chunks, segment_chunks)));
+}
+
+HopperPlan::HopperPlan(const GatedCall& call, const GpuInfo& gpu)
+    : size(std::max(call.q.size(3), call.v.size(3)) <= Plan::kSide ? Plan::kSide : kLargest),
+      chunks(static_cast<int>(ceil_div(call.q.size(2), Plan::kSide))) {
+  constexpr int kShortest = 8;
+  const int64_t blocks = int64_t{gpu.multiprocessors} * kLargest / size;  // that keep the GPU busy
+  const int64_t most = std::min<int64_t>(blocks / (call.q.size(0) * call.heads()), chunks / kShortest);
+  segment_chunks = static_cast<int>(ceil_div(chunks, std::max<int64_t>(1, most)));
+  segments = static_cast<int>(ceil_div(chunks, segment_chunks));
 }
 
 AttentionKernel report(const GatedCall& call, const TierTarget& target) {

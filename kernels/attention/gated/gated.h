@@ -52,7 +52,7 @@ struct GatedBackward {
   int64_t scratch() const;
 };
 
-// The kernels that the call would get: cpu, portable, split or plain. It reads no element.
+// The kernels that the call would get: cpu, hopper, portable, split or plain. It reads no element.
 AttentionKernel gated_kernel(const GatedCall& call);
 
 namespace gated {

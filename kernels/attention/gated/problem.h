@@ -121,4 +121,25 @@ struct Plan {
 void start_forward(const GatedForward& forward, Arithmetic arithmetic, const Plan& plan);
 void start_backward(const GatedBackward& backward, Arithmetic arithmetic, const Plan& plan);
 
+// Sums the heads of `terms` in as many groups as `result` has heads. Both have one dtype, and contiguous
+// rows.
+void start_group_sums(const Tensor& result, const Tensor& terms);
+
+// How the `hopper` tier cuts a call.
+struct HopperPlan {
+  static constexpr int kLargest = 128;
+
+  int size;  // to which the kernels pad both sides of the state
+  int chunks;
+  int segments, segment_chunks;
+
+  HopperPlan(const GatedCall& call, const GpuInfo& gpu);
+};
+
+// TMA can reach all tensors with a row for each token.
+namespace on_hopper {
+void start_forward(const GatedForward& forward, const HopperPlan& plan);
+void start_backward(const GatedBackward& backward, const HopperPlan& plan);
+}  // namespace on_hopper
+
 }  // namespace heed::gated

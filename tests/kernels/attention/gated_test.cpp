@@ -94,9 +94,15 @@ struct GatedTrial : GatedBackward {
     return r;
   }
 
-  // Lightning's bounds. The portable tier rounds the factors of each product, and the others only a result.
+  // The other tiers round only a result.
+  bool rounds_factors() const {
+    const std::string kernel = gated_kernel(call).name;
+    return kernel == "hopper" || kernel == "portable";
+  }
+
+  // Lightning's bounds.
   double tolerance(const Tensor& result) const {
-    if (gated_kernel(call).name == "portable") return 2 * rounding_tolerance(call.q.dtype());  // 4ε
+    if (rounds_factors()) return 2 * rounding_tolerance(call.q.dtype());  // 4ε
     return 1e-4 + (result.dtype() == DType::f32 ? 0 : rounding_tolerance(result.dtype()));
   }
 
@@ -132,7 +138,7 @@ struct GatedTrial : GatedBackward {
       const Tensor x = results()[i];
       if (!x || is_close(found[i], *results_of(r)[i], tolerance(x))) continue;
       if (plain.empty())
-        plain = call.beta && kernel == "portable" ? plain_errors(r, call.q.dtype()) : Values(names.size());
+        plain = call.beta && rounds_factors() ? plain_errors(r, call.q.dtype()) : Values(names.size());
       if (auto result = is_close(found[i], *results_of(r)[i], tolerance(x) + 2 * plain[i]); !result)
         return result << " in " << names[i] << " on " << kernel << ", q " << call.q << ", v " << call.v;
     }
@@ -186,6 +192,26 @@ TEST_P(Gated, SanitizerCaseWithSegments) {
     trial.call.reverse = true;
     EXPECT_TRUE(trial.is_right());
   });
+}
+
+// Whole tiles in bf16 are the hopper tier's, in both of its sizes. It cuts the long ones, and leaves out of a
+// segment's sum the chunks that its decay wipes out.
+TEST_P(Gated, SanitizerCaseWithWholeTiles) {
+  if (device() == Device::cpu) GTEST_SKIP() << "only a GPU has tiles";
+  for (const Rule rule : {Rule::decay, Rule::delta}) {
+    for (const Size& size : {Size{2, 4, 2, 270, 128, 128},
+                             {3, 3, 1, 270, 64, 64},
+                             {1, 1, 1, 2100, 24, 16},
+                             {1, 1, 1, 2100, 8, 72}}) {
+      GatedTrial trial(rule, size, DType::bf16, device());
+      trial.set_states();
+      trial.set_decay([&] { return -0.001F * trial.uniform(); });
+      if (rule == Rule::delta && size.heads == 1) trial.set_beta([&] { return 0.02F * trial.uniform(); });
+      EXPECT_TRUE(trial.is_right());
+      trial.set_documents(static_cast<int>(size.length / 3));
+      EXPECT_TRUE(trial.is_right());
+    }
+  }
 }
 
 TEST_P(Gated, NoDecayOverflows) {
@@ -285,7 +311,7 @@ void sweep(Rule rule, Device device) {
   const int64_t first = environment_number("HEED_SWEEP_SEED", 1);
   for (int64_t seed = first; seed < first + environment_number("HEED_SWEEP_CASES", 40); ++seed) {
     Dice dice(seed);
-    const ScopedVariable tier("HEED_ATTENTION", dice.among({"", "", "", "", "", "plain"}));
+    const ScopedVariable tier("HEED_ATTENTION", dice.among({"", "", "", "", "portable", "plain"}));
     const ScopedVariable memory("HEED_MAX_SHARED_MEMORY", dice.among({"", "", "101376", "65536"}));
     const ScopedVariable arch("HEED_MAX_ARCH", dice.among({"", "", "", "", "86", "75"}));
     const auto dim = [&] {
@@ -369,6 +395,20 @@ TEST(GatedPlan, EachCallTakesItsTier) {
   EXPECT_EQ(tier(Rule::decay, DType::f16, 64, 80, 166912), "split");
 }
 
+TEST(GatedPlan, HopperTakesWholeTilesOfBf16) {
+  Pool pool(Pool::Mode::dry);
+  const AllocatorScope dry(pool);
+  const auto tier = [](DType dtype, int64_t dim, bool reverse = false) {
+    const Tensor x = Tensor::empty({2, 4, 512, dim}, dtype, Device::cuda);
+    const GatedCall call = {.q = x, .k = x, .v = x, .beta = x.select(3, 0), .reverse = reverse};
+    return gated::report(call, {{"", 90, 132, 232448}, true}).name;
+  };
+  for (const int64_t dim : {8, 72, 128}) EXPECT_EQ(tier(DType::bf16, dim), "hopper");
+  for (const int64_t dim : {12, 136}) EXPECT_EQ(tier(DType::bf16, dim), "portable");
+  EXPECT_EQ(tier(DType::f16, 64), "portable");
+  EXPECT_EQ(tier(DType::bf16, 64, true), "portable");
+}
+
 TEST(GatedPlan, SegmentsCoverTheChunksAndCutOnlyWhatLeavesTheGpuIdle) {
   Pool pool(Pool::Mode::dry);
   const AllocatorScope dry(pool);
@@ -379,6 +419,10 @@ TEST(GatedPlan, SegmentsCoverTheChunksAndCutOnlyWhatLeavesTheGpuIdle) {
       EXPECT_GE(plan.segments * plan.segment_chunks, plan.chunks);
       EXPECT_LT((plan.segments - 1) * plan.segment_chunks, plan.chunks);
       EXPECT_EQ(plan.segments > 1, heads <= 33 && length > 2000) << heads << ' ' << length;
+      const gated::HopperPlan hopper({x, x, x}, {"", 90, 132, 232448});
+      EXPECT_GE(hopper.segments * hopper.segment_chunks, hopper.chunks);
+      EXPECT_LT((hopper.segments - 1) * hopper.segment_chunks, hopper.chunks);
+      EXPECT_EQ(hopper.segments > 1, heads <= 66 && length > 2000) << heads << ' ' << length;
     }
   }
 }

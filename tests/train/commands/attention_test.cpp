@@ -54,7 +54,9 @@ TEST_P(AttentionRuns, TheGatedKindsLearnAndGenerate) {
     const Words settings = {"tiny.yaml", "layers=2", "precision=auto", "separator=' '", "attention=" + stack};
     const json layer = box.result(Words{"check"} + settings)["attention"][0];
     EXPECT_EQ(layer["convolution"], 4);
-    EXPECT_EQ(layer["kernel"], device() == Device::cpu ? "cpu" : "portable");
+    const std::string kernel = layer["kernel"];
+    EXPECT_TRUE(device() == Device::cpu ? kernel == "cpu" : kernel == "hopper" || kernel == "portable")
+        << kernel;
     const double loss = box.result(settings)["validation"]["loss"];
     EXPECT_LT(loss, box.column("run", "train", "loss")[0] - 1);
     EXPECT_GT(box.run({"predict", "run", "the", "tokens=50"}).out.size(), 50);
