@@ -26,20 +26,25 @@ class Lightning:
     dim: int
     fp32: bool = False
     has_peers: bool = True
+    fp16: bool = False
+    trains_slopes: bool = False
 
     def describe(self) -> str:
-        return (
-            f"lightning, B {self.batch}, H {self.heads}, {self.length}, D {self.dim}" + ", fp32" * self.fp32
-        )
+        options = ", fp32" * self.fp32 + ", fp16" * self.fp16 + ", trained slopes" * self.trains_slopes
+        return f"lightning, B {self.batch}, H {self.heads}, {self.length}, D {self.dim}{options}"
 
     def shrunk(self, factor: int) -> "Lightning":
         batch, heads, length = (math.ceil(size / factor) for size in (self.batch, self.heads, self.length))
         return dataclasses.replace(self, batch=batch, heads=heads, length=length)
 
     def inputs(self, dtype: torch.dtype) -> Inputs:
-        shape, dtype = (self.batch, self.heads, self.length, self.dim), torch.float32 if self.fp32 else dtype
+        shape = (self.batch, self.heads, self.length, self.dim)
+        if self.fp16 and dtype == torch.bfloat16:
+            dtype = torch.float16
+        dtype = torch.float32 if self.fp32 else dtype
         inputs = {name: torch.randn(shape, dtype=dtype, requires_grad=True) for name in "qkv"}
-        return {**inputs, "slopes": torch.logspace(-8 / self.heads, -8, self.heads, base=2)[None]}
+        slopes = torch.logspace(-8 / self.heads, -8, self.heads, base=2)[None]
+        return {**inputs, "slopes": slopes.requires_grad_(self.trains_slopes)}
 
     def needed_work(self) -> dict[str, tuple[float, float]]:
         """Forward moves q, k, v and out. Backward moves q, k, v and four gradients."""
@@ -72,8 +77,7 @@ class Lightning:
 def _heed(x: Inputs) -> Forward:
     import heed
 
-    slopes = x["slopes"][0]
-    return lambda: heed.lightning_attention(x["q"], x["k"], x["v"], slopes)
+    return lambda: heed.lightning_attention(x["q"], x["k"], x["v"], x["slopes"].squeeze(0))
 
 
 def _fla(kernel: str, x: Inputs) -> Forward:
@@ -114,6 +118,9 @@ CASES = {
     "l3": Lightning(1, 16, 131072, 128),
     "l4": Lightning(32, 12, 1024, 64),
     "l1-fp32": Lightning(8, 10, 3000, 64, fp32=True),
+    "g5": Lightning(4, 16, 8192, 128, has_peers=False, trains_slopes=True),
+    "g6": Lightning(4, 16, 8192, 128, has_peers=False, fp16=True),
+    "g7": Lightning(4, 16, 8192, 256),
     # These have equally many tokens, so their times and peaks show what the length does to a token's cost.
     **{
         f"l-{length // 1024}k": Lightning(MOST_TOKENS // length, 8, length, 128, has_peers=False)

@@ -181,6 +181,21 @@ void gated_backward(const LightningBackward& kernel, const GatedCall& call, cons
   launch(Map{.op = MapOp::affine, .out = kernel.d_slopes, .a = total, .scale = -1});
 }
 
+// Whether backward goes to Hopper's gated kernels, which find the slopes' gradient along with the others.
+bool learns_by_gates(const LightningCall& call, const TierTarget& target) {
+  return call.causal && !call.normalize && !call.log_decay && call.q.size(3) > 32 &&
+         gated::report({call.q, call.k, call.v}, target).name == "hopper";
+}
+
+void backward_by_gates(const LightningBackward& kernel) {
+  const LightningCall& call = kernel.call;
+  const Tensor of_heads = reshape(affine(cast(call.slopes, DType::f32), -1), {call.q.size(1), 1});
+  const Tensor log_decay = of_heads.expand({call.q.size(0), call.q.size(1), call.q.size(2)});
+  gated_backward(kernel,
+                 {call.q, call.k, call.v, {}, log_decay, call.initial_state, call.documents, call.scale},
+                 kernel.d_out);
+}
+
 void backward(const LightningBackward& kernel, const Run& run) {
   const auto& [dq, dk, dv, d_slopes, d_initial_state, d_out, d_state, given, d_log_decay] = kernel;
   const Call call(given, run);
@@ -248,8 +263,12 @@ AttentionKernel report(const LightningCall& call, bool learns_slopes, const Tier
   const Tensor d_slopes = learns_slopes ? empty_like(call.slopes) : Tensor();
   AttentionKernel kernel, of_backward;
   forward({.out = out, .call = call}, note_tiers(kernel, target));
-  backward({empty_like(call.q), empty_like(call.k), empty_like(call.v), d_slopes, {}, out, {}, call},
-           note_tiers(of_backward, target));
+  if (learns_slopes && learns_by_gates(call, target)) {
+    of_backward.name = "hopper";
+  } else {
+    backward({empty_like(call.q), empty_like(call.k), empty_like(call.v), d_slopes, {}, out, {}, call},
+             note_tiers(of_backward, target));
+  }
   if (of_backward.name != kernel.name) kernel.backward = of_backward.name;
   return kernel;
 }
@@ -299,6 +318,9 @@ void launch(const LightningBackward& kernel) {
   check_gradient("the gradient of slopes", d_slopes, given.slopes);
   check_gradient("the gradient of log_decay", d_log_decay, given.log_decay);
   check_gradient("the gradient of initial_state", d_initial_state, given.initial_state);
+  if (d_slopes && given.q.device() == Device::cuda &&
+      lightning::learns_by_gates(given, TierTarget::current()))
+    return lightning::backward_by_gates(kernel);
   lightning::backward(kernel, launch<lightning::Scans>);
 }
 

@@ -27,7 +27,7 @@ std::string tiers_of(const TierTarget& target, const Change& change, bool learns
 TEST(LightningPlan, EachCallTakesItsTiers) {
   const auto as_it_is = [](LightningCall&) {};
   EXPECT_EQ(tiers_of(kH100, as_it_is), "hopper / hopper");
-  EXPECT_EQ(tiers_of(kH100, as_it_is, true), "hopper / hopper and portable");
+  EXPECT_EQ(tiers_of(kH100, as_it_is, true), "hopper / hopper");
   EXPECT_EQ(tiers_of({gpu_with(86, 101376)}, as_it_is), "portable / portable");
   EXPECT_EQ(tiers_of({gpu_with(75, 65536)}, as_it_is), "plain / plain");
   EXPECT_EQ(tiers_of({kH100.gpu, true, "cudnn"}, as_it_is), "portable / portable");

@@ -114,6 +114,16 @@ TEST_P(Lightning, WritesEveryRowOfAnyLength) {
   }
 }
 
+// A steep slope's gradient is nearly 0, however many tokens there are and however large their own terms.
+TEST_P(Lightning, TheSlopesOfWideHeadsHaveTheirGradients) {
+  LightningTrial trial({1, 4, 2, 300, 300, 128, 64},
+                       float_dtypes(device()).at(device() == Device::cpu ? 0 : 1), device());
+  trial.set_slopes({0, 0.01F, 2, 50});
+  trial.set_states();
+  copy(trial.d_out, affine(trial.d_out, 64));
+  EXPECT_TRUE(trial.is_right());
+}
+
 TEST_P(Lightning, NoSlopeOverflows) {
   for (const DType dtype : float_dtypes(device())) {
     for (const bool causal : {true, false}) {
