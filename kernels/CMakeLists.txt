@@ -21,7 +21,7 @@ if("90a" IN_LIST HEED_CUDA_ARCHS)
   set_source_files_properties(gpu/device.cu PROPERTIES COMPILE_DEFINITIONS HEED_HAS_HOPPER)
 endif()
 # Flushing numbers below 1e-38 saves these a third of the instructions of an activation or an exponential.
-set_source_files_properties(fp8.cu fused/activation.cu fused/loss.cu PROPERTIES COMPILE_OPTIONS --ftz=true)
+set_source_files_properties(convolution.cu fp8.cu fused/activation.cu fused/loss.cu PROPERTIES COMPILE_OPTIONS --ftz=true)
 
 if(HEED_TRAINER)
   find_library(OPENBLAS_LIBRARY openblas REQUIRED)

@@ -11,6 +11,7 @@ namespace heed {
 // What forward and backward share. All tensors are contiguous.
 struct ConvolutionCall {
   static constexpr float kEpsilon = 1e-6F;  // under the root of a head's length
+  static constexpr int kWindow = 4;
 
   Tensor x;                 // [batch, length, heads, size]
   Tensor weight;            // optional [taps, heads × size]; the last tap is for the token itself
@@ -19,6 +20,10 @@ struct ConvolutionCall {
   int64_t unit_heads = 0;   // so many, from the last one back, get a length of 1
 
   int64_t taps() const { return weight ? weight.size(0) : 1; }
+  // Whether a GPU's thread can keep all the taps' tokens in its registers, and a warp has room for a head.
+  bool fits_window() const {
+    return size_of(x.dtype()) == 2 && taps() <= kWindow && x.size(3) % 8 == 0 && x.size(3) <= 256;
+  }
 };
 
 struct Convolve {
@@ -31,7 +36,8 @@ struct Convolve {
   Cost cost() const { return {.bytes = traffic({out, call.x})}; }
 };
 
-// It convolves again. With a weight, the gradient of that result passes through scratch.
+// It convolves again. With a weight, the gradient of that result passes through scratch, unless the call fits
+// a window.
 struct ConvolveBackward {
   Tensor dx;
   Tensor d_weight;  // optional fp32; added to
@@ -43,7 +49,8 @@ struct ConvolveBackward {
   void cuda() const;
   Cost cost() const { return {.bytes = traffic({dx, d_out, call.x})}; }
   int64_t scratch() const {
-    return call.weight ? dx.bytes() + parts() * call.weight.count() * size_of(DType::f32) : 0;
+    if (!call.weight) return 0;
+    return (call.fits_window() ? 0 : dx.bytes()) + parts() * call.weight.count() * size_of(DType::f32);
   }
 
  private:

@@ -16,8 +16,7 @@ class DeltaAttention : public Attention {
         heads_(setup.model.heads),
         epsilon_(static_cast<float>(setup.model.norm_epsilon)),
         convolution_(projected, setup.options.own.get<DeltaOptions>().convolution),
-        beta_(setup.parameters, setup.name + ".beta", setup.model.width, setup.model.heads, false),
-        recurrence_(setup),
+        recurrence_(setup, true),
         gate_(setup.parameters, setup.name + ".gate", setup.model.width, setup.model.attention_width(),
               setup.model.linear_bias),
         norm_weight_(
@@ -27,7 +26,7 @@ class DeltaAttention : public Attention {
   Var operator()(const AttentionInput& input, const Pass& pass) const override {
     auto [v, k, q] = split_heads(convolution_(input.packed, pass, 2 * input.kv_heads), input.kv_heads);
     if (v.size(1) != heads_) v = input.split(input.join(v), heads_);
-    const Var mixed = input.join(recurrence_({q, k, v}, input, pass, beta_(input.x)));
+    const Var mixed = input.join(recurrence_({q, k, v}, input, pass));
     const Shape by_head = {-1, v.size(3)};
     const Var gate = reshape(gate_(input.x), by_head);
     return reshape(gated_norm(reshape(mixed, by_head), *norm_weight_, gate, GateKind::silu, epsilon_),
@@ -43,7 +42,6 @@ class DeltaAttention : public Attention {
   int64_t heads_;
   float epsilon_;
   Convolution convolution_;
-  Linear beta_;
   GatedRecurrence recurrence_;
   Linear gate_;
   const Var* norm_weight_;

@@ -51,24 +51,30 @@ Init log_rate_start(const AttentionSetup& setup) {
   return {.pattern = [name = setup.name](int64_t h) { return std::log(16 * uniform(name, h, 1)); }};
 }
 
+const Var* add_projection(const AttentionSetup& setup, const char* name) {
+  return &setup.parameters.add(setup.name + name, {setup.model.heads, setup.model.width},
+                               {.deviation = weight_deviation(setup.model.width)}, Role::matrix);
+}
+
 }  // namespace
 
-GatedRecurrence::GatedRecurrence(const AttentionSetup& setup)
+GatedRecurrence::GatedRecurrence(const AttentionSetup& setup, bool is_delta)
     : name_(setup.name),
       causal_(setup.options.causal),
-      steps_(setup.parameters, name_ + ".steps", setup.model.width, setup.model.heads, false),
+      beta_weight_(is_delta ? add_projection(setup, ".beta.weight") : nullptr),
+      step_weight_(add_projection(setup, ".steps.weight")),
       step_bias_(&setup.parameters.add(name_ + ".step_bias", {setup.model.heads}, step_bias_start(setup))),
       log_rates_(&setup.parameters.add(name_ + ".log_rates", {setup.model.heads}, log_rate_start(setup))) {}
 
-Var GatedRecurrence::operator()(const Heads& heads, const AttentionInput& input, const Pass& pass,
-                                const Var& beta_logits) const {
+Var GatedRecurrence::operator()(const Heads& heads, const AttentionInput& input, const Pass& pass) const {
   const auto by_head = [&](const Var& x) {
     const Var split = input.split(x, x.size(2));
     return reshape(split, {split.size(0), split.size(1), split.size(2)});
   };
-  const Var steps = softplus(cast(steps_(input.x), DType::f32) + *step_bias_);
-  const GatedExtras extras = {.beta = beta_logits ? by_head(sigmoid(cast(beta_logits, DType::f32))) : Var(),
-                              .log_decay = by_head(steps * (exp(cast(*log_rates_, DType::f32)) * -1)),
+  const GatedExtras by_token = gates(input.x, *step_weight_, beta_weight_ != nullptr ? *beta_weight_ : Var(),
+                                     *step_bias_, *log_rates_);
+  const GatedExtras extras = {.beta = by_token.beta ? by_head(by_token.beta) : Var(),
+                              .log_decay = by_head(by_token.log_decay),
                               .return_state = pass.carried != nullptr};
   GatedCall call = {.q = heads.q.value,
                     .k = heads.k.value,

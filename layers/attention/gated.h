@@ -8,22 +8,20 @@
 
 namespace heed {
 
-// Runs kernels/attention/gated/ with  log_decay = −exp(A) · softplus(W·x + b),  for each head, in fp32.
-// Where the layer is not causal, it adds up one run in each direction.
+// Runs kernels/attention/gated/ with  log_decay = −exp(A) · softplus(W·x + b),  for each head, in fp32,
+// and under the delta rule with a beta. Where the layer is not causal, it adds up one run in each direction.
 class GatedRecurrence {
  public:
-  explicit GatedRecurrence(const AttentionSetup& setup);
+  GatedRecurrence(const AttentionSetup& setup, bool is_delta);
 
-  // Returns [sequences, heads, their length, size]. `beta_logits`, [batch, length, heads], makes it the delta
-  // rule.
-  Var operator()(const Heads& heads, const AttentionInput& input, const Pass& pass,
-                 const Var& beta_logits = {}) const;
+  // Returns [sequences, heads, their length, size].
+  Var operator()(const Heads& heads, const AttentionInput& input, const Pass& pass) const;
 
  private:
   std::string name_;
   bool causal_;
-  Linear steps_;
-  const Var *step_bias_, *log_rates_;  // b and A
+  const Var *beta_weight_, *step_weight_;  // The first is the delta rule's alone.
+  const Var *step_bias_, *log_rates_;      // b and A
 };
 
 // In AttentionOptions::own. A size that is left open is the model's.

@@ -32,7 +32,7 @@ class LightningAttention : public Attention {
       log_slopes_ = &setup.parameters.add(name_ + ".log_slopes", {heads},
                                           {.pattern = [slopes](int64_t h) { return std::log(slopes[h]); }});
     } else if (setup.options.decay == DecayKind::gated) {
-      gated_.emplace(setup);
+      gated_.emplace(setup, false);
     }
   }
 

@@ -1,6 +1,8 @@
 #include "layers/ops/gated.h"
 
+#include "kernels/gates.h"
 #include "kernels/map.h"
+#include "kernels/sum.h"
 #include "layers/ops/fused.h"
 #include "layers/ops/general.h"
 #include "layers/ops/gradient.h"
@@ -41,6 +43,36 @@ Var convolve(const Var& x, const Var& weight, const ConvolutionCall& options) {
                   add_gradient(x_grad, dx);
                   add_gradient(weight_grad, d_weight);
                 });
+}
+
+GatedExtras gates(const Var& x, const Var& a_weight, const Var& b_weight, const Var& step_bias,
+                  const Var& log_rates) {
+  // A matmul this thin costs its pass over x, so the two share one.
+  const Var weight = b_weight ? cat({a_weight, b_weight}, 0) : a_weight;
+  if (b_weight && weight.grad) weight.grad->dtype = DType::f32;  // as the parameters' own gradients
+  const Var logits = linear(x, weight, {});
+  const GatesCall call = {logits.value, contiguous(step_bias.value), contiguous(log_rates.value)};
+  const auto gate = [call] { return Tensor::empty(call.shape(), DType::f32, call.logits.device()); };
+  std::vector values = {gate()};
+  if (b_weight) values.push_back(gate());
+  launch(Gates{values[0], b_weight ? values[1] : Tensor(), call});
+
+  const std::vector grads = {logits.grad, step_bias.grad, log_rates.grad};
+  const std::vector<Var> results = record(values, grads, [=](std::vector<Tensor> arrived) {
+    for (Tensor& d : arrived)
+      d = d ? contiguous(d) : Tensor::zeros(call.shape(), DType::f32, call.logits.device());
+    arrived.resize(2);
+    const GatesBackward kernel = {empty_like(call.logits), gate(), gate(), arrived[0], arrived[1], call};
+    launch(kernel);
+    add_gradient(grads[0], kernel.d_logits);
+    for (const auto& [grad, terms] :
+         {std::pair{grads[1], kernel.bias_terms}, {grads[2], kernel.rate_terms}}) {
+      const Tensor sum = gradient_accumulator(grad);
+      if (sum) add_column_sums(sum, terms);
+      add_gradient(grad, sum);
+    }
+  });
+  return {.beta = b_weight ? results[1] : Var(), .log_decay = results[0]};
 }
 
 Var gated_norm(const Var& x, const Var& weight, const Var& gate, GateKind kind, float epsilon) {

@@ -5,6 +5,8 @@
 #include <numeric>
 
 #include "kernels/gated_norm.h"
+#include "kernels/gates.h"
+#include "kernels/sum.h"
 #include "support/tensors.h"
 
 namespace heed::test {
@@ -66,6 +68,8 @@ TEST_P(LinearLayer, TheConvolutionMatchesItsFormula) {
   for (const DType dtype : float_dtypes(device())) {
     for (const Case& c : {Case{.shape = {2, 9, 3, 16}, .unit_heads = 2},
                           {.shape = {3, 100, 3, 5}, .taps = 7, .unit_heads = 1, .has_documents = true},
+                          {.shape = {3, 50, 5, 24}, .unit_heads = 3, .has_documents = true},
+                          {.shape = {35, 2, 2, 256}, .taps = 3, .plain_heads = 1, .unit_heads = 1},
                           {.shape = {1, 2, 1, 300}, .taps = 3, .unit_heads = 1},
                           {.shape = {2, 5, 4, 24}, .taps = 0, .plain_heads = 1}}) {
       const Tensor x = random_tensor(c.shape, dtype, device(), 1),
@@ -89,6 +93,44 @@ TEST_P(LinearLayer, TheConvolutionMatchesItsFormula) {
       EXPECT_TRUE(is_close(out, function(inputs)));
       EXPECT_TRUE(has_slopes(dx, function, inputs, 0, d_out)) << x;
       EXPECT_TRUE(!d_weight || has_slopes(d_weight, function, inputs, 1, d_out)) << x;
+    }
+  }
+}
+
+TEST_P(LinearLayer, TheGatesMatchTheirFormulas) {
+  for (const DType dtype : float_dtypes(device())) {
+    for (const int64_t count : {1, 2}) {  // of the gates
+      const GatesCall call = {random_tensor({2, 7, 3 * count}, dtype, device(), 1, 8),
+                              random_tensor({3}, dtype, device(), 2), random_tensor({3}, dtype, device(), 3)};
+      const std::vector inputs = {values_of(call.logits), values_of(call.step_bias),
+                                  values_of(call.log_rates)};
+      const Function function = [&](const std::vector<Values>& in) {
+        Values log_decay, beta;
+        for (int64_t i = 0; i < std::ssize(in[0]); ++i) {
+          if (i / 3 % count == 1) beta.push_back(sigmoid(in[0][i]));
+          if (i / 3 % count == 0)
+            log_decay.push_back(-std::exp(in[2][i % 3]) * std::log1p(std::exp(in[0][i] + in[1][i % 3])));
+        }
+        log_decay.insert(log_decay.end(), beta.begin(), beta.end());
+        return log_decay;
+      };
+
+      const Tensor out = poisoned({count, 2, 7, 3}, DType::f32, device());
+      const Tensor d_out = random_tensor(out.shape(), dtype, device(), 4), arrived = cast(d_out, DType::f32);
+      const auto beta_of = [&](const Tensor& both) { return count == 2 ? both.select(0, 1) : Tensor(); };
+      const auto terms = [&] { return poisoned(call.shape(), DType::f32, device()); };
+      const GatesBackward backward = {poisoned(call.logits.shape(), dtype, device()),
+                                      terms(),
+                                      terms(),
+                                      arrived.select(0, 0),
+                                      beta_of(arrived),
+                                      call};
+      launch(Gates{out.select(0, 0), beta_of(out), call});
+      launch(backward);
+      EXPECT_TRUE(is_close(out, function(inputs)));
+      EXPECT_TRUE(has_slopes(backward.d_logits, function, inputs, 0, d_out));
+      EXPECT_TRUE(has_slopes(sum_to(backward.bias_terms, {3}), function, inputs, 1, d_out));
+      EXPECT_TRUE(has_slopes(sum_to(backward.rate_terms, {3}), function, inputs, 2, d_out));
     }
   }
 }
