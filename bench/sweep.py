@@ -114,11 +114,11 @@ def warm_up(cases: list[Everyday], device: str) -> None:
 
 def measure(case: Everyday, device: str) -> Result:
     results: Json = {}
-    outs = {}
+    outs, calls = {}, {}
     for name, call in _calls(case, device):
         if isinstance(call, attention.Call):
             results[name] = {"status": "ok", "ms": timing.quick_ms(call.both, device)}
-            outs[name] = call.forward().detach()
+            outs[name], calls[name] = call.forward().detach(), call
         else:
             results[name] = call
     if "heed" not in outs:
@@ -127,9 +127,11 @@ def measure(case: Everyday, device: str) -> Result:
     # This only guards the timing against a gross fault. The tests hold the values to their bound.
     agrees = (bool((out - other).norm() <= 0.03 * out.norm()) for other in outs.values())
     is_right = bool(out.isfinite().all()) and (case.dropout > 0 or not outs or any(agrees))
+    # SDPA gets ALiBi in 16 bits, which at long distances is too coarse, so the definition has the last word.
+    is_right = is_right or all(share <= 1 for share in attention.check(case, "heed", calls["heed"]).values())
     timing.release(device, collect=False)
     if not is_right:
-        return problem("wrong", "the output is far from SDPA's")
+        return problem("wrong", "the output is far from SDPA's and from the definition")
     return {"status": "ok", "ratio": tables.speed_up(results, "ms"), "results": results}
 
 

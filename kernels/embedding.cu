@@ -17,9 +17,9 @@ struct Place {
   int64_t column;
   int64_t count;
 
-  __device__ explicit Place(int64_t width)
-      : row(thread_index() / ceil_div(width, kPack)),
-        column((thread_index() - row * ceil_div(width, kPack)) * kPack),
+  __device__ explicit Place(int64_t width, int64_t index = thread_index())
+      : row(index / ceil_div(width, kPack)),
+        column((index - row * ceil_div(width, kPack)) * kPack),
         count(width - column) {}
 };
 
@@ -72,27 +72,32 @@ __global__ void add_stretches(float* d_table, float* carries, const T* d_out, co
   }
 }
 
+// The threads that share threadIdx.y share a pack, and divide its carries among them.
 __global__ void add_carries(float* d_table, const float* carries, const uint32_t* keys, int64_t rows,
                             int64_t entries, int64_t width) {
-  const Place place(width);
+  const Place place(width, row_index());
   const int64_t first = place.row * kStretch;
-  if (first >= rows || keys[first] >= entries || !continues(keys, first)) return;
-  const uint32_t id = keys[first];
-  if (first > kStretch && keys[first - kStretch - 1] == id)
-    return;  // An earlier stretch has this id's first carry.
+  const uint32_t id = first < rows ? keys[first] : entries;
+  // Only the stretch with an id's first carry has work.
+  const bool has_work =
+      id < entries && continues(keys, first) && !(first > kStretch && keys[first - kStretch - 1] == id);
+  if (!__any_sync(~0U, has_work)) return;
 
-  // Finding the end first lets the loads below overlap. nvcc miscompiles std::bit_floor in a kernel.
-  int64_t last = place.row;
-  for (int64_t leap = int64_t{1} << (63 - __clzll(rows / kStretch)); leap > 0; leap /= 2) {
-    if ((last + leap) * kStretch < rows && keys[(last + leap) * kStretch] == id) last += leap;
-  }
+  Pack sums = {};
   float* result = d_table + id * width + place.column;
-  Pack sums;
-  load(sums, result, place.count);
+  if (has_work) {
+    // Finding the end first lets the loads below overlap. nvcc miscompiles std::bit_floor in a kernel.
+    int64_t last = place.row;
+    for (int64_t leap = int64_t{1} << (63 - __clzll(rows / kStretch)); leap > 0; leap /= 2) {
+      if ((last + leap) * kStretch < rows && keys[(last + leap) * kStretch] == id) last += leap;
+    }
+    if (threadIdx.x == 0) load(sums, result, place.count);
 #pragma unroll 4
-  for (int64_t stretch = place.row; stretch <= last; ++stretch)
-    add_pack(sums, carries + stretch * width + place.column, place.count);
-  store(result, sums, place.count);
+    for (int64_t stretch = place.row + threadIdx.x; stretch <= last; stretch += blockDim.x)
+      add_pack(sums, carries + stretch * width + place.column, place.count);
+  }
+  for (float& sum : sums) sum = reduce_row(sum, Plus());
+  if (has_work && threadIdx.x == 0) store(result, sums, place.count);
 }
 
 const uint32_t* unsigned_ids(const Tensor& ids) { return static_cast<const uint32_t*>(ids.raw()); }
@@ -135,8 +140,10 @@ void EmbedBackward::cuda() const {
     start("embedding backward", add_stretches<T>, grid, d_table.data<float>(), carries.data<float>(),
           d_out.data<T>(), keys.Current(), order.Current(), rows, entries, width);
   });
-  start("embedding backward", add_carries, grid, d_table.data<float>(), carries.data<float>(), keys.Current(),
-        rows, entries, width);
+  // Narrow tables leave threads to spare, and are those whose ids are most frequent.
+  const int64_t packs = carries.size(0) * ceil_div(width, kPack);
+  start("embedding backward", add_carries, grid_of_rows(packs, row_block((1 << 19) / packs, 32)),
+        d_table.data<float>(), carries.data<float>(), keys.Current(), rows, entries, width);
 }
 
 }  // namespace heed

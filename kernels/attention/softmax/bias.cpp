@@ -59,13 +59,14 @@ BiasGradientSums::BiasGradientSums(const AttentionBackward& backward)
   target_.sums_batch = shape[0] != backward.call.q.size(0);
   target_.sums_heads = shape[1] != backward.call.q.size(1);
   const bool needs_fp32 = needs_fp32_matrix(d_bias_, backward.call.q);
-  const Shape padded = with_width(d_bias_.shape(), round_up(shape[3], 4));
-  matrix_ = needs_fp32 ? Tensor::empty(padded, DType::f32, d_bias_.device()).slice(-1, 0, shape[3]) : d_bias_;
+  if (needs_fp32)
+    padded_ = Tensor::empty(with_width(d_bias_.shape(), round_up(shape[3], 8)), DType::f32, d_bias_.device());
+  matrix_ = needs_fp32 ? padded_.slice(-1, 0, shape[3]) : d_bias_;
   target_.matrix = Strided(matrix_);
 }
 
 void BiasGradientSums::clear_matrix() const {
-  if (matrix_) fill(matrix_, 0);
+  if (matrix_) fill(padded_ ? padded_ : matrix_, 0);
 }
 
 void BiasGradientSums::finish() const {

@@ -144,7 +144,7 @@ class BiasGradientSums {
 
  private:
   Tensor d_bias_, d_table_;
-  Tensor matrix_, line_, table_;
+  Tensor matrix_, padded_, line_, table_;
   BiasGradient target_ = {};
 };
 

@@ -55,13 +55,15 @@ struct SharedPacks {
   }
 };
 
-// What a thread does in both passes. Its rows count through the batch and the queries.
-struct HeadWalk {
-  struct Row {
-    unsigned b, query;
-    bool exists;
-  };
+// Rows count through the batch and the queries.
+struct Row {
+  unsigned b, query;
+  bool exists;
+};
 
+// What a thread does in both passes. With kWhole, every pack is whole and aligned.
+template <bool kWhole>
+struct HeadWalk {
   const Problem& p;
   int h, part, first_key, keys;  // of this launch
   int feature;
@@ -97,17 +99,26 @@ struct HeadWalk {
     return {b, index - b * p.pattern.queries, index < rows};
   }
 
-  HEED_DEVICE int64_t offset(const Strided& x, Row r) const { return x.offset(r.b, h, r.query, feature); }
+  HEED_DEVICE int64_t offset(const Strided& x, Row r) const {
+    return x.offset(r.b, h, r.query) + (kWhole ? feature : feature * x.stride[3]);
+  }
   HEED_DEVICE int64_t index(Row r) const { return p.row_index(r.b, h, r.query); }
 
   template <class T>
   HEED_DEVICE Stored<T> fetch(const Strided& x, Row r, int dim) const {
+    if constexpr (kWhole) {
+      Stored<T> stored = {};
+      if (r.exists && feature < dim) stored = *reinterpret_cast<const Stored<T>*>(x.at<T>(offset(x, r)));
+      return stored;
+    }
     return r.exists ? fetch_pack<T>(x, offset(x, r), dim - feature) : Stored<T>{};
   }
 
   template <class T>
   HEED_DEVICE void write(const Strided& x, Row r, const Pack& values, int dim) const {
-    if (!r.exists) return;
+    if (!r.exists || feature >= dim) return;
+    if constexpr (kWhole)
+      return void(*reinterpret_cast<Stored<T>*>(x.at<T>(offset(x, r))) = rounded<T>(values));
     x.stride[3] == 1 ? store(x.at<T>(offset(x, r)), values, dim - feature)
                      : store(x, offset(x, r), values, dim - feature);
   }
@@ -142,22 +153,22 @@ struct HeadWalk {
   }
 };
 
-template <class T, class Out>
+template <class T, class Out, bool kWhole>
 __global__ void __launch_bounds__(kBlock, 2 * kResidentBlocks)
     merge_kernel(const __grid_constant__ Problem p, const __grid_constant__ Strided out, float* lse,
                  int first_key) {
   __shared__ SharedPacks k, v;
-  const HeadWalk walk(p, first_key, k, v);
+  const HeadWalk<kWhole> walk(p, first_key, k, v);
   struct Fetched {
-    HeadWalk::Row row;
+    Row row;
     Stored<T> q;
     Stored<Out> out;
     float lse;
   };
   const auto fetch_row = [&](unsigned start) -> Fetched {
-    const HeadWalk::Row r = walk.row(start);
-    return {r, walk.keys > 0 ? walk.fetch<T>(p.q, r, p.dim) : Stored<T>{},
-            walk.fetch<Out>(out, r, p.value_dim), r.exists ? lse[walk.index(r)] : 0};
+    const Row r = walk.row(start);
+    return {r, walk.keys > 0 ? walk.template fetch<T>(p.q, r, p.dim) : Stored<T>{},
+            walk.template fetch<Out>(out, r, p.value_dim), r.exists ? lse[walk.index(r)] : 0};
   };
   if (walk.first >= walk.rows) return;
   Fetched next = fetch_row(walk.first);
@@ -183,31 +194,31 @@ __global__ void __launch_bounds__(kBlock, 2 * kResidentBlocks)
     unrolled<kPack>([&](int i) { sum[i] *= of_tokens * inverse; });
     unrolled<kKeys>([&](int e) { weights[e] *= factors[e] * inverse; });
     walk.add_weighted(sum, weights, v);
-    walk.write<Out>(out, own.row, sum, p.value_dim);
+    walk.template write<Out>(out, own.row, sum, p.value_dim);
     __syncwarp();  // The row's other threads must have read its lse.
     if (own.row.exists && threadIdx.x == 0) lse[walk.index(own.row)] = largest + __logf(total);
   }
 }
 
-template <class T>
+template <class T, bool kWhole>
 __global__ void __launch_bounds__(kBlock, kResidentBlocks)
     gradients_kernel(const __grid_constant__ Problem p, const __grid_constant__ Gradients g,
                      ExtraKeySums sums, int first_key) {
   __shared__ SharedPacks k, v;
-  const HeadWalk walk(p, first_key, k, v);
+  const HeadWalk<kWhole> walk(p, first_key, k, v);
   const bool has_keys = walk.keys > 0, has_dq = has_keys && g.dq;
   struct Fetched {
-    HeadWalk::Row row;
+    Row row;
     Stored<T> q, dq, out, d_out;
     float lse, d_lse;
   };
   const auto fetch_row = [&](unsigned start) -> Fetched {
-    const HeadWalk::Row r = walk.row(start);
+    const Row r = walk.row(start);
     return {r,
-            has_keys ? walk.fetch<T>(p.q, r, p.dim) : Stored<T>{},
-            has_dq ? walk.fetch<T>(g.dq, r, p.dim) : Stored<T>{},
-            walk.fetch<T>(g.out, r, p.value_dim),
-            walk.fetch<T>(g.d_out, r, p.value_dim),
+            has_keys ? walk.template fetch<T>(p.q, r, p.dim) : Stored<T>{},
+            has_dq ? walk.template fetch<T>(g.dq, r, p.dim) : Stored<T>{},
+            walk.template fetch<T>(g.out, r, p.value_dim),
+            walk.template fetch<T>(g.d_out, r, p.value_dim),
             r.exists ? g.lse[walk.index(r)] : -kInfinity,
             r.exists && g.d_lse ? *g.d_lse.at<float>(g.d_lse.offset(0, r.b, walk.h, r.query)) : 0};
   };
@@ -242,7 +253,7 @@ __global__ void __launch_bounds__(kBlock, kResidentBlocks)
     unpack(pack, own.dq);
     asm volatile("" ::: "memory");  // Reading the keys again saves 32 registers.
     walk.add_weighted(pack, gradients, k);
-    walk.write<T>(g.dq, own.row, pack, p.dim);
+    walk.template write<T>(g.dq, own.row, pack, p.dim);
   }
 
   const int64_t task = int64_t{walk.h} * sums.parts + walk.part;
@@ -259,6 +270,11 @@ __global__ void __launch_bounds__(kBlock, kResidentBlocks)
   if (first_key > 0 || !p.extra.sinks) return;
   Pack of_sink = {d_sink};
   write(of_sink, sums.sinks + task, threadIdx.x == 0 ? 1 : 0);
+}
+
+bool has_whole_packs(std::initializer_list<Tensor> tensors) {
+  return std::ranges::all_of(
+      tensors, [](const Tensor& x) { return !x || (has_aligned_rows(x) && x.size(3) % kPack == 0); });
 }
 
 dim3 block_of(const AttentionCall& call) {
@@ -281,7 +297,9 @@ void start_merge(const AttentionForward& forward) {
   const Problem p(call);
   const Grid grid = {block_count(int64_t{p.heads} * parts_of(call, 2 * kResidentBlocks)), block_of(call)};
   with_float(call.q.dtype(), [&]<class T>(T) {
-    const auto kernel = forward.out.dtype() == DType::f32 ? merge_kernel<T, float> : merge_kernel<T, T>;
+    const auto kernel = forward.out.dtype() == DType::f32        ? merge_kernel<T, float, false>
+                        : has_whole_packs({call.q, forward.out}) ? merge_kernel<T, T, true>
+                                                                 : merge_kernel<T, T, false>;
     for (int key = 0; key < std::max(p.extra.count, 1); key += kKeys)
       start("attention's extra keys", kernel, grid, p, Strided(forward.out), forward.lse.data<float>(), key);
   });
@@ -290,9 +308,11 @@ void start_merge(const AttentionForward& forward) {
 void start_extra_gradients(const AttentionBackward& backward, const ExtraKeySums& sums) {
   const Problem p(backward.call);
   const Grid grid = {block_count(int64_t{p.heads} * sums.parts), block_of(backward.call)};
+  const bool is_whole = has_whole_packs({backward.call.q, backward.dq, backward.out, backward.d_out});
   with_float(backward.call.q.dtype(), [&]<class T>(T) {
     for (int key = 0; key < std::max(p.extra.count, 1); key += kKeys)
-      start("attention's extra keys", gradients_kernel<T>, grid, p, Gradients(backward, {}), sums, key);
+      start("attention's extra keys", is_whole ? gradients_kernel<T, true> : gradients_kernel<T, false>, grid,
+            p, Gradients(backward, {}), sums, key);
   });
 }
 

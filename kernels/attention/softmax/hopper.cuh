@@ -4,6 +4,8 @@
 // shared memory by TMA, and each consumer warpgroup computes 64 rows by wgmma.
 #pragma once
 
+#include <optional>
+
 #include "kernels/attention/softmax/exact_dot.cuh"
 #include "kernels/gpu/hopper.cuh"
 
@@ -29,6 +31,7 @@ struct Task {
   int first_row;
   Span tiles;  // of the other kind; with a mask, places in its list
   int list;
+  int split;  // see splits.h
 };
 
 struct Visit {
@@ -44,6 +47,7 @@ struct Plan {
   float* line;    // [H, line_length] by key - query + line_origin; then the head's slope
   int line_length, line_origin;
   int batch, heads, tiles, tile_rows;
+  int splits;     // tasks that share each tile's walk
   int item_step;  // 0 if the pattern is the same for every item
   int section;    // heads whose tasks go together, the longest first, while L2 holds their tensors
   int other_rows;
@@ -51,14 +55,27 @@ struct Plan {
   int* horizons;  // [B, heads], or null: the distance past which ALiBi leaves no weight above 0
   TileLists lists;
   bool by_keys, batch_first;
+  bool masks_keys;   // the spans hold the mask, which hides only whole rows
   bool stages_bias;  // TMA loads the dense bias
   bool pairs;        // two blocks take each task, for neighbouring items; `batch` then counts the pairs
   bool in_order;  // a task may wait for earlier ones, so none is set aside for a block that has not started
 
-  HEED_HOST_DEVICE int count() const { return batch * heads * tiles; }
+  HEED_HOST_DEVICE int count() const { return batch * heads * tiles * splits; }
 
   HEED_DEVICE Task task(int index) const {
     if (index >= count()) return {0, 0, Task::kEnd, {0, 0}};
+    Task task = whole_task(splits == 1 ? index : index / splits);
+    if (splits == 1) return task;
+    task.split = index % splits;
+    const int first = task.tiles.begin, size = max(task.tiles.size(), 0);
+    task.tiles = {first + size * task.split / splits, first + size * (task.split + 1) / splits};
+    return task;
+  }
+
+  // The head of dk and dv that a task writes.
+  HEED_DEVICE int part_of(const Task& task) const { return task.h * splits + task.split; }
+
+  HEED_DEVICE Task whole_task(int index) const {
     const int first = index / tiles / section * section, size = min(section, batch * heads - first);
     const int rank = (index - first * tiles) / size, head = first + (index - first * tiles) % size;
     const int tile = by_keys ? rank : tiles - 1 - rank;
@@ -89,13 +106,21 @@ struct Plan {
   }
 };
 
+// What a kernel asks of its Plan.
+struct Tiling {
+  bool by_keys;
+  int queries, keys = kKeys;
+  int splits = 1;
+  bool pairs = false, in_order = false;
+};
+
 // Fills a Plan on the GPU, and owns its memory.
 struct PlanStorage {
-  PlanStorage(const Problem& p, bool by_keys, int tile_queries, bool pairs = false, int tile_keys = kKeys);
+  PlanStorage(const Problem& p, const Tiling& tiling);
   Grid grid(int threads, int64_t shared_bytes) const;
 
   Tensor spans, line, horizons;
-  MaskTiles mask;
+  std::optional<MaskTiles> mask;
   Plan plan;
 };
 
@@ -129,11 +154,9 @@ struct TaskQueue {
     for (uint32_t turn = 0;; ++turn) {
       ring.wait(turn);
       const Task& posted = tasks[turn % 2];
-      const Task task = {uniform(posted.b),
-                         uniform(posted.h),
-                         uniform(posted.first_row),
-                         {uniform(posted.tiles.begin), uniform(posted.tiles.end)},
-                         uniform(posted.list)};
+      const Task task = {uniform(posted.b),         uniform(posted.h),
+                         uniform(posted.first_row), {uniform(posted.tiles.begin), uniform(posted.tiles.end)},
+                         uniform(posted.list),      uniform(posted.split)};
       ring.release(turn);
       if (task.first_row <= Task::kEnd) return;
       body(task);
@@ -345,16 +368,22 @@ struct Scorer {
     const int rows = kByKeys ? p.pattern.keys : p.pattern.queries,
               columns = kByKeys ? p.pattern.queries : p.pattern.keys;
     const int first = min(scores.columns().begin + scores.column(0), columns - 1), last = columns - 1 - first;
-    const auto step = static_cast<int>(x.stride[kByKeys ? 2 : 3]);
     const auto add = [&]<class Element>(Element) {
-      const Element* start[2];
+      const auto step = static_cast<int>(x.stride[kByKeys ? 2 : 3] * sizeof(Element));
+      const char* start[2];
       unrolled<2>([&](int i) {
         const int own_row = min(row + scores.row(i), rows - 1);
-        start[i] = x.at<Element>(
-            x.offset(scores.at.b, scores.at.h, kByKeys ? first : own_row, kByKeys ? own_row : first));
+        start[i] = reinterpret_cast<const char*>(x.at<Element>(
+            x.offset(scores.at.b, scores.at.h, kByKeys ? first : own_row, kByKeys ? own_row : first)));
       });
-      scores.add(
-          [&](int i, int j) { return static_cast<float>(start[i][min(j / 2 * 8 + j % 2, last) * step]); });
+      scores.add([&](int i, int j) {
+        const Element* from;  // The compiler would take four instructions for this.
+        asm("mad.wide.s32 %0, %1, %2, %3;"
+            : "=l"(from)
+            : "r"(min(j / 2 * 8 + j % 2, last)), "r"(step), "l"(start[i]));
+        __builtin_assume(__isGlobal(from));
+        return static_cast<float>(*from);
+      });
     };
     x.dtype == DType::f32 ? add(0.0F) : add(T());
   }
@@ -387,21 +416,17 @@ HEED_DEVICE Block& shared_block() {
 
 // Takes the place of write_terms' delta where key_lengths leaves too few keys for a 16-bit output.
 template <int kQueries>
-__global__ void __launch_bounds__(kQueries)
-    exact_terms_kernel(const __grid_constant__ Problem p, const __grid_constant__ Gradients g,
-                       TileTerms<kQueries>* to, int tiles, float d_weight_scale) {
+__global__ void exact_terms_kernel(const __grid_constant__ Problem p, const __grid_constant__ Gradients g,
+                                   TileTerms<kQueries>* to, int tiles, float d_weight_scale) {
   const int b = blockIdx.x / p.heads, h = blockIdx.x % p.heads;
   if (p.pattern.key_count(b) > kFewKeys) return;
-  for (int query = threadIdx.x; query < p.pattern.queries; query += kQueries) {
-    float dot = 0;
-    for (int feature = 0; feature < p.value_dim; feature += kPack) {
-      Pack d_out;
-      load(d_out, g.d_out, g.d_out.offset(b, h, query, feature), kPack);
-      dot += exact_dot(p, d_out, b, h, query, feature, kPack);
-    }
+  for (int first = blockIdx.y * blockDim.y; first < p.pattern.queries; first += gridDim.y * blockDim.y) {
+    const int query = first + threadIdx.y;
+    const float dot = exact_dot(p, g, b, h, min(query, p.pattern.queries - 1));
+    if (threadIdx.x != 0 || query >= p.pattern.queries) continue;
     RowTerms terms = row_terms(p, g, b, h, query, dot);
     terms.delta /= d_weight_scale;
-    to[int64_t{blockIdx.x} * tiles + query / kQueries].set(threadIdx.x, terms);
+    to[int64_t{blockIdx.x} * tiles + query / kQueries].set(query % kQueries, terms);
   }
 }
 
@@ -409,11 +434,12 @@ template <int kQueries>
 void mend_terms(const Problem& p, const Gradients& g, TileTerms<kQueries>* terms, int tiles,
                 float d_weight_scale) {
   if (!p.pattern.key_lengths) return;
-  start("attention's row terms", exact_terms_kernel<kQueries>, {block_count(p.batch * p.heads), kQueries}, p,
-        g, terms, tiles, d_weight_scale);
+  const unsigned heads = block_count(p.batch * p.heads);  // whose blocks nearly all leave at once
+  start("attention's row terms", exact_terms_kernel<kQueries>,
+        {{heads, std::clamp(4096 / heads, 1U, 32U)}, exact_block(p)}, p, g, terms, tiles, d_weight_scale);
 }
 
-void ordered_backward(const AttentionBackward& backward, const Problem& p, const Gradients& g);
+void ordered_backward(const AttentionBackward& backward, const Problem& p, const Gradients& g, int splits);
 
 // Calls body.operator()<T, kWidth, kBias, kExtras>() with the call's dtype, padded head size and kind of
 // bias. Only plain calls have kernels for the widths 80 and 96.

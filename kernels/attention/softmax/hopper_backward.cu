@@ -38,6 +38,16 @@ struct BackwardTensors {
   Scratch scratch;
 };
 
+// A factor of a matmul that starts further down its tile.
+template <class Tile>
+struct RowsFrom {
+  const Tile& tile;
+  int first;
+
+  HEED_DEVICE RowsFrom(const Tile& whole, int row) : tile(whole), first(row) {}
+  HEED_DEVICE uint64_t descriptor(int row, int column) const { return tile.descriptor(first + row, column); }
+};
+
 constexpr int tile_queries(int width) { return width > 64 ? 64 : 128; }
 
 template <class T, int kWidth, BiasKind kBias, Extras kExtras>
@@ -45,6 +55,8 @@ struct Backward {
   static constexpr bool kIsGeneral = kExtras == Extras::general, kMayBeMasked = kExtras != Extras::none;
   static constexpr bool kIsDense = kBias == BiasKind::dense;
   static constexpr int kQueries = tile_queries(kWidth);
+  static constexpr int kStep = kWidth == 32 ? 128 : 64,
+                       kSteps = kQueries / kStep;  // queries in registers at a time
   static constexpr int kStages = kWidth == 32 ? 3 : 2;
   static constexpr int kSpareRegisters = kWidth == 32 ? 72 : 40;  // for each thread of the first warpgroup
   static constexpr int kKeyStages = kWidth > 64 ? 1 : 2;
@@ -189,7 +201,7 @@ struct Backward {
     uint32_t turn = 0;
     take_heads(p, [&](const Task& task, int h) {
       const Span seen = {task.tiles.begin * kQueries, task.tiles.end * kQueries};
-      if (warp > 0 && plan.lists) return;  // With a mask, all was cleared beforehand.
+      if (warp > 0 && (plan.lists || plan.splits > 1)) return;  // All was cleared beforehand.
       if (warp > 0) return clear_outside<T>(matrix, p.pattern, task.b, h, seen, task.first_row, warp - 1);
       take_tiles(plan, task, turn, [&](const ScoreTile& tile, int query) {
         if (lane() != 0) return;
@@ -245,12 +257,12 @@ struct Backward {
     });
   }
 
-  using Weights = Scores<T, 16, kQueries, true>;
+  using Weights = Scores<T, 16, kStep, true>;
 
   // A warp works this out for the next tile while it waits for dq, when it has time and registers to spare.
   struct Ahead {
     Visit visit;
-    typename Weights::MaskBits mask;
+    typename Weights::MaskBits mask[kSteps];
     uint32_t kept[kQueries / 64];  // dropout's bit for row i and column j is 16 i + j % 16
   };
 
@@ -260,7 +272,7 @@ struct Backward {
   HEED_DEVICE void draw(Ahead& ahead, const Weights& weights) const {
     if (!kIsGeneral || !weights.p.dropout) return;
     weights.for_each_draw(dropout.of(weights.p), [&](int, int c, uint32_t bits) {
-      ahead.kept[c / 4] |= (bits & 0xf000fU) << c % 4 * 4;
+      ahead.kept[weights.first_column / 64 + c / 4] |= (bits & 0xf000fU) << c % 4 * 4;
     });
   }
 
@@ -270,25 +282,28 @@ struct Backward {
     if (!kMayBeMasked || place >= task.tiles.end) return {{place, false}};
     ahead.visit = visit(plan, task, place);
     const TilePlace at = {task.b, h, {ahead.visit.tile * kQueries}, {task.first_row}};
-    const Weights weights(p, at, 16 * warp, 0);
-    if (ahead.visit.is_mixed) ahead.mask = weights.read_mask();
-    if (kDrawsAhead) draw(ahead, weights);
+    unrolled<kSteps>([&](int step) {
+      const Weights weights(p, at, 16 * warp, step * kStep);
+      if (ahead.visit.is_mixed) ahead.mask[step] = weights.read_mask();
+      if (kDrawsAhead) draw(ahead, weights);
+    });
     return ahead;
   }
 
   // From the dot products in `weights` and d_out · v in `gradients`, whose matmuls have been started, to what
   // dv and dk are sums of.
-  HEED_DEVICE void differentiate(Weights& weights, WarpTile<T, 16, kQueries>& gradients,
+  HEED_DEVICE void differentiate(Weights& weights, WarpTile<T, 16, kStep>& gradients,
                                  const Scorer<kBias, true, kIsGeneral>& scorer, int stage, Ahead& ahead) {
     constexpr bool kCaps = kExtras == Extras::softcap;
     const Problem& p = weights.p;
-    float offsets[kQueries / 4], deltas[kQueries / 4];
+    const int first = weights.first_column;
+    float offsets[kStep / 4], deltas[kStep / 4];
     if (!kDrawsAhead) draw(ahead, weights);
     wait_for_matmuls<1>(weights);
     if (kCaps) weights.apply_softcap();
     scorer.finish(weights, d_scores[stage]);
-    if (ahead.visit.is_mixed) weights.hide_masked(ahead.mask);
-    if (!kCaps) terms[stage].read(offsets, terms[stage].offsets);
+    if (ahead.visit.is_mixed) weights.hide_masked(ahead.mask[first / kStep]);
+    if (!kCaps) terms[stage].read(offsets, terms[stage].offsets, first);
     const auto weight = [&](float value, int j) {
       return weight_of(value, weights.unit,
                        kBias == BiasKind::distances ? __fadd_rd(offsets[j], weights.shift) : offsets[j]);
@@ -296,10 +311,12 @@ struct Backward {
     // The softcap's slope needs tanh's values, so its weights wait until both can be used up together.
     if (!kCaps) weights.for_each([&](float& value, int, int j) { value = weight(value, j); });
     wait_for_matmuls<0>(weights, gradients);
-    terms[stage].read(deltas, terms[stage].deltas);
-    if (kCaps) terms[stage].read(offsets, terms[stage].offsets);
+    terms[stage].read(deltas, terms[stage].deltas, first);
+    if (kCaps) terms[stage].read(offsets, terms[stage].offsets, first);
     // softmax_backward() in steps that work in place, with dropout's scale on the weights left to dv.
-    const auto keeps = [&](int i, int j) { return (ahead.kept[j / 16] >> (16 * i + j % 16) & 1) != 0; };
+    const auto keeps = [&](int i, int j) {
+      return (ahead.kept[first / 64 + j / 16] >> (16 * i + j % 16) & 1) != 0;
+    };
     if (kIsGeneral && p.dropout)
       gradients.for_each(
           [&](float& value, int i, int j) { value *= keeps(i, j) ? p.dropout.mask.scale : 0; });
@@ -334,26 +351,29 @@ struct Backward {
         for (int place = task.tiles.begin; place < task.tiles.end; ++place, ++turn) {
           const int stage = turn % kStages, tile = kMayBeMasked ? ahead.visit.tile : place;
           const TilePlace at = {task.b, h, {tile * kQueries, (tile + 1) * kQueries}, {task.first_row}};
-          Weights weights(p, at, 16 * warp, 0);
-          WarpTile<T, 16, kQueries> gradients;
-          scorer.move_to(h, at.queries.begin);
-          ring.wait(turn);
-          if (kStaggers && warp >= 4) named_sync<32 * kWarps>(1);
-          start_dots<kWidth>(weights, keys, own_row, q[stage]);
-          start_dots<kWidth>(gradients, values, own_row, d_out[stage]);
-          if (kStaggers && warp < 4) named_arrive<32 * kWarps>(1);
-          if (kStaggers && !ordered) send_part();
+          unrolled<kSteps>([&](int step) {
+            const int first = step * kStep;
+            Weights weights(p, at, 16 * warp, first);
+            WarpTile<T, 16, kStep> gradients;
+            scorer.move_to(h, at.queries.begin + first);
+            if (step == 0) ring.wait(turn);
+            if (step == 0 && kStaggers && warp >= 4) named_sync<32 * kWarps>(1);
+            start_dots<kWidth>(weights, keys, own_row, RowsFrom(q[stage], first));
+            start_dots<kWidth>(gradients, values, own_row, RowsFrom(d_out[stage], first));
+            if (step == 0 && kStaggers && warp < 4) named_arrive<32 * kWarps>(1);
+            if (step == 0 && kStaggers && !ordered) send_part();
 
-          differentiate(weights, gradients, scorer, stage, ahead);
-          Fragment packed_weights[kQueries / 16], packed[kQueries / 16];
-          unrolled<kQueries / 16>([&](int c) { packed_weights[c] = weights.fragment(0, c); });
-          unrolled<kQueries / 16>([&](int c) { packed[c] = gradients.fragment(0, c); });
-          start_sum(dv, packed_weights, d_out[stage]);
-          unrolled<kQueries / 16>(
-              [&](int c) { d_scores[stage].store_transposed(16 * c, 16 * warp, packed[c]); });
-          if (!kStaggers) publish_shared();
-          written[stage].arrive_as_warp();
-          start_sum(dk, packed, q[stage]);
+            differentiate(weights, gradients, scorer, stage, ahead);
+            Fragment packed_weights[kStep / 16], packed[kStep / 16];
+            unrolled<kStep / 16>([&](int c) { packed_weights[c] = weights.fragment(0, c); });
+            unrolled<kStep / 16>([&](int c) { packed[c] = gradients.fragment(0, c); });
+            start_sum(dv, packed_weights, d_out[stage], first);
+            unrolled<kStep / 16>(
+                [&](int c) { d_scores[stage].store_transposed(first + 16 * c, 16 * warp, packed[c]); });
+            if (step == kSteps - 1 && !kStaggers) publish_shared();
+            if (step == kSteps - 1) written[stage].arrive_as_warp();
+            start_sum(dk, packed, q[stage], first);
+          });
 
           WarpTile<T, 16, kDqColumns> part;
           written[stage].wait(turn / kStages);
@@ -376,8 +396,9 @@ struct Backward {
       }
       if (!task.tiles.is_empty()) key_ring.release(key_turn++);
       const Span rows = {scorer.row, p.pattern.keys};
-      write_rows(g.dk, task.b, task.h, rows, p.dim, dk, p.scale);
-      write_rows(g.dv, task.b, task.h, rows, p.value_dim, dv, kIsGeneral ? p.dropout.mask.scale : 1);
+      write_rows(g.dk, task.b, plan.part_of(task), rows, p.dim, dk, p.scale);
+      write_rows(g.dv, task.b, plan.part_of(task), rows, p.value_dim, dv,
+                 kIsGeneral ? p.dropout.mask.scale : 1);
     });
     if (kStaggers) send_part();
     wait_for_stores();
@@ -418,7 +439,7 @@ __global__ void dq_kernel(const __grid_constant__ Problem p, Strided dq, Scratch
 }
 
 template <class T, int kWidth, BiasKind kBias, Extras kExtras>
-void start_backward(const AttentionBackward& backward, const Problem& p, const Gradients& g) {
+void start_backward(const AttentionBackward& backward, const Problem& p, const Gradients& g, int splits) {
   using Block = Backward<T, kWidth, kBias, kExtras>;
   constexpr int kQueries = Block::kQueries;
   const AttentionCall& call = backward.call;
@@ -430,14 +451,14 @@ void start_backward(const AttentionBackward& backward, const Problem& p, const G
   const Scratch scratch = {terms.data<float>(), static_cast<float4*>(dq.raw()), semaphores.data<int>(),
                            head_rows};
   const bool pairs = g.d_bias.sums_batch && p.batch % 2 == 0 && !p.pattern.documents;
-  PlanStorage tasks(p, true, kQueries, pairs);
+  PlanStorage tasks(p, {.by_keys = true,
+                        .queries = kQueries,
+                        .splits = splits,
+                        .pairs = pairs,
+                        .in_order = is_deterministic(call)});
   Plan& plan = tasks.plan;
   plan.stages_bias = has_tma_bias(call);
-  if (is_deterministic(call)) {
-    plan.in_order = true;
-    plan.horizons = nullptr;  // The order counts on every task's whole reach.
-    plan.section = 2 * section_size(int64_t{8} * p.pattern.queries * kWidth, plan.tiles);
-  }
+  if (plan.in_order) plan.section = 2 * section_size(int64_t{8} * p.pattern.queries * kWidth, plan.tiles);
   const BackwardTensors x = {{call.q, kQueries, kWidth},
                              {call.k, kKeys, kWidth},
                              {call.v, kKeys, kWidth},
@@ -457,23 +478,28 @@ void start_backward(const AttentionBackward& backward, const Problem& p, const G
 }  // namespace atomic_dq
 
 void hopper_backward(const AttentionBackward& given, bool window_shifts) {
-  const AttentionBackward backward = with_readable_inputs(given, suits_tma);
+  const int splits = hopper_splits(given.call, gpu_info().multiprocessors);
+  const KeyParts keys(with_readable_inputs(given, suits_tma), splits);
+  const AttentionBackward& backward = keys.parts;
   const Problem p(backward.call, window_shifts);
   const BiasGradientSums bias_sums(backward);
   const Gradients g(backward, bias_sums.target());
-  if (orders_dq(backward.call)) return ordered_backward(backward, p, g);
-  if (g.d_bias.is_shared() || p.bias.mask) bias_sums.clear_matrix();
-  const bool is_general = p.dropout || p.bias.mask || p.softcap || is_deterministic(backward.call) ||
+  const bool has_lists = has_tile_mask(backward.call);
+  if (g.d_bias.is_shared() || has_lists || splits > 1) bias_sums.clear_matrix();
+  const bool is_general = p.dropout || has_lists || p.softcap || is_deterministic(backward.call) ||
                           (p.bias.dense && !has_tma_bias(backward.call));
   with_variant(p, is_general, [&]<class T, int kWidth, BiasKind kBias, Extras kExtras>() {
+    if (orders_dq(backward.call)) return ordered_backward(backward, p, g, splits);
     if constexpr (kBias == BiasKind::none && kExtras == Extras::general) {
-      if (p.softcap) return atomic_dq::start_backward<T, kWidth, kBias, Extras::softcap>(backward, p, g);
+      if (p.softcap)
+        return atomic_dq::start_backward<T, kWidth, kBias, Extras::softcap>(backward, p, g, splits);
     }
     // That one variant is always hopper_ordered.cu's.
     if constexpr (kWidth != 64 || kBias != BiasKind::none || kExtras != Extras::none)
-      atomic_dq::start_backward<T, kWidth, kBias, kExtras>(backward, p, g);
+      atomic_dq::start_backward<T, kWidth, kBias, kExtras>(backward, p, g, splits);
   });
   bias_sums.finish();
+  keys.finish();
 }
 
 }  // namespace heed::flash

@@ -64,6 +64,7 @@ struct HopperForward {
       queue.init(4 * kGroups);
       publish_shared();
     }
+    await_last_kernel();
     if (drops(p)) dropout.init(p);
     __syncthreads();
     const int warp = heed::warp();
@@ -197,7 +198,7 @@ __global__ void __launch_bounds__(Block::kBlockThreads, 1)
 template <class Block, int kWidth>
 void start_forward(const AttentionForward& forward, const Problem& p) {
   const AttentionCall& call = forward.call;
-  PlanStorage tasks(p, false, Block::kQueries);
+  PlanStorage tasks(p, {.by_keys = false, .queries = Block::kQueries});
   tasks.plan.stages_bias = has_tma_bias(call);
   const ForwardTensors x = {{call.q, Block::kQueries, kWidth},
                             {call.k, kKeys, kWidth},
@@ -205,14 +206,14 @@ void start_forward(const AttentionForward& forward, const Problem& p) {
                             {tasks.plan.stages_bias ? call.bias : Tensor(), Block::kQueries, kKeys},
                             Strided(forward.out),
                             forward.lse.data<float>()};
-  start("attention", hopper_forward_kernel<Block>, tasks.grid(Block::kBlockThreads, sizeof(Block)), p,
-        tasks.plan, x);
+  start_early("attention", hopper_forward_kernel<Block>, tasks.grid(Block::kBlockThreads, sizeof(Block)), p,
+              tasks.plan, x);
 }
 
 void hopper_forward(const AttentionForward& given, bool window_shifts) {
   const AttentionForward forward = with_readable_inputs(given, suits_tma);
   const Problem p(forward.call, window_shifts);
-  const bool only_drops = p.dropout && orders_dq(forward.call);
+  const bool only_drops = p.dropout && !p.bias.mask && orders_dq(forward.call);
   const bool is_general =
       p.dropout || p.bias.mask || p.softcap || (p.bias.dense && !has_tma_bias(forward.call));
   with_variant(p, is_general, [&]<class T, int kWidth, BiasKind kBias, Extras kExtras>() {

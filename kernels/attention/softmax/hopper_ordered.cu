@@ -109,7 +109,7 @@ struct OrderedBackward {
       sum_dq(p, g, x.scratch, warp - 4);
     } else {
       raise_registers<208>();
-      sum_dk_dv(p, g, warp - 8);
+      sum_dk_dv(p, g, plan, warp - 8);
     }
   }
 
@@ -143,7 +143,7 @@ struct OrderedBackward {
     });
   }
 
-  HEED_DEVICE void sum_dk_dv(const Problem& p, const Gradients& g, int warp) {
+  HEED_DEVICE void sum_dk_dv(const Problem& p, const Gradients& g, const Plan& plan, int warp) {
     const int row = 16 * warp;
     uint32_t key_turn = 0, turn = 0;
     queue.take_each([&](const Task& task) {
@@ -155,7 +155,10 @@ struct OrderedBackward {
         for (int c = 0; c < kWidth / 16; ++c)
           keys[c] = k[key_turn % 2].template load<Order::down>(row, 16 * c);
         const Span* const seen = spans[key_turn % 2];
-        const Span both = seen[row] & seen[row + 15], all = {uniform(both.begin), uniform(both.end)};
+        Span all = seen[row + lane() % 16];
+        for (int lanes = 8; lanes > 0; lanes /= 2)
+          all = all & Span{__shfl_xor_sync(~0U, all.begin, lanes), __shfl_xor_sync(~0U, all.end, lanes)};
+        all = {uniform(all.begin), uniform(all.end)};
         const int first_query = uniform(seen[warp / 4 * kGroupRows].begin);  // that the warpgroup sees
         value_ring.wait(key_turn);
 #pragma unroll
@@ -219,8 +222,8 @@ struct OrderedBackward {
         key_ring.release(key_turn++);
       }
       const Span rows = {task.first_row + row, p.pattern.keys};
-      write_rows(g.dk, task.b, task.h, rows, p.dim, dk, p.scale * p.dropout.mask.scale);
-      write_rows(g.dv, task.b, task.h, rows, p.value_dim, dv, kDrops ? p.dropout.mask.scale : 1);
+      write_rows(g.dk, task.b, plan.part_of(task), rows, p.dim, dk, p.scale * p.dropout.mask.scale);
+      write_rows(g.dv, task.b, plan.part_of(task), rows, p.value_dim, dv, kDrops ? p.dropout.mask.scale : 1);
     });
   }
 
@@ -355,7 +358,7 @@ __global__ void __launch_bounds__(kThreads)
 }
 
 template <class T, bool kDrops>
-void start_backward(const AttentionBackward& backward, const Problem& p, const Gradients& g) {
+void start_backward(const AttentionBackward& backward, const Problem& p, const Gradients& g, int splits) {
   using Block = OrderedBackward<T, kDrops>;
   const AttentionCall& call = backward.call;
   const auto head_tiles = static_cast<int>(ceil_div(p.pattern.queries, kQueries));
@@ -365,8 +368,8 @@ void start_backward(const AttentionBackward& backward, const Problem& p, const G
   const Tensor sums = take(kTileFours * sizeof(float4));
   const Scratch scratch = {static_cast<Terms*>(terms.raw()), static_cast<Semaphore*>(semaphores.raw()),
                            static_cast<float4*>(sums.raw()), head_tiles};
-  PlanStorage tasks(p, true, kQueries);
-  tasks.plan.in_order = is_deterministic(call);
+  PlanStorage tasks(
+      p, {.by_keys = true, .queries = kQueries, .splits = splits, .in_order = is_deterministic(call)});
   // A group's heads take turns at each tile, so L2 holds them as one. A longer section starts a head's tasks
   // further apart, which spares them waiting for their order.
   tasks.plan.section =
@@ -384,10 +387,10 @@ void start_backward(const AttentionBackward& backward, const Problem& p, const G
 
 }  // namespace ordered_dq
 
-void ordered_backward(const AttentionBackward& backward, const Problem& p, const Gradients& g) {
+void ordered_backward(const AttentionBackward& backward, const Problem& p, const Gradients& g, int splits) {
   const auto with_type = [&]<class T>(T) {
-    p.dropout ? ordered_dq::start_backward<T, true>(backward, p, g)
-              : ordered_dq::start_backward<T, false>(backward, p, g);
+    p.dropout ? ordered_dq::start_backward<T, true>(backward, p, g, splits)
+              : ordered_dq::start_backward<T, false>(backward, p, g, splits);
   };
   p.q.dtype == DType::f16 ? with_type(Float16{}) : with_type(BFloat16{});
 }

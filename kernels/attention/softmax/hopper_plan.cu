@@ -62,6 +62,7 @@ Tensor find_horizons(const Problem& p, int heads) {
 
 __global__ void plan_kernel(const __grid_constant__ Problem p, const __grid_constant__ Plan plan,
                             int64_t spans, int64_t line_floats) {
+  allow_next_kernel();
   const int64_t index = thread_index();
   if (index == 0) *plan.taken = 0;
   if (index < line_floats) {
@@ -76,11 +77,18 @@ __global__ void plan_kernel(const __grid_constant__ Problem p, const __grid_cons
   const auto span_of = [&](int i) {
     return plan.by_keys ? p.pattern.queries_of(b, i) : p.pattern.keys_of(b, i);
   };
-  plan.spans[index] = row < live ? span_of(row) : Span{0, 0};
+  const Strided& mask = p.bias.mask;
+  const bool is_shown = row < live && (!plan.masks_keys || *mask.at<uint8_t>(mask.offset(b, 0, 0, row)) != 0);
+  plan.spans[index] = is_shown ? span_of(row) : Span{0, 0};
   if (row % plan.tile_rows != 0) return;
   // The blocks of a pair visit the same tiles.
   const int end = min(row + plan.tile_rows, plan.pairs ? max(live, p.pattern.key_count(b ^ 1)) : live);
-  const Span seen = row < end ? Reach(span_of(row), span_of(end - 1)).some : Span{0, 0};
+  uint32_t shown = !plan.masks_keys || plan.in_order;  // An order needs tiles without gaps.
+  for (int key = row; key < end && shown == 0; key += 16) {
+    const uint32_t bits = mask_bits(p, b, 0, 0, key) | (plan.pairs ? mask_bits(p, b ^ 1, 0, 0, key) : 0);
+    shown = bits & ((1U << min(end - key, 16)) - 1);
+  }
+  const Span seen = row < end && shown != 0 ? Reach(span_of(row), span_of(end - 1)).some : Span{0, 0};
   plan.reaches[index / plan.tile_rows] =
       seen.is_empty() ? Span{0, 0} : Span{seen.begin / plan.other_rows, (seen.end - 1) / plan.other_rows + 1};
 }
@@ -92,10 +100,13 @@ int section_size(int64_t head_bytes, int tiles) {
   return static_cast<int>(std::clamp<int64_t>(kSectionBytes / head_bytes, 1, two_waves));
 }
 
-PlanStorage::PlanStorage(const Problem& p, bool by_keys, int tile_queries, bool pairs, int tile_keys)
-    : mask(p, by_keys, tile_queries, tile_keys, pairs), plan{} {
-  plan.lists = mask.lists;
+PlanStorage::PlanStorage(const Problem& p, const Tiling& tiling) : plan{} {
+  const auto [by_keys, tile_queries, tile_keys, splits, pairs, in_order] = tiling;
+  plan.masks_keys = by_keys && is_key_mask(p.bias.mask);
+  if (!plan.masks_keys) plan.lists = mask.emplace(p, by_keys, tile_queries, tile_keys, pairs).lists;
+  plan.splits = splits;
   plan.pairs = pairs;
+  plan.in_order = in_order;
   plan.other_rows = by_keys ? tile_queries : tile_keys;
   plan.shift = by_keys ? -p.pattern.position(0) : p.pattern.position(0);
   plan.by_keys = by_keys;
@@ -103,7 +114,7 @@ PlanStorage::PlanStorage(const Problem& p, bool by_keys, int tile_queries, bool 
   plan.heads = by_keys ? p.key_heads : p.heads;
   plan.tile_rows = by_keys ? tile_keys : tile_queries;
   plan.tiles = static_cast<int>(ceil_div(by_keys ? p.pattern.keys : p.pattern.queries, plan.tile_rows));
-  plan.item_step = p.pattern.documents || p.pattern.key_lengths;
+  plan.item_step = p.pattern.documents || p.pattern.key_lengths || plan.masks_keys;
   plan.batch_first = p.bias.dense && p.bias.dense.stride[0] == 0;
   const int64_t head_bytes =
       by_keys ? int64_t{8} * p.group * p.pattern.queries * p.dim : int64_t{4} * p.pattern.keys * p.dim;
@@ -121,7 +132,8 @@ PlanStorage::PlanStorage(const Problem& p, bool by_keys, int tile_queries, bool 
     plan.line = line.data<float>();
   }
   const bool sees_itself = p.pattern.queries <= p.pattern.keys && !p.pattern.key_lengths && !p.bias.mask;
-  if (p.bias.slopes && !p.bias.table && sees_itself && p.pattern.queries >= kFar) {
+  // An order counts on every task's whole reach.
+  if (p.bias.slopes && !p.bias.table && sees_itself && !in_order && p.pattern.queries >= kFar) {
     horizons = find_horizons(p, plan.heads);
     plan.horizons = horizons.data<int>();
   }

@@ -45,9 +45,17 @@ struct LaneRows {
     const auto distance = [&](int i, int j) { return key(j) - p.pattern.position(of[i].query); };
     if (const Strided& x = p.bias.table) {
       const auto entry = [&](int i, int j) { return x.offset(0, 0, of[i].h, p.bias.entry(distance(i, j))); };
-      x.dtype == DType::f32
-          ? scores.add([&](int i, int j) { return *x.at<float>(entry(i, j)); })
-          : scores.add([&](int i, int j) { return static_cast<float>(*x.at<T>(entry(i, j))); });
+      bool is_flat = true;  // as it is past the table's ends, where nearly all of a long side lies
+      unrolled<kRows / 8>([&](int i) { is_flat &= entry(i, 0) == entry(i, kColumns / 4 - 1); });
+      if (__all_sync(~0U, is_flat)) {
+        float terms[kRows / 8];
+        unrolled<kRows / 8>([&](int i) { terms[i] = x.load(entry(i, 0)); });
+        scores.add([&](int i, int) { return terms[i]; });
+      } else if (x.dtype == DType::f32) {
+        scores.add([&](int i, int j) { return *x.at<float>(entry(i, j)); });
+      } else {
+        scores.add([&](int i, int j) { return static_cast<float>(*x.at<T>(entry(i, j))); });
+      }
     }
     if (const Strided& x = p.bias.slopes) {
       float slopes[kRows / 8];

@@ -9,7 +9,8 @@ namespace heed::flash {
 struct SplitKeysPlan {
   SplitKeysPlan(const AttentionCall& call, const GpuInfo& gpu);
 
-  static constexpr int keys_of(int width) { return width <= 128 ? 64 : 32; }  // in a tile
+  // In a tile. Enough bytes must be on their way to keep the memory busy.
+  static constexpr int keys_of(int width, int rows) { return rows == 16 ? 8192 / width : 64; }
 
   int width;      // head sizes are padded to it
   int rows;       // in a tile: 16 or 64

@@ -9,8 +9,8 @@ namespace {
 
 template <int width, int rows>
 struct SplitShape {
-  static constexpr int kWidth = width, kRows = rows, kKeys = SplitKeysPlan::keys_of(width);
-  static constexpr int kRowWarps = rows / 16, kKeyWarps = rows == 16 ? kKeys / 16 : 1;
+  static constexpr int kWidth = width, kRows = rows, kKeys = SplitKeysPlan::keys_of(width, rows);
+  static constexpr int kRowWarps = rows / 16, kKeyWarps = rows == 16 ? std::min(kKeys / 16, 4) : 1;
   static constexpr int kWarpKeys = kKeys / kKeyWarps;
   static constexpr int kBlock = 32 * kRowWarps * kKeyWarps;
 };
@@ -32,7 +32,13 @@ struct Merged {
   PartTerms terms = {kLowestScore, 0};
   Pack sums = {};
 
-  // terms.offset must already be the largest of all parts'.
+  HEED_DEVICE void raise(float offset) {
+    const float rescale = power_of_two(terms.offset - offset);
+    terms = {offset, terms.total * rescale};
+    unrolled<kPack>([&](int e) { sums[e] *= rescale; });
+  }
+
+  // terms.offset must be at least the part's.
   HEED_DEVICE void add(PartTerms part, const float* from) {
     const float weight = power_of_two(part.offset - terms.offset);
     const auto values = *reinterpret_cast<const Stored<float>*>(from);
@@ -204,6 +210,7 @@ __global__ void __launch_bounds__(S::kBlock, S::kRows == 16 ? 4 : 3)
                       const __grid_constant__ Results results) {
   if constexpr (kHasTensorCores<T>) {
     extern __shared__ uint4 memory[];
+    allow_next_kernel();
     const int first = blockIdx.x % plan.row_tiles * S::kRows;
     const unsigned head = blockIdx.x / plan.row_tiles, part = head / p.key_heads;
     SplitWalk<T, S> walk = {p,
@@ -227,12 +234,14 @@ __global__ void merge_splits_kernel(const __grid_constant__ Problem p,
   const int feature = item % packs * kPack;
   const int64_t first = int64_t{row} * plan.splits;
   Merged merged;
-  for (int i = threadIdx.x; i < plan.splits; i += blockDim.x)
-    merged.terms.offset = fmaxf(merged.terms.offset, results.terms[first + i].offset);
-  merged.terms.offset = reduce_row(merged.terms.offset, Larger());
-#pragma unroll 4
-  for (int i = threadIdx.x; i < plan.splits; i += blockDim.x)
-    merged.add(results.terms[first + i], results.sums + (first + i) * plan.width + feature);
+  await_last_kernel();
+#pragma unroll 2
+  for (int i = threadIdx.x; i < plan.splits; i += blockDim.x) {
+    const PartTerms part = results.terms[first + i];
+    merged.raise(fmaxf(merged.terms.offset, part.offset));
+    merged.add(part, results.sums + (first + i) * plan.width + feature);
+  }
+  merged.raise(reduce_row(merged.terms.offset, Larger()));
   merged.terms.total = reduce_row(merged.terms.total, Plus());
   unrolled<kPack>([&](int e) { merged.sums[e] = reduce_row(merged.sums[e], Plus()); });
   if (threadIdx.x != 0 || row_index() >= count) return;
@@ -258,14 +267,15 @@ void split_keys_forward(const AttentionForward& forward) {
       start("attention", split_keys_kernel<T, S>, {blocks, S::kBlock, plan.shared_bytes}, p, plan, results);
     };
     if (plan.width == 256) return run(SplitShape<256, 16>());
+    if (plan.width == 32) return run(SplitShape<32, 16>());
     if (plan.width == 128) return plan.rows == 16 ? run(SplitShape<128, 16>()) : run(SplitShape<128, 64>());
     plan.rows == 16 ? run(SplitShape<64, 16>()) : run(SplitShape<64, 64>());
   });
   if (parts == 0) return;
   const int64_t packs = ceil_div(p.value_dim, kPack);
-  start("attention's merge", merge_splits_kernel,
-        grid_of_rows(rows * packs, row_block(ceil_div(plan.splits, 2), 32)), p, plan, results,
-        static_cast<unsigned>(packs), block_count(rows * packs));
+  start_early("attention's merge", merge_splits_kernel,
+              grid_of_rows(rows * packs, row_block(ceil_div(plan.splits, 2), 32)), p, plan, results,
+              static_cast<unsigned>(packs), block_count(rows * packs));
 }
 
 }  // namespace heed::flash

@@ -370,7 +370,7 @@ void plain_backward(const AttentionBackward& given) {
   const BiasGradientSums bias_sums(backward);
   const Gradients g(backward, bias_sums.target());
   bias_sums.clear_matrix();
-  const Tensor scratch = find_row_terms(p, g);
+  const Tensor scratch = find_row_terms(p, g, /*has_few_keys=*/false);
   const auto* terms = static_cast<const RowTerms*>(scratch.raw());
 
   if (g.dq || g.d_bias) {

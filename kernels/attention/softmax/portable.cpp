@@ -13,11 +13,12 @@ std::string long_mask_refusal(const AttentionCall& call) {
 
 }  // namespace
 
-std::string portable_refusal(const AttentionCall& call, const AttentionBackward* backward,
+std::string portable_refusal(const AttentionCall& call, const AttentionBackward* /*backward*/,
                              const TierTarget& target) {
   const int64_t bytes = target.gpu.shared_memory;
   if (std::string reason = long_mask_refusal(call); !reason.empty()) return reason;
-  std::string reason = tensor_core_refusal(call, backward, target);
+  // Backward mends what a 16-bit output lost over very few keys, so forward's conditions serve for both.
+  std::string reason = tensor_core_refusal(call, nullptr, target);
   if (!reason.empty() || bytes >= int64_t{head_size(call) > 128 ? 99 : 64} * 1024) return reason;
   return message("no tensor-core tile of this head size fits in ", bytes, " bytes of shared memory");
 }

@@ -9,7 +9,8 @@ void portable_backward(const AttentionBackward& backward) {
                   Lean<Holding<TileShape<96, 16, 8, 64, 1>>>,
                   Lean<Holding<TileShape<128, 16, 8, 64, 1>, 1, 32>>, TileShape<128, 16, 8, 64, 1>,
                   Holding<TileShape<128, 16, 8, 64, 1>, 1, 32>, TileShape<128, 16, 4, 32, 2>,
-                  Holding<TileShape<256, 16, 4, 32, 1>, 2>>(backward);
+                  Lean<Holding<TileShape<256, 16, 4, 32, 1>, 2>>, Holding<TileShape<256, 16, 4, 32, 1>, 2>>(
+        backward);
   };
   backward.call.q.dtype() == DType::f16 ? run(Float16()) : run(BFloat16());
 }

@@ -44,7 +44,8 @@ template <class T>
 struct BackwardPlan {
   HeadGroups groups;  // of key heads
   int tiles;          // of keys
-  int splits;         // blocks that take turns at a group's tiles
+  int turns;          // blocks that take turns at a group's tiles
+  int splits;         // blocks that take turns at a tile's queries; see splits.h
   int stages, stage_bytes;
   bool stages_bias;
   bool copies_d_bias, adds_d_bias;  // 16 bytes at a time
@@ -90,7 +91,7 @@ struct KeyWalk {
   BackwardShared<T, S>& shared;
   int64_t b;
   Span keys;
-  int copy;
+  int copy, split;
   unsigned own_warp = warp();
   unsigned slot = own_warp;  // of partial_dots
   int row = own_warp / S::kSharers * S::kWarpRows, feature = own_warp % S::kSharers * kKept;
@@ -137,22 +138,24 @@ struct KeyWalk {
     const int key = keys.begin + row;
     const auto write = [&](auto& sums, const Strided& x, int dim) {
       if (x)
-        write_rows(sums, x, x.offset(b, key_head, key, feature), keys.end - key, dim - feature, shared.k, row,
-                   feature);
+        write_rows(sums, x, x.offset(b, key_head * plan.splits + split, key, feature), keys.end - key,
+                   dim - feature, shared.k, row, feature);
     };
     write(dk, g.dk, p.dim);
     write(dv, g.dv, p.value_dim);
   }
 
   HEED_DEVICE void visit_head(int h, Span seen, const TileWalk<S>& walk) {
-    auto tile = walk[0];
-    if (walk.count > 0) fetch_queries(stage(0), place(h, tile.first));
-    for (int i = 0; i < walk.count; ++i) {
-      const auto next = walk[i + 1];
+    // Without a mask, a tile of queries always falls to the same split.
+    const int first = plan.splits - 1 - (split + walk.begin / S::kColumns) % plan.splits;
+    auto tile = walk[first];
+    if (first < walk.count) fetch_queries(stage(0), place(h, tile.first));
+    for (int i = first + plan.splits, index = 0; i - plan.splits < walk.count;
+         i += plan.splits, index ^= plan.stages - 1) {
+      const auto next = walk[i];
       const TilePlace at = place(h, tile.first);
-      const int index = i & (plan.stages - 1);
       await_copies();
-      if (plan.stages == 2 && i + 1 < walk.count) fetch_queries(stage(index ^ 1), place(h, next.first));
+      if (plan.stages == 2 && i < walk.count) fetch_queries(stage(index ^ 1), place(h, next.first));
         // A softcap's slope lies between the scores' gradient and the dot products', so the biases then get a
         // pass of their own.
 #pragma unroll 1
@@ -162,7 +165,7 @@ struct KeyWalk {
           add_to_keys(stage(index), at, column, tile.is_mixed, only_biases);
         __syncthreads();  // d_scores is whole, and after the last pass the stage is free.
         if (!only_biases) {
-          if (plan.stages == 1 && i + 1 < walk.count) fetch_queries(stage(0), place(h, next.first));
+          if (plan.stages == 1 && i < walk.count) fetch_queries(stage(0), place(h, next.first));
           if (g.dq) add_to_queries(at);
         }
         if (has_d_bias() && (only_biases || !p.softcap)) add_to_biases(at);
@@ -366,9 +369,10 @@ struct KeyWalk {
 template <class T, class S>
 HEED_DEVICE void walk_keys(const Problem& p, const Gradients& g, const BackwardPlan<T>& plan) {
   extern __shared__ uint4 memory[];
-  const BlockPlace block(plan.groups.count, plan.splits);
+  const BlockPlace block(plan.groups.count, plan.turns * plan.splits);
+  const int turn = block.tile / plan.splits, split = block.tile % plan.splits;
   for (unsigned member = 0; member < plan.groups.size(); ++member) {
-    for (int tile = block.tile; tile < plan.tiles; tile += plan.splits) {
+    for (int tile = turn; tile < plan.tiles; tile += plan.turns) {
       const Span keys = {tile * S::kRows, min((tile + 1) * S::kRows, p.pattern.keys)};
       KeyWalk<T, S> walk = {p,
                             g,
@@ -376,7 +380,8 @@ HEED_DEVICE void walk_keys(const Problem& p, const Gradients& g, const BackwardP
                             *reinterpret_cast<BackwardShared<T, S>*>(memory),
                             plan.groups.item(block.group, member),
                             keys,
-                            plan.dq.copies > 1 ? static_cast<int>(block.tile) : 0};
+                            plan.dq.copies > 1 ? turn : 0,
+                            split};
       walk.run(plan.groups.head(block.group, member));
     }
   }
@@ -421,7 +426,8 @@ __global__ void write_dq_kernel(const __grid_constant__ Problem p, Strided dq, Q
 
 // Returns false if the shape does not fit in shared memory.
 template <class T, class S>
-bool differentiate(const Problem& p, const Gradients& g, BackwardPlan<T> plan, bool in_order) {
+bool differentiate(const AttentionBackward& backward, const Problem& p, Gradients g, BackwardPlan<T> plan) {
+  const bool in_order = is_deterministic(backward.call);
   const GpuInfo gpu = gpu_info();
   plan.stage_bytes = sizeof(QueryStage<T, S>) - decltype(QueryStage<T, S>::bias)::unused_bytes(p);
   const auto bytes = [&](int stages) {
@@ -430,27 +436,38 @@ bool differentiate(const Problem& p, const Gradients& g, BackwardPlan<T> plan, b
   if (bytes(1) > gpu.shared_memory) return false;
   constexpr int kReserved = 1024;  // by the driver, for each block
   plan.stages = S::kResident * (bytes(2) + kReserved) <= gpu.shared_memory + kReserved ? 2 : 1;
-  plan.tiles = plan.splits = static_cast<int>(ceil_div(p.pattern.keys, S::kRows));
+  plan.tiles = plan.turns = static_cast<int>(ceil_div(p.pattern.keys, S::kRows));
   if (in_order) {
     const int64_t to_fill = ceil_div(2 * S::kResident * gpu.multiprocessors, plan.groups.count);
-    plan.splits = static_cast<int>(
+    plan.turns = static_cast<int>(
         std::min<int64_t>({to_fill, kMostDqCopies, plan.tiles, ceil_div(p.pattern.keys, 64)}));
   }
+  const int64_t resident = std::clamp<int64_t>(gpu.shared_memory / bytes(plan.stages), 1, S::kResident);
+  // A block that takes several tiles in turn counts as one with a larger tile.
+  const int keys_of_block = static_cast<int>(ceil_div(plan.tiles, plan.turns)) * S::kRows;
+  plan.splits = in_order && p.bias.mask
+                    ? 1
+                    : query_splits(backward.call, plan.groups.count,
+                                   {S::kColumns, keys_of_block, resident * gpu.multiprocessors});
+  const KeyParts keys(backward, plan.splits);
+  g.dk = Strided(keys.parts.dk), g.dv = Strided(keys.parts.dv);
   QuerySums& dq = plan.dq;
   dq = {nullptr, p.batch * p.heads, round_up(p.pattern.queries, kDqTileRows) / 16,
-        round_up(p.dim, kDqTileColumns) / 8, in_order ? plan.splits : 1};
+        round_up(p.dim, kDqTileColumns) / 8, in_order ? plan.turns : 1};
   const Tensor sums =
       g.dq ? Tensor::zeros({dq.copies, dq.heads, dq.down, dq.across, 128}, DType::f32, Device::cuda)
            : Tensor();
   dq.data = static_cast<float4*>(sums.raw());
   const MaskTiles mask(p, /*by_keys=*/true, S::kColumns, S::kRows);
   plan.lists = mask.lists;
-  const Grid grid = {block_count(plan.groups.count * plan.splits), S::kBlock, bytes(plan.stages)};
+  const Grid grid = {block_count(plan.groups.count * plan.turns * plan.splits), S::kBlock,
+                     bytes(plan.stages)};
   if constexpr (kIsFp32<T>) {
     start("attention's gradients", portable_fp32_backward_kernel<T, S>, grid, p, g, plan);
   } else {
     start("attention's gradients", portable_backward_kernel<T, S>, grid, p, g, plan);
   }
+  keys.finish();
   if (!g.dq) return true;
   const auto packs = static_cast<unsigned>(ceil_div(p.dim, kPack));
   const dim3 threads(packs, kThreads / packs);
@@ -466,7 +483,7 @@ void backward_with(const AttentionBackward& given) {
   const Problem p(backward.call);
   const BiasGradientSums bias_sums(backward);
   const Gradients g(backward, bias_sums.target());
-  const Tensor terms = find_row_terms(p, g);
+  const Tensor terms = find_row_terms(p, g, needs_exact_output(backward.call));
 
   const Strided& matrix = g.d_bias.matrix;
   const bool in_order = is_deterministic(backward.call);
@@ -479,7 +496,7 @@ void backward_with(const AttentionBackward& given) {
       .adds_d_bias = has_vectors && g.d_bias.is_shared(),
       .terms = static_cast<const RowTerms*>(terms.raw())};
   if (!plan.copies_d_bias || p.bias.mask) bias_sums.clear_matrix();
-  with_first_fit<Shapes...>(p, [&]<class S>(S) { return differentiate<T, S>(p, g, plan, in_order); });
+  with_first_fit<Shapes...>(p, [&]<class S>(S) { return differentiate<T, S>(backward, p, g, plan); });
   bias_sums.finish();
 }
 

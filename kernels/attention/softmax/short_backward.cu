@@ -166,37 +166,6 @@ __global__ void __launch_bounds__(resident_threads(kKeys, kTrainsBias), 1)
   }
 }
 
-// Under GQA, each query head writes a gradient of its own for the keys or the values.
-Tensor for_each_head(const Tensor& gradient, const Problem& p) {
-  if (!gradient || p.group == 1) return in_whole_packs(gradient);
-  const Shape shape = {p.batch, p.heads, gradient.size(2), round_up(gradient.size(3), kPack)};
-  return Tensor::empty(shape, gradient.dtype(), Device::cuda).slice(3, 0, gradient.size(3));
-}
-
-// Adds those up. A thread has a pack of a key.
-__global__ void sum_group_kernel(Strided total, Strided parts, int group, unsigned key_heads, unsigned keys,
-                                 int dim, int64_t rows) {
-  const int feature = threadIdx.x * kPack;
-  if (row_index() >= rows || feature >= dim) return;
-  const int64_t head = row_index() / keys, key = row_index() % keys, b = head / key_heads,
-                h = head % key_heads;
-  Pack sum = {}, part;
-#pragma unroll 4
-  for (int member = 0; member < group; ++member) {
-    load(part, parts, parts.offset(b, h * group + member, key, feature), kPack);
-    unrolled<kPack>([&](int e) { sum[e] += part[e]; });
-  }
-  store(total, total.offset(b, h, key, feature), sum, dim - feature);
-}
-
-void gather(const Tensor& gradient, const Tensor& written) {
-  if (written.raw() == gradient.raw()) return;
-  const int64_t rows = rows_of(gradient), dim = gradient.size(3);
-  start("attention's gradients", sum_group_kernel, grid_of_rows(rows, row_block(ceil_div(dim, kPack), 32)),
-        Strided(gradient), Strided(written), written.size(1) / gradient.size(1), gradient.size(1),
-        gradient.size(2), dim, rows);
-}
-
 }  // namespace
 
 void short_backward(const AttentionBackward& given) {
@@ -207,8 +176,9 @@ void short_backward(const AttentionBackward& given) {
   if (has_block_sums) backward.d_bias = {};
   if (!short_reads(given.out)) backward.out = aligned_copy(given.out);
   backward.dq = in_whole_packs(given.dq);
-  backward.dk = for_each_head(given.dk, p);
-  backward.dv = for_each_head(given.dv, p);
+  const KeyParts of_heads(given, p.group);  // Under GQA, each query head writes its own.
+  backward.dk = in_whole_packs(of_heads.parts.dk);
+  backward.dv = in_whole_packs(of_heads.parts.dv);
   const BiasGradientSums bias_sums(backward);
   const BiasGradient& d_bias = bias_sums.target();
   ShortGradients g = {PackedTokens(backward.dq),
@@ -235,9 +205,9 @@ void short_backward(const AttentionBackward& given) {
     if (block_sums) copy(given.d_bias, sum_to(block_sums, given.d_bias.shape()));
   });
   bias_sums.finish();
-  gather(given.dq, backward.dq);
-  gather(given.dk, backward.dk);
-  gather(given.dv, backward.dv);
+  sum_heads(given.dq, backward.dq);
+  sum_heads(given.dk, backward.dk);
+  sum_heads(given.dv, backward.dv);
 }
 
 }  // namespace heed::flash

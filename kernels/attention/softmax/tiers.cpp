@@ -4,6 +4,7 @@
 #include <array>
 
 #include "kernels/attention/softmax/mask_tiles.h"
+#include "kernels/attention/softmax/splits.h"
 
 namespace heed::flash {
 namespace {
@@ -75,7 +76,7 @@ std::string hopper_refusal(const Kernel& kernel, const TierTarget& target) {
   if (call.bias && (call.relative_bias || call.alibi_slopes))
     return "hopper needs a dense bias to be the only one";
   const Strided bias(call.bias);
-  if (std::max(std::abs(bias.stride[2]), std::abs(bias.stride[3])) >= 1 << 23)
+  if (std::max(std::abs(bias.stride[2]), std::abs(bias.stride[3])) >= 1 << 29)
     return "hopper steps through a bias in 32 bits";
   return has_aligned_rows(kernel.out) ? "" : "hopper needs the output's rows aligned";
 }
@@ -190,7 +191,7 @@ bool suits_tma(const Tensor& x) {
 bool has_tma_bias(const AttentionCall& call) { return call.bias && is_tma_bias(call.bias, call); }
 
 bool orders_dq(const AttentionCall& call) {
-  return head_size(call) <= 64 && !has_bias(call) && !call.mask && call.softcap == 0 &&
+  return head_size(call) <= 64 && !has_bias(call) && !has_tile_mask(call) && call.softcap == 0 &&
          (head_size(call) > 32 || call.dropout || is_deterministic(call));
 }
 
@@ -204,8 +205,8 @@ std::string hopper_backward_refusal(const Backward& backward, const TierTarget& 
   for (const Tensor* x : {&backward.dq, &backward.dk, &backward.dv}) {
     if (!*x || !has_aligned_rows(*x)) return "hopper gives all of dq, dk and dv, in aligned rows";
   }
-  if (is_deterministic(call) && (call.mask || backward.d_bias || backward.d_relative_bias))
-    return "hopper is deterministic only without a mask and a bias's gradient";
+  if (is_deterministic(call) && (has_tile_mask(call) || backward.d_bias || backward.d_relative_bias))
+    return "hopper is deterministic with no mask but padding, and without a bias's gradient";
   if (call.softcap != 0 && (has_bias(call) || call.dropout))
     return "hopper's backward has a softcap only without a bias and dropout";
   if (const Tensor& d_bias = backward.d_bias) {
@@ -218,9 +219,16 @@ std::string hopper_backward_refusal(const Backward& backward, const TierTarget& 
   return "";
 }
 
-int64_t hopper_scratch(const Backward& backward, const TierTarget& /*target*/) {
-  const int64_t width = orders_dq(backward.call) ? 64 : hopper_width(head_size(backward.call));
-  return scratch_with(backward, round_up(backward.call.q.size(2), 128) * width, suits_tma);
+int hopper_splits(const AttentionCall& call, int multiprocessors) {
+  return query_splits(call, call.k.size(0) * call.k.size(1),
+                      {head_size(call) > 64 ? 64 : 128, 128, multiprocessors});
+}
+
+int64_t hopper_scratch(const Backward& backward, const TierTarget& target) {
+  const AttentionCall& call = backward.call;
+  const int64_t width = orders_dq(call) ? 64 : hopper_width(head_size(call));
+  return scratch_with(backward, round_up(call.q.size(2), 128) * width, suits_tma) +
+         KeyParts::bytes(call, hopper_splits(call, target.gpu.multiprocessors));
 }
 
 // The results are laid out as the layers have them, so that their calls find cuDNN's plans ready.

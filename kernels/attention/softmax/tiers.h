@@ -74,6 +74,10 @@ void hopper_backward(const AttentionBackward& backward, bool window_shifts);
 // It pads heads to this width.
 constexpr int hopper_width(int64_t dim) { return dim <= 32 ? 32 : dim <= 64 ? 64 : 128; }
 bool has_tma_bias(const AttentionCall& call);
+// A padding mask hides the same keys from all heads and queries. Backward then needs no lists of tiles.
+inline bool is_key_mask(const Strided& mask) { return mask && mask.stride[1] == 0 && mask.stride[2] == 0; }
+inline bool has_tile_mask(const AttentionCall& call) { return call.mask && !is_key_mask(Strided(call.mask)); }
+int hopper_splits(const AttentionCall& call, int multiprocessors);  // see splits.h
 // Whether its backward is hopper_ordered.cu's.
 bool orders_dq(const AttentionCall& call);
 

@@ -5,6 +5,7 @@
 #include "kernels/attention/online_softmax.cuh"
 #include "kernels/attention/softmax/mask_tiles.h"
 #include "kernels/attention/softmax/problem.h"
+#include "kernels/attention/softmax/splits.h"
 #include "kernels/attention/softmax/tiers.h"
 #include "kernels/attention/strided.cuh"
 
@@ -37,8 +38,34 @@ struct RowSpans {
   }
 };
 
-// A RowTerms for each query, as fp32 [B · H · M, 2].
-Tensor find_row_terms(const Problem& p, const Gradients& g);
+// A RowTerms for each query, as fp32 [B · H · M, 2]. See kFewKeys.
+Tensor find_row_terms(const Problem& p, const Gradients& g, bool has_few_keys);
+
+// Programmatic dependent launch, from sm_90 on, hides the 2 µs in which a kernel starts behind the one before
+// it. That one calls allow_next_kernel(). This one touches no global memory before await_last_kernel().
+HEED_DEVICE void allow_next_kernel() {
+  if constexpr (kArch >= 90) asm volatile("griddepcontrol.launch_dependents;");
+}
+HEED_DEVICE void await_last_kernel() {
+  if constexpr (kArch >= 90) asm volatile("griddepcontrol.wait;" ::: "memory");
+}
+
+template <class... Parameters, class... Arguments>
+void start_early(const char* name, void (*kernel)(Parameters...), const Grid& grid,
+                 const Arguments&... arguments) {
+  constexpr int kInGraphs = 12030;  // the first CUDA that captures such a launch
+  int driver = 0;
+  check_cuda(cudaDriverGetVersion(&driver), name);
+  if (usable_arch() < 90 || std::min(driver, CUDART_VERSION) < kInGraphs ||
+      environment_number("HEED_NO_PDL", 0))
+    return start(name, kernel, grid, arguments...);
+  allow_shared_memory(reinterpret_cast<const void*>(kernel), grid.shared_bytes, name);
+  cudaLaunchAttribute early = {.id = cudaLaunchAttributeProgrammaticStreamSerialization,
+                               .val = {.programmaticStreamSerializationAllowed = 1}};
+  const cudaLaunchConfig_t config = {grid.blocks,      grid.threads, static_cast<size_t>(grid.shared_bytes),
+                                     current_stream(), &early,       1};
+  check_cuda(cudaLaunchKernelEx(&config, kernel, arguments...), name);
+}
 
 HEED_DEVICE float dot_of(const Pack& x, const Pack& y) {
   float dot = 0;
@@ -181,7 +208,8 @@ struct Scores : WarpTile<T, kRows, kColumns> {
           return kByKeys ? mask_bits(p, at.b, at.h, column + 2 * lane() + second, row)
                          : mask_bits(p, at.b, at.h, row + lane() / 4 + 8 * second, column + lane() % 4 * 16);
         };
-        bits.words[r][c] = half(0) | half(1) << 16;
+        const uint32_t first = half(0);
+        bits.words[r][c] = first | (p.bias.mask.stride[2] == 0 ? first : half(1)) << 16;
       });
     });
     return bits;

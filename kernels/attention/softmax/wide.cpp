@@ -1,6 +1,7 @@
 #include "kernels/attention/softmax/wide.h"
 
 #include "kernels/attention/softmax/mask_tiles.h"
+#include "kernels/attention/softmax/splits.h"
 
 namespace heed::flash {
 
@@ -33,6 +34,11 @@ Schedule::Schedule(const AttentionBackward& backward, int multiprocessors) {
       backward.dq && (backward.dk || backward.dv) && fills_band && fit >= std::min(heads, 2 * wave);
   const int64_t together = keeps ? fit : heads;
   while (splits < group && (group % splits != 0 || together / (group / splits) < 4 * wave)) ++splits;
+  if (!keeps || fit == heads) {
+    AttentionCall split = call;
+    split.q = call.q.slice(1, 0, call.q.size(1) / splits);
+    query_splits = flash::query_splits(split, heads / group * splits, {kStep, kStep, multiprocessors});
+  }
   if (!keeps) return;
   const int64_t share = group / splits, launches = ceil_div(heads / share, fit / share);
   kept_heads = ceil_div(heads / share, launches) * share;
@@ -60,7 +66,7 @@ int64_t wide_scratch(const AttentionBackward& backward, const TierTarget& target
   const AttentionCall& call = backward.call;
   const wide::Schedule schedule(backward, target.gpu.multiprocessors);
   return scratch_with(backward, 2 * round_up(call.q.size(2), wide::kOwnQueries), suits_tma) +
-         (schedule.splits > 1 ? 2 * schedule.splits * (call.k.count() + call.v.count()) : 0) +
+         KeyParts::bytes(call, int64_t{schedule.splits} * schedule.query_splits) +
          schedule.kept_heads * wide::Band(call).size() * wide::kScoreTileBytes;
 }
 

@@ -137,8 +137,8 @@ __global__ void __launch_bounds__(kBlockThreads, 1)
 }
 
 template <class Block>
-PlanStorage tasks_of(const Problem& p) {
-  return PlanStorage(p, Block::kByKeys, Block::kQueries, false, Block::kKeys);
+PlanStorage tasks_of(const Problem& p, int splits = 1) {
+  return PlanStorage(p, {Block::kByKeys, Block::kQueries, Block::kKeys, splits});
 }
 
 template <class Block, class Arguments>

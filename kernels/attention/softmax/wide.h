@@ -34,6 +34,7 @@ struct Schedule {
   // The query heads of a key head are split over so many tasks, so that few key heads still fill the GPU.
   // Each then has a dk and a dv of its own, and those are summed.
   int splits = 1;
+  int query_splits = 1;  // and where that is not enough, their queries too; see splits.h
   // The query heads whose d_scores are kept at a time, or 0 if dq's kernel computes them again.
   int64_t kept_heads = 0;
 

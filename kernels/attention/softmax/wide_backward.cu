@@ -97,7 +97,7 @@ struct KeyPass {
   }
 
   HEED_DEVICE void consume(const Problem& p, const Plan& plan, const BackwardArguments& x, int warp) {
-    warp < 4 ? sum_dv(p, plan, x, warp) : sum_dk(p, x, warp - 4);
+    warp < 4 ? sum_dv(p, plan, x, warp) : sum_dk(p, plan, x, warp - 4);
   }
 
   HEED_DEVICE static uint4 words_of(const Fragment& f) {
@@ -106,7 +106,6 @@ struct KeyPass {
 
   // Turns the scores into the weights of the values, and gives the other warpgroup its own.
   HEED_DEVICE void find_weights(Fragments& packed, Scores<T, 16, kQueries, true>& scores,
-
                                 const uint32_t (&kept)[kQueries / 16], uint32_t turn) {
     const Problem& p = scores.p;
     const auto weigh = [&](auto has_softcap, auto has_dropout) {
@@ -196,7 +195,7 @@ struct KeyPass {
         wait_for_matmuls<0>(dv);
         release_d_out(turn - 1);
       }
-      write_rows(x.dv, task.b, task.h, {scorer.row, x.dv ? p.pattern.keys : 0}, p.value_dim, dv,
+      write_rows(x.dv, task.b, plan.part_of(task), {scorer.row, x.dv ? p.pattern.keys : 0}, p.value_dim, dv,
                  p.dropout.mask.scale);
     });
   }
@@ -220,7 +219,7 @@ struct KeyPass {
     });
   }
 
-  HEED_DEVICE void sum_dk(const Problem& p, const BackwardArguments& x, int warp) {
+  HEED_DEVICE void sum_dk(const Problem& p, const Plan& plan, const BackwardArguments& x, int warp) {
     uint32_t key_turn = 0, turn = 0;
     queue.take_each([&](const Task& posted) {
       const Task task = x.placed(posted, p.key_heads, p.group);
@@ -269,8 +268,8 @@ struct KeyPass {
         wait_for_matmuls<0>(dk);
         release_q(turn++);
       }
-      write_rows(x.dk, task.b, task.h, {task.first_row + 16 * warp, x.dk ? p.pattern.keys : 0}, p.dim, dk,
-                 p.scale * p.dropout.mask.scale);
+      write_rows(x.dk, task.b, plan.part_of(task), {task.first_row + 16 * warp, x.dk ? p.pattern.keys : 0},
+                 p.dim, dk, p.scale * p.dropout.mask.scale);
     });
   }
 };
@@ -281,21 +280,6 @@ __global__ void __launch_bounds__(kThreads)
     terms_kernel(const __grid_constant__ Problem p, const __grid_constant__ Gradients g, Terms* terms,
                  int tiles) {
   write_terms<T, kValueWidth>(terms, gridDim.x - 1 - blockIdx.x, tiles, p, g, p.dropout.mask.scale);
-}
-
-// A thread sums a pack of `to` over the splits. `parts` is a contiguous [B · heads, splits, rows, dim].
-template <class T>
-__global__ void sum_splits_kernel(Strided to, const T* parts, int64_t packs, int heads, int splits, int rows,
-                                  int dim) {
-  if (thread_index() >= packs) return;
-  const int64_t size = int64_t{rows} * dim, head = thread_index() * kPack / size;
-  const int64_t within = thread_index() * kPack % size;
-  Pack sum = {}, part;
-  for (int i = 0; i < splits; ++i) {
-    load(part, parts + (head * splits + i) * size + within, kPack);
-    unrolled<kPack>([&](int e) { sum[e] += part[e]; });
-  }
-  store(to.at<T>(to.offset(head / heads, head % heads, within / dim) + within % dim), sum, kPack);
 }
 
 template <class T, int kWidth, int kValueWidth>
@@ -310,11 +294,8 @@ void start_backward(const AttentionBackward& backward, const Problem& p) {
 
   const Schedule schedule(backward, gpu_info().multiprocessors);
   const int splits = schedule.splits;
-  const auto parts_of = [&](const Tensor& x) {
-    if (!x || splits == 1) return x;
-    return Tensor::empty({x.size(0), x.size(1) * splits, x.size(2), x.size(3)}, x.dtype(), Device::cuda);
-  };
-  const Tensor dk = parts_of(backward.dk), dv = parts_of(backward.dv);
+  const KeyParts keys(backward, int64_t{splits} * schedule.query_splits);
+  const Tensor &dk = keys.parts.dk, &dv = keys.parts.dv;
   const auto arguments = [&](int queries) {
     return BackwardArguments{{call.q, queries, kWidth},
                              {call.k, kStep, kWidth},
@@ -335,14 +316,16 @@ void start_backward(const AttentionBackward& backward, const Problem& p) {
   BackwardArguments x = arguments(kStep);
   if (schedule.kept_heads == 0) {
     if (backward.dq) start_tasks<Queries>("attention's dq", p, tasks_of<Queries>(p), arguments(kOwnQueries));
-    if (dk || dv) start_tasks<Keys>("attention's dk and dv", split, tasks_of<Keys>(split), x);
+    if (dk || dv)
+      start_tasks<Keys>("attention's dk and dv", split, tasks_of<Keys>(split, schedule.query_splits), x);
   } else {
     const int64_t heads = p.batch * p.heads;
     const Tensor d_scores =
         Tensor::empty({schedule.kept_heads * x.band.size(), sizeof(ScoreTile)}, DType::u8, Device::cuda);
     const Tensor counters =
         Tensor::zeros({2 * ceil_div(heads, schedule.kept_heads)}, DType::i32, Device::cuda);
-    const PlanStorage by_keys = tasks_of<Keys>(split), by_queries = tasks_of<Queries>(p);
+    const PlanStorage by_keys = tasks_of<Keys>(split, schedule.query_splits),
+                      by_queries = tasks_of<Queries>(p);
     int* counter = counters.data<int>();
     const auto part = [&](PlanStorage tasks, int group) {
       tasks.plan.batch = 1, tasks.plan.taken = counter++;
@@ -355,12 +338,7 @@ void start_backward(const AttentionBackward& backward, const Problem& p) {
       start_tasks<KeptQueryPass<T, kWidth>>("attention's dq", p, part(by_queries, 1), x);
     }
   }
-  for (const auto& [sum, parts] : {std::pair(backward.dk, dk), std::pair(backward.dv, dv)}) {
-    if (!sum || splits == 1) continue;
-    start("attention's sum over heads", sum_splits_kernel<T>, grid_of(sum.count() / kPack), Strided(sum),
-          static_cast<const T*>(parts.raw()), sum.count() / kPack, p.key_heads, splits, p.pattern.keys,
-          static_cast<int>(sum.size(3)));
-  }
+  keys.finish();
 }
 
 }  // namespace wide

@@ -1,6 +1,7 @@
 // Random combinations of sizes, strides, dtypes, options, tiers and caps. HEED_SWEEP_CASES says how many, and
 // HEED_SWEEP_SEED is the first one's seed.
 #include "kernels/attention/softmax/problem.h"
+#include "kernels/attention/softmax/tiers.h"
 #include "trial.h"
 
 namespace heed::test {
@@ -119,7 +120,7 @@ Tensor random_mask(Dice& dice, const Sizes& s, Device device) {
         case MaskKind::band_per_head:
           return std::abs(behind) <= length / 2;
         case MaskKind::keys_only:
-          return is_token;
+          return side == 64 ? is_token : side == 16 ? !dice.one_in(3) : blocks[j / side];
         default:
           return !dice.one_in(3);
       }
@@ -233,6 +234,32 @@ TEST_P(AttentionSweep, GradientsOverVeryFewKeys) {
         const ScopedVariable first("HEED_ATTENTION", tier);
         EXPECT_TRUE(trial->is_right()) << tier;
       }
+    }
+  }
+}
+
+// One head has too few tiles of keys to fill a GPU, so several tasks share the queries of each.
+TEST_P(AttentionSweep, SplitQueriesRepeatBitForBit) {
+  const DType dtype = device() == Device::cpu ? DType::f32 : DType::bf16;
+  for (const int64_t dim : {64, 72, 192}) {
+    for (const char* tier : {"", "portable"}) {
+      const ScopedVariable first("HEED_ATTENTION", tier);
+      const bool causal = dim == 72;
+      Trial trial({1, 3, 1, causal ? 500 : 900, causal ? 500 : 390, dim, dim}, dtype, device());
+      trial.call.causal = causal;
+      trial.call.deterministic = true;
+      std::vector<uint8_t> shown(trial.call.k.size(2), 1);
+      std::fill_n(shown.begin() + 120, 140, 0);  // a whole tile, and some of its neighbours
+      trial.call.mask = dim == 64 ? Tensor::from(shown, {std::ssize(shown)}, device()) : Tensor();
+      ASSERT_GT(flash::hopper_splits(trial.call, 132), 1);
+      EXPECT_TRUE(trial.is_right()) << dim << tier;
+      const auto gradients = [&] {
+        return std::array{values_of(trial.dq), values_of(trial.dk), values_of(trial.dv)};
+      };
+      const auto before = gradients();
+      trial.run();
+      EXPECT_EQ(gradients(), before) << dim << tier;
+      if (device() == Device::cpu) return;
     }
   }
 }

@@ -85,7 +85,7 @@ const std::vector<Case> kCases = {
     {"portable", "portable", sizes(128, 128, 8), DType::bf16, as_it_is, "portable"},
     {"portable", "portable", sizes(256, 256, 64), DType::bf16, mask, "", /*arch=*/86},
     {"portable", "portable", sizes(256, 256, 64), DType::f16, as_it_is, "", /*arch=*/75},
-    {"portable", "plain", sizes(256, 8, 20), DType::bf16, dropout},
+    {"portable", "portable", sizes(256, 8, 20), DType::bf16, dropout},
     {"portable_fp32", "portable_fp32", sizes(256, 256, 64), DType::f32},
     {"plain", "plain", sizes(256, 256, 64), DType::f32, as_it_is, "", /*arch=*/75},
     {"plain", "plain", sizes(256, 256, 64), DType::bf16, negative_scale},
@@ -160,7 +160,7 @@ TEST(FlashTiers, ScratchIsThatOfTheChosenTier) {
   EXPECT_EQ(scratch(sizes(130, 130, 72), "hopper"), kBytes * 256 * 128);
   EXPECT_EQ(scratch(sizes(130, 130, 72), "portable"), kBytes * 192 * 96);
   EXPECT_EQ(scratch(sizes(130, 130, 72), "plain"), 0);
-  EXPECT_EQ(scratch(sizes(130, 8, 72), "hopper"), kBytes * 130 * 72);  // plain's fp32 output
+  EXPECT_EQ(scratch(sizes(130, 8, 72), "plain"), kBytes * 130 * 72);  // its fp32 output
 }
 
 // Most tiers' main kernels are named after them.
