@@ -18,6 +18,7 @@ from typing import Any
 import torch
 
 from bench import record, tables, timing, twin
+from bench.lora import Lora, write_checkpoint
 from bench.twin import Forecast, Setting
 from bench.workers import Job, Result, problem, usable_cores
 
@@ -35,6 +36,11 @@ class Case:
     def needed_work(self) -> dict[str, tuple[float, float]]:
         """Operations at bf16's rate, and bytes: a product's input is written once and read twice."""
         s, forecast = self.setting, self.setting.forecast
+        if own := s.lora:  # A frozen matrix is in two products, and with recomputing in a third.
+            columns = 2 * own.head_size * (s.heads + own.kv_heads) + 3 * own.mlp_width
+            attention = (7 + 2 * own.recompute) * s.heads * own.head_size * s.context
+            in_layer = (4 + 2 * own.recompute) * s.width * columns + attention
+            return {"ms": (s.batch * s.context * (s.layers * in_layer + 4 * s.width * s.vocabulary), 0)}
         kv_heads, mlp_width = s.qwen or (s.heads, forecast.mlp_width if forecast else 4 * s.width)
         length = (s.context - forecast.patch) // forecast.stride + 2 if forecast else s.context
         tokens = s.batch * length * (forecast.series if forecast else 1)
@@ -86,6 +92,38 @@ CASES = {
         "qwen2.5-0.5b.yaml",
         Setting(24, 896, 14, vocabulary=151936, batch=16, context=1024, linear_bias=False, qwen=(2, 4864)),
         steps=20,
+        peers=("compiled",),
+    ),
+    "t5": Case(
+        "LoRA of rank 16 on Qwen3-0.6B's shape, 4 × 2048 tokens",
+        "finetune.yaml",
+        Setting(
+            28,
+            1024,
+            16,
+            151936,
+            batch=4,
+            context=2048,
+            linear_bias=False,
+            lora=Lora(16, 8, 128, 3072, tie_embeddings=True, recompute=False),
+        ),
+        steps=20,
+        peers=("compiled",),
+    ),
+    "t6": Case(
+        "the same on Qwen3-8B's shape, recomputing",
+        "finetune.yaml",
+        Setting(
+            36,
+            4096,
+            32,
+            151936,
+            batch=4,
+            context=2048,
+            linear_bias=False,
+            lora=Lora(16, 8, 128, 12288, tie_embeddings=False, recompute=True),
+        ),
+        steps=10,
         peers=("compiled",),
     ),
     "small": Case(
@@ -163,6 +201,16 @@ def time_heed(case: Case, device: str, train: Path, overrides: list[str], patien
             "train.steps": case.steps,
             "train.log_every": 1,
         }
+        if setting.lora:
+            base = Path(folder, "base")
+            write_checkpoint(
+                base, setting.layers, setting.width, setting.heads, setting.vocabulary, setting.lora
+            )
+            keys |= {
+                "model.from": str(base),
+                "model.lora": setting.lora.rank,
+                "model.recompute": setting.lora.recompute,
+            }
         chosen = {override.partition("=")[0] for override in overrides}
         arguments = [f"{key}={json.dumps(value)}" for key, value in keys.items() if key not in chosen]
         done = subprocess.run(

@@ -8,6 +8,9 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from bench import lora
+from bench.lora import Lora
+
 FASTEST_FIRST = [
     SDPBackend.CUDNN_ATTENTION,
     SDPBackend.FLASH_ATTENTION,
@@ -37,6 +40,7 @@ class Setting:
     linear_bias: bool = True
     qwen: tuple[int, int] | None = None  # the key heads and the MLP's width, for a Qwen2 in place of a GPT-2
     forecast: Forecast | None = None  # for a patch forecaster, which runs in tf32
+    lora: Lora | None = None  # for a frozen Qwen3 with adapters
 
 
 class Block(nn.Module):
@@ -151,13 +155,19 @@ class Qwen(nn.Module):
         return functional.cross_entropy(logits.flatten(0, 1), targets.flatten())
 
 
-def model_and_batch(setting: Setting) -> tuple[nn.Module, list[Tensor]]:
+def model_and_batch(setting: Setting, compiled: bool = False) -> tuple[nn.Module, list[Tensor]]:
     if forecast := setting.forecast:
         rows = setting.batch * forecast.series
         return Forecaster(setting, forecast), [
             torch.randn(rows, n) for n in (setting.context, forecast.horizon)
         ]
-    model = Qwen(setting, *setting.qwen) if setting.qwen else LanguageModel(setting)
+    model: nn.Module
+    if setting.lora:
+        model = lora.Model(
+            setting.layers, setting.width, setting.heads, setting.vocabulary, setting.lora, compiled
+        )
+    else:
+        model = Qwen(setting, *setting.qwen) if setting.qwen else LanguageModel(setting)
     return model, [torch.randint(setting.vocabulary, (setting.batch, setting.context)) for _ in range(2)]
 
 
@@ -167,10 +177,10 @@ def training_step(setting: Setting, device: str, compiled: bool) -> tuple[Callab
     if on_gpu and setting.forecast:
         torch.set_float32_matmul_precision("high")
     with torch.device(device):
-        model, batch = model_and_batch(setting)
-    parameters = list(model.parameters())
+        model, batch = model_and_batch(setting, compiled)
+    parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
     optimizer = torch.optim.AdamW(parameters, lr=1e-4, fused=True, capturable=on_gpu)
-    forward = torch.compile(model) if compiled else model
+    forward = torch.compile(model) if compiled and not setting.lora else model
 
     def step() -> Tensor:
         with (
@@ -184,4 +194,4 @@ def training_step(setting: Setting, device: str, compiled: bool) -> tuple[Callab
         optimizer.zero_grad()
         return loss.detach()
 
-    return step, sum(parameter.numel() for parameter in parameters)
+    return step, sum(parameter.numel() for parameter in model.parameters())
