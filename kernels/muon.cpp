@@ -3,6 +3,7 @@
 #include <utility>
 
 #include "kernels/cpu.h"
+#include "kernels/map.h"
 #include "kernels/matmul.h"
 
 namespace heed {
@@ -52,7 +53,7 @@ void MuonMomentum::cpu() const {
   });
 }
 
-// X becomes aX + (bG + cG²)X, where G = XXᵀ. A tall X takes the transposed form, whose G is smaller.
+// X becomes (a + bG + cG²)X, where G = XXᵀ. A tall X takes the transposed form, whose G is smaller.
 Tensor orthogonalize(Tensor stack) {
   constexpr int kIterations = 5;
   constexpr float kA = 3.4445F, kB = -4.7750F, kC = 2.0315F;
@@ -60,13 +61,15 @@ Tensor orthogonalize(Tensor stack) {
   const int64_t side = stack.size(is_tall ? 2 : 1);
   const Tensor gram = Tensor::empty({stack.size(0), side, side}, stack.dtype(), stack.device());
   const Tensor polynomial = empty_like(gram);
+  const Tensor diagonal = Tensor::borrow(polynomial.raw(), {stack.size(0), side}, {side * side, side + 1},
+                                         stack.dtype(), stack.device());
   Tensor next = empty_like(stack);
   for (int i = 0; i < kIterations; ++i) {
     const Tensor transposed = stack.transpose(1, 2);
     launch(is_tall ? Matmul{gram, transposed, stack} : Matmul{gram, stack, transposed});
     launch(MatmulAdd{{polynomial, gram, gram}, kC, gram, kB});
-    launch(
-        MatmulAdd{is_tall ? Matmul{next, stack, polynomial} : Matmul{next, polynomial, stack}, 1, stack, kA});
+    launch(Map{.op = MapOp::affine, .out = diagonal, .a = diagonal, .shift = kA});
+    launch(is_tall ? Matmul{next, stack, polynomial} : Matmul{next, polynomial, stack});
     std::swap(stack, next);
   }
   return stack;

@@ -6,6 +6,7 @@ import random
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import heed
 from oracle import largest_error, size
@@ -15,6 +16,12 @@ def assert_close(found, expected, where=None):
     for x, right in zip(found, expected, strict=True):
         assert x.shape == right.shape, where
         assert largest_error(x, right) <= 1e-4 * size(right), where
+
+
+def pytorchs(*inputs, **options):
+    """Its fused GPU kernels refuse some broadcast masks, and take a row of the lowest float for hidden."""
+    with sdpa_kernel(SDPBackend.MATH):
+        return F.scaled_dot_product_attention(*inputs, **options)
 
 
 def random_call(dice, device):
@@ -50,7 +57,7 @@ def test_a_sweep_agrees_with_pytorch(device):
     for seed in range(300):
         inputs, options = random_call(random.Random(seed), device)
         found = results(heed.scaled_dot_product_attention, inputs, options)
-        assert_close(found, results(F.scaled_dot_product_attention, inputs, options), seed)
+        assert_close(found, results(pytorchs, inputs, options), seed)
 
 
 @pytest.mark.parametrize("low", [-1e9, torch.finfo(torch.float32).min])
@@ -58,7 +65,7 @@ def test_a_row_of_the_lowest_float_is_the_mean_of_the_values(device, low):
     q, k, v = (torch.randn(1, 2, 5, 8, device=device, requires_grad=True) for _ in range(3))
     mask = torch.zeros(5, 5, device=device).index_fill(0, torch.tensor(1, device=device), low)
     out = heed.scaled_dot_product_attention(q, k, v, mask)
-    assert_close([out], [F.scaled_dot_product_attention(q, k, v, mask)])
+    assert_close([out], [pytorchs(q, k, v, mask)])
     assert_close(torch.autograd.grad(out[:, :, 1].sum(), v), [torch.full_like(v, 0.2)])
 
 

@@ -37,6 +37,13 @@ HEED_DEVICE Value of_row(Value value, int i) {
 // The common calls get steps of their own, without branches.
 enum class Extras { none, table, any };
 
+// The loops that a kernel holds. Where registers are scarce, the one for any extras would slow the others.
+enum class Loops { all, usual, any };
+
+HEED_HOST_DEVICE bool has_extras(const GridProblem& p) {
+  return p.table != nullptr || p.dropout.is_active() || p.softcap || !(p.scale > 0);
+}
+
 template <Extras kExtras>
 struct StepOptions {
   HEED_DEVICE static bool drops(const GridProblem& p) {
@@ -101,7 +108,7 @@ class GridWalk : public Halo {
   // Calls step(StepOptions) for each kStepColumns of the warp's halo, and meanwhile() once, while the first
   // are on their way. The slots hold kParts tensors, and the columns' `terms` if there are any. The rows'
   // first kRowParts have been fetched.
-  template <int kParts, int kRowParts, class Meanwhile, class Step>
+  template <int kParts, int kRowParts, Loops kLoops = Loops::all, class Meanwhile, class Step>
   HEED_DEVICE void for_each_step(const GridTokens& first, const GridTokens& second, const QueryTerms* terms,
                                  const Meanwhile& meanwhile, const Step& step) {
     column.head = kByKeys ? patch.h * p_.group : p_.group == 1 ? patch.h : patch.h / p_.group;
@@ -125,11 +132,16 @@ class GridWalk : public Halo {
         if (!kByKeys && layout_.run > 1) clear_margins();
       }
 
-      if (kRowParts == 0 || (p_.table == nullptr && !p_.dropout.is_active() && !p_.softcap && p_.scale > 0)) {
+      if constexpr (kLoops == Loops::any) {
+        step_through<Extras::any, kParts>(chunk, 0, step);
+      } else if (kRowParts == 0 || !has_extras(p_)) {
         step_through<Extras::none, kParts>(chunk, 0, step);
       } else if constexpr (kRowParts > 0) {
-        has_table ? step_through<Extras::table, kParts>(chunk, first_kept, step)
-                  : step_through<Extras::any, kParts>(chunk, 0, step);
+        if (kLoops == Loops::usual || has_table) {
+          step_through<Extras::table, kParts>(chunk, first_kept, step);
+        } else if constexpr (kLoops == Loops::all) {
+          step_through<Extras::any, kParts>(chunk, 0, step);
+        }
       }
       if (!advance(done) && (!kByKeys || ++column.head == (patch.h + 1) * p_.group)) return;
       __syncthreads();  // The chunk's readers must be done.

@@ -55,8 +55,9 @@ struct Backward {
   static constexpr bool kIsGeneral = kExtras == Extras::general, kMayBeMasked = kExtras != Extras::none;
   static constexpr bool kIsDense = kBias == BiasKind::dense;
   static constexpr int kQueries = tile_queries(kWidth);
-  static constexpr int kStep = kWidth == 32 ? 128 : 64,
-                       kSteps = kQueries / kStep;  // queries in registers at a time
+  // Queries in registers at a time. Beside 128, a width of 64 has none for a dense bias or the extras.
+  static constexpr int kStep = kWidth == 64 && (kIsDense || kMayBeMasked) ? 64 : kQueries,
+                       kSteps = kQueries / kStep;
   static constexpr int kStages = kWidth == 32 ? 3 : 2;
   static constexpr int kSpareRegisters = kWidth == 32 ? 72 : 40;  // for each thread of the first warpgroup
   static constexpr int kKeyStages = kWidth > 64 ? 1 : 2;
@@ -419,11 +420,11 @@ __global__ void __launch_bounds__(kThreads)
     prepare_kernel(const __grid_constant__ Problem p, const __grid_constant__ Gradients g, Scratch scratch) {
   constexpr int kQueries = tile_queries(kWidth), kFours = kQueries * kWidth / 4;
   const unsigned index = gridDim.x - 1 - blockIdx.x;
-  write_terms<T, padded(kWidth)>(reinterpret_cast<TileTerms<kQueries>*>(scratch.terms), index,
-                                 scratch.rows / kQueries, p, g, 1);
   if (threadIdx.x == 0) scratch.semaphores[index] = 0;
   unrolled<kFours / kThreads>(
       [&](int i) { scratch.dq[int64_t{index} * kFours + i * kThreads + threadIdx.x] = {}; });
+  write_terms<T, padded(kWidth)>(reinterpret_cast<TileTerms<kQueries>*>(scratch.terms), index,
+                                 scratch.rows / kQueries, p, g, 1);
 }
 
 // A warp has 16 rows.

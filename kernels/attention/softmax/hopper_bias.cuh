@@ -114,15 +114,19 @@ HEED_DEVICE void add_tile(float* to, int64_t stride, const Tile<kQueries, kKeys>
                    : "r"(own + i * kApart)
                    : "memory");
     });
-    float* target = to + row * stride + column;
-    unrolled<kHalf / 8>([&](int i) {
-      float2 low = unpack_pair<T>(four[i].x), high = unpack_pair<T>(four[i].y);
-      if constexpr (kPairs) {
-        low = Plus()(low, unpack_pair<T>(others[i].x)), high = Plus()(high, unpack_pair<T>(others[i].y));
-      }
-      if (8 * i < rows - row) atomic_add(reinterpret_cast<float4*>(target), {low.x, low.y, high.x, high.y});
-      target += 8 * stride;
-    });
+    const auto add = [&](int count) {
+      float* target = to + row * stride + column;
+      unrolled<kHalf / 8>([&](int i) {
+        float2 low = unpack_pair<T>(four[i].x), high = unpack_pair<T>(four[i].y);
+        if constexpr (kPairs) {
+          low = Plus()(low, unpack_pair<T>(others[i].x)), high = Plus()(high, unpack_pair<T>(others[i].y));
+        }
+        if (8 * i < count) atomic_add(reinterpret_cast<float4*>(target), {low.x, low.y, high.x, high.y});
+        target += 8 * stride;
+      });
+    };
+    // A whole tile gets a copy without branches, into which the compiler would move the loads, one by one.
+    rows >= kQueries ? add(kHalf) : add(rows - row);
   }
 }
 

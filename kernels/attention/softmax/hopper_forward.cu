@@ -64,7 +64,6 @@ struct HopperForward {
       queue.init(4 * kGroups);
       publish_shared();
     }
-    await_last_kernel();
     if (drops(p)) dropout.init(p);
     __syncthreads();
     const int warp = heed::warp();
@@ -206,19 +205,20 @@ void start_forward(const AttentionForward& forward, const Problem& p) {
                             {tasks.plan.stages_bias ? call.bias : Tensor(), Block::kQueries, kKeys},
                             Strided(forward.out),
                             forward.lse.data<float>()};
-  start_early("attention", hopper_forward_kernel<Block>, tasks.grid(Block::kBlockThreads, sizeof(Block)), p,
-              tasks.plan, x);
+  start("attention", hopper_forward_kernel<Block>, tasks.grid(Block::kBlockThreads, sizeof(Block)), p,
+        tasks.plan, x);
 }
 
 void hopper_forward(const AttentionForward& given, bool window_shifts) {
   const AttentionForward forward = with_readable_inputs(given, suits_tma);
   const Problem p(forward.call, window_shifts);
-  const bool only_drops = p.dropout && !p.bias.mask && orders_dq(forward.call);
-  const bool is_general =
-      p.dropout || p.bias.mask || p.softcap || (p.bias.dense && !has_tma_bias(forward.call));
-  with_variant(p, is_general, [&]<class T, int kWidth, BiasKind kBias, Extras kExtras>() {
-    if (only_drops)
-      return start_forward<HopperForward<T, 64, BiasKind::none, Extras::dropout>, 64>(forward, p);
+  const bool has_rare_option = p.bias.mask || p.softcap || (p.bias.dense && !has_tma_bias(forward.call));
+  with_variant(p, p.dropout || has_rare_option, [&]<class T, int kWidth, BiasKind kBias, Extras kExtras>() {
+    // Narrow heads with dropout are common, and leave no time for the general kernel's tests.
+    if constexpr (kWidth <= 64 && kBias != BiasKind::dense && kExtras == Extras::general) {
+      if (!has_rare_option)
+        return start_forward<HopperForward<T, 64, kBias, Extras::dropout>, 64>(forward, p);
+    }
     start_forward<HopperForward<T, kWidth, kBias, kExtras>, kWidth>(forward, p);
   });
 }

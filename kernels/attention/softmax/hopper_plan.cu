@@ -62,7 +62,6 @@ Tensor find_horizons(const Problem& p, int heads) {
 
 __global__ void plan_kernel(const __grid_constant__ Problem p, const __grid_constant__ Plan plan,
                             int64_t spans, int64_t line_floats) {
-  allow_next_kernel();
   const int64_t index = thread_index();
   if (index == 0) *plan.taken = 0;
   if (index < line_floats) {

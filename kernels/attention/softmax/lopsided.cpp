@@ -45,7 +45,7 @@ std::string few_queries_refusal(const AttentionCall& call, const TierTarget& tar
   const int64_t their_blocks = call.q.size(0) * call.q.size(1) * ceil_div(queries, 128);
   const bool they_idle = their_blocks * (target.has_hopper ? 3 : 1) <= target.gpu.multiprocessors &&
                          keys_in_reach(call) >= std::max<int64_t>(1024, 2 * queries);
-  if (queries > (head_size(call) > 128 ? environment_number("HEED_FEW", 16) : 64) && !they_idle)
+  if (queries > (head_size(call) > 128 ? 16 : 64) && !they_idle)
     return "lopsided needs few queries or few keys";
   const bool fits = SplitKeysPlan(call, target.gpu).shared_bytes <= target.gpu.shared_memory;
   return fits ? "" : "lopsided's tiles do not fit in shared memory";
@@ -85,7 +85,6 @@ SplitKeysPlan::SplitKeysPlan(const AttentionCall& call, const GpuInfo& gpu) : wi
   shared_bytes = bytes(slots);
   splits = best_splits(groups_of(call) * row_tiles, ceil_div(keys_in_reach(call), keys_of(width, rows)),
                        capacity(gpu, shared_bytes, rows == 16 ? 4 : 3), 2, 2);
-  if (int64_t x = environment_number("HEED_SPLITS", 0)) splits = std::max<int>(1, splits * x / 100);
 }
 
 FewKeysPlan::FewKeysPlan(const AttentionCall& call, bool is_backward, const GpuInfo& gpu)

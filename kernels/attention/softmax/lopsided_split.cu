@@ -111,7 +111,30 @@ struct SplitWalk {
     const auto fetch_next = [&] {
       const int key = keys.begin + step / 2 * S::kKeys;
       const Strided& x = step % 2 == 0 ? p.k : p.v;
-      if (key < keys.end) {
+      if (plan.hint != 0 && key + S::kKeys <= keys.end && p.dim == S::kWidth && p.value_dim == S::kWidth) {
+        constexpr int kAcross = S::kWidth / kPack, kDown = S::kBlock / kAcross;
+        const int r = threadIdx.x / kAcross, c = threadIdx.x % kAcross * kPack;
+        const T* from = x.at<T>(x.offset(b, key_head, key + r) + c);
+        uint64_t policy;
+        asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
+        const auto all = [&](auto hint) {
+          unrolled<S::kKeys / kDown>([&](int i) {
+            const uint32_t to = shared_address(&shared.ring[slot].at[r + i * kDown][c]);
+            const T* at = from + i * kDown * x.stride[2];
+            if (hint == 1)
+              asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16;" ::"r"(to), "l"(at)
+                           : "memory");
+            if (hint == 2)
+              asm volatile("cp.async.cg.shared.global.L2::256B [%0], [%1], 16;" ::"r"(to), "l"(at)
+                           : "memory");
+            if (hint == 3)
+              asm volatile("cp.async.cg.shared.global.L2::cache_hint.L2::128B [%0], [%1], 16, %2;" ::"r"(to),
+                           "l"(at), "l"(policy)
+                           : "memory");
+          });
+        };
+        plan.hint == 1 ? all(1) : plan.hint == 2 ? all(2) : all(3);
+      } else if (key < keys.end) {
         shared.ring[slot].template fill<S::kBlock>(x.at<T>(x.offset(b, key_head, key)), x.stride[2],
                                                    keys.end - key, step % 2 == 0 ? p.dim : p.value_dim);
       }
@@ -210,7 +233,6 @@ __global__ void __launch_bounds__(S::kBlock, S::kRows == 16 ? 4 : 3)
                       const __grid_constant__ Results results) {
   if constexpr (kHasTensorCores<T>) {
     extern __shared__ uint4 memory[];
-    allow_next_kernel();
     const int first = blockIdx.x % plan.row_tiles * S::kRows;
     const unsigned head = blockIdx.x / plan.row_tiles, part = head / p.key_heads;
     SplitWalk<T, S> walk = {p,
@@ -234,7 +256,6 @@ __global__ void merge_splits_kernel(const __grid_constant__ Problem p,
   const int feature = item % packs * kPack;
   const int64_t first = int64_t{row} * plan.splits;
   Merged merged;
-  await_last_kernel();
 #pragma unroll 2
   for (int i = threadIdx.x; i < plan.splits; i += blockDim.x) {
     const PartTerms part = results.terms[first + i];
@@ -273,9 +294,9 @@ void split_keys_forward(const AttentionForward& forward) {
   });
   if (parts == 0) return;
   const int64_t packs = ceil_div(p.value_dim, kPack);
-  start_early("attention's merge", merge_splits_kernel,
-              grid_of_rows(rows * packs, row_block(ceil_div(plan.splits, 2), 32)), p, plan, results,
-              static_cast<unsigned>(packs), block_count(rows * packs));
+  start("attention's merge", merge_splits_kernel,
+        grid_of_rows(rows * packs, row_block(ceil_div(plan.splits, 2), 128)), p, plan, results,
+        static_cast<unsigned>(packs), block_count(rows * packs));
 }
 
 }  // namespace heed::flash

@@ -140,9 +140,6 @@ struct ShortWalk {
   int key_head = at.h / p.group;
   Span spans[2];
   typename Rows::MaskBits mask;
-  // Shared memory leaves L1 too small for the biases, so where registers allow they are read well ahead.
-  static constexpr bool kReadsAhead = kKeys <= 64;
-  Biases ahead;
 
   HEED_DEVICE static char* memory() {
     extern __shared__ uint4 shared[];
@@ -194,20 +191,14 @@ struct ShortWalk {
     // With two stages, the first turn only fetches.
     const int lead = (plan.stages - 1) * plan.walkers;
     for (int b = first - lead, stage = 0; b < plan.batch; b += plan.walkers, stage ^= plan.stages - 1) {
-      read_ahead();
       await_copies();
       fetch(stage ^ (plan.stages - 1), b + lead);
       if (b < first) continue;
       at.b = b;
       if (has_queries()) read_terms(b == first);
-      if (b == first || p.bias.dense.stride[0] != 0) read_ahead();
       if (plan.stages == 1) await_copies();
       visit(stage);
     }
-  }
-
-  HEED_DEVICE void read_ahead() {
-    if (kReadsAhead) unrolled<kKeys / 8>([&](int c) { ahead[c] = has_biases() ? biases[c] : float4{}; });
   }
 
   // Reads what hides and biases the scores, unless the last sequence had the same.
@@ -264,14 +255,20 @@ struct ShortWalk {
     Rows x(p, at, row, 0);
     add_dots(x, q(stage), k(stage), p.dim);
     if (p.softcap) x.apply_softcap();
-    if (kReadsAhead) {
-      x.add([&](int i, int j) { return (&ahead[j / 2].x)[2 * i + j % 2]; });
-    } else if (has_biases()) {
+    if (has_biases()) {
       x.add([&](int i, int j) { return (&biases[j / 2].x)[2 * i + j % 2]; });
     } else {
       x.for_each([&](float& value, int, int) { value *= x.unit; });
     }
-    x.hide_outside([&](int i) { return spans[i]; });
+    if (__all_sync(~0U,
+                   (spans[0] & spans[1]).holds(Span{0, kKeys - 16}))) {  // Mostly only padding is hidden.
+      unrolled<8>([&](int e) {
+        const int i = e % 2, j = kKeys / 4 - 4 + e / 2;
+        if (!spans[i].holds(Rows::column(j))) x(i, j) = -kInfinity;
+      });
+    } else {
+      x.hide_outside([&](int i) { return spans[i]; });
+    }
     if (p.bias.mask) x.hide_masked(mask);
     return x;
   }

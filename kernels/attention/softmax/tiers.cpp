@@ -81,11 +81,29 @@ std::string hopper_refusal(const Kernel& kernel, const TierTarget& target) {
   return has_aligned_rows(kernel.out) ? "" : "hopper needs the output's rows aligned";
 }
 
-// A shorter call leaves its tiles too empty, and goes there only by request.
-template <class Kernel, std::string (*kRefusal)(const Kernel&, const TierTarget&)>
+// Fewer keys leave its tiles too empty, and go there only by request.
+constexpr int64_t kFewForHopper = 96;
+
+template <class Kernel>
 std::string long_hopper_refusal(const Kernel& kernel, const TierTarget& target) {
-  const bool is_long = std::min(kernel.call.q.size(2), kernel.call.k.size(2)) >= 128;
-  return is_long || target.first == "hopper" ? kRefusal(kernel, target) : "hopper needs 128 queries and keys";
+  if (kernel.call.k.size(2) <= kFewForHopper && target.first != "hopper") return "hopper needs over 96 keys";
+  if constexpr (std::is_same_v<Kernel, Backward>) return hopper_backward_refusal(kernel, target);
+  return hopper_refusal(kernel, target);
+}
+
+// The tiers for short and lopsided calls leave to Hopper's those that nearly fill its tiles, and a few
+// queries on wide heads if those fill its waves of tasks: TMA streams their keys faster.
+template <Refusal* kRefusal, class Kernel>
+std::string unless_hopper(const Kernel& kernel, const TierTarget& target) {
+  const AttentionCall& call = kernel.call;
+  const int64_t keys = call.k.size(2), heads = call.q.size(0) * call.q.size(1);
+  const bool fills_tiles = keys <= 128 && std::min(call.q.size(2), keys) > kFewForHopper;
+  const bool streams = keys > 128 && head_size(call) > 64 && call.k.size(1) == call.q.size(1) &&
+                       4 * heads >= 3 * round_up(heads, target.gpu.multiprocessors);
+  if (((fills_tiles || streams) && long_hopper_refusal(kernel, target).empty()) ||
+      (streams && asked<wide_refusal>(kernel, target).empty()))
+    return "Hopper's kernels are faster";
+  return asked<kRefusal>(kernel, target);
 }
 
 // cudnn
@@ -137,12 +155,11 @@ int64_t plain_scratch(const Backward& backward, const TierTarget& /*target*/) {
 constexpr std::array<Tier<Forward, Backward>, 9> kRows = {{
     {"narrow", narrow_refusal, narrow_refusal, plain_scratch, if_cuda(narrow_forward),
      if_cuda(narrow_backward)},
-    {"short", asked<short_refusal>, asked<short_refusal>, short_scratch, if_cuda(short_forward),
-     if_cuda(short_backward)},
-    {"lopsided", asked<lopsided_refusal>, asked<lopsided_refusal>, lopsided_scratch,
+    {"short", unless_hopper<short_refusal>, unless_hopper<short_refusal>, short_scratch,
+     if_cuda(short_forward), if_cuda(short_backward)},
+    {"lopsided", unless_hopper<lopsided_refusal>, unless_hopper<lopsided_refusal>, lopsided_scratch,
      if_cuda(lopsided_forward), if_cuda(lopsided_backward)},
-    {"hopper", long_hopper_refusal<Forward, hopper_forward_refusal>,
-     long_hopper_refusal<Backward, hopper_backward_refusal>, hopper_scratch,
+    {"hopper", long_hopper_refusal, long_hopper_refusal, hopper_scratch,
      if_cuda(+[](const Forward& f) { hopper_forward(f, false); }),
      if_cuda(+[](const Backward& b) { hopper_backward(b, false); })},
     {"hopper_wide", asked<wide_refusal>, asked<wide_refusal>, wide_scratch, if_cuda(wide_forward),

@@ -41,32 +41,6 @@ struct RowSpans {
 // A RowTerms for each query, as fp32 [B · H · M, 2]. See kFewKeys.
 Tensor find_row_terms(const Problem& p, const Gradients& g, bool has_few_keys);
 
-// Programmatic dependent launch, from sm_90 on, hides the 2 µs in which a kernel starts behind the one before
-// it. That one calls allow_next_kernel(). This one touches no global memory before await_last_kernel().
-HEED_DEVICE void allow_next_kernel() {
-  if constexpr (kArch >= 90) asm volatile("griddepcontrol.launch_dependents;");
-}
-HEED_DEVICE void await_last_kernel() {
-  if constexpr (kArch >= 90) asm volatile("griddepcontrol.wait;" ::: "memory");
-}
-
-template <class... Parameters, class... Arguments>
-void start_early(const char* name, void (*kernel)(Parameters...), const Grid& grid,
-                 const Arguments&... arguments) {
-  constexpr int kInGraphs = 12030;  // the first CUDA that captures such a launch
-  int driver = 0;
-  check_cuda(cudaDriverGetVersion(&driver), name);
-  if (usable_arch() < 90 || std::min(driver, CUDART_VERSION) < kInGraphs ||
-      environment_number("HEED_NO_PDL", 0))
-    return start(name, kernel, grid, arguments...);
-  allow_shared_memory(reinterpret_cast<const void*>(kernel), grid.shared_bytes, name);
-  cudaLaunchAttribute early = {.id = cudaLaunchAttributeProgrammaticStreamSerialization,
-                               .val = {.programmaticStreamSerializationAllowed = 1}};
-  const cudaLaunchConfig_t config = {grid.blocks,      grid.threads, static_cast<size_t>(grid.shared_bytes),
-                                     current_stream(), &early,       1};
-  check_cuda(cudaLaunchKernelEx(&config, kernel, arguments...), name);
-}
-
 HEED_DEVICE float dot_of(const Pack& x, const Pack& y) {
   float dot = 0;
   unrolled<kPack>([&](int i) { dot += x[i] * y[i]; });

@@ -57,8 +57,8 @@ std::string wide_refusal(const AttentionCall& call, const AttentionBackward* bac
     return "hopper_wide counts a mask's tiles in 15 bits";
   if (call.q.size(0) * call.q.size(1) * std::max(call.q.size(2), call.k.size(2)) > 1 << 30)
     return "hopper_wide counts its tasks in 32 bits";
-  if (std::min(call.q.size(2), call.k.size(2)) < 64 && target.first != "hopper")
-    return "hopper_wide needs 64 queries and keys";
+  if (backward != nullptr && call.q.size(2) < 64 && target.first != "hopper")
+    return "hopper_wide's backward needs 64 queries";
   return "";
 }
 

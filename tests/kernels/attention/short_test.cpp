@@ -16,6 +16,7 @@ class ShortOnGpu : public testing::Test {
   }
 
   static void expect_right(const Trial& trial) {
+    const ScopedVariable cap("HEED_MAX_ARCH", "89");  // Hopper's kernels would take the longest.
     const AttentionKernel kernel = attention_kernel(trial.call);
     EXPECT_EQ(kernel.name, "short");
     EXPECT_EQ(kernel.backward, "");
