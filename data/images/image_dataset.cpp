@@ -88,6 +88,8 @@ void fit(Sources& sources, const ExampleFormat& format, const std::string& key) 
     note(message(key, ": of a clip with over ", format.frames(), " frames (", longer.places(),
                  "), training takes a random stretch and scoring the first"));
   }
+  if (reading.fps && video_count == 0 && key != "INPUT")
+    warn(key + " has no video, so data.fps does nothing there: frames and arrays have no times");
   if (!videos) return;
   std::erase_if(sources, [](const Source& source) { return source.kind == Kind::video; });
   const std::string fault = "videos need a data.size of [frames, height, width]: " + videos.places();

@@ -55,7 +55,8 @@ Tensor at_least_one(const Tensor& count) { return map(MapOp::add, count, is_at_m
 Tensor clamped(const Tensor& x) { return map(MapOp::clamp, x); }
 
 // A patch fades linearly across the pixels that it shares with a neighbour. Returns the weight of each of its
-// values, and [height, width, 1], the sum of the weights at each pixel, which is below 1 near the border.
+// values, and [height, width, channels], the sum of the weights at each pixel, which is below 1 near the
+// border.
 std::pair<Tensor, Tensor> taper_and_coverage(const Patching& p) {
   const size_t down = p.size.size() - 2, across = down + 1;
   const auto weight = [&](size_t axis, int64_t i) {
@@ -70,15 +71,17 @@ std::pair<Tensor, Tensor> taper_and_coverage(const Patching& p) {
     }
     return total;
   };
-  std::vector<float> taper(p.values()), coverage(p.size[down] * p.size[across]);
+  std::vector<float> taper(p.values()), coverage(p.size[down] * p.size[across] * p.channels);
   for (int64_t i = 0; i < std::ssize(taper); ++i) {
     const int64_t pixel = i / p.channels;
     taper[i] =
         weight(down, pixel / p.patch[across] % p.patch[down]) * weight(across, pixel % p.patch[across]);
   }
   for (int64_t i = 0; i < std::ssize(coverage); ++i)
-    coverage[i] = covered(down, i / p.size[across]) * covered(across, i % p.size[across]);
-  return {Tensor::from(taper, {p.values()}), Tensor::from(coverage, {p.size[down], p.size[across], 1})};
+    coverage[i] =
+        covered(down, i / p.channels / p.size[across]) * covered(across, i / p.channels % p.size[across]);
+  return {Tensor::from(taper, {p.values()}),
+          Tensor::from(coverage, {p.size[down], p.size[across], p.channels})};
 }
 
 }  // namespace

@@ -317,6 +317,19 @@ TEST_P(Vision, OverlappingPatchesBlendAndTheOtherTermsHaveTheirValues) {
   }
 }
 
+TEST_P(Vision, OverlappingPatchesKeepEachChannelsColour) {
+  Parameters parameters;
+  const Autoencoder model(parameters, small({.causal = false}),
+                          {{{3, 4, 12}, {2, 4, 6}, {2, 2, 4}, 3, true}, 4});
+  allocate(parameters);
+  const NamedTensors weights = parameters.views(parameters.master());
+  fill(weights.at("decoder.output.weight"), 0);
+  copy(weights.at("decoder.output.bias").view({-1, 3}), floats({-0.6F, 0.2F, 0.6F}, {3}));
+  Bytes expected;
+  for (int i = 0; i < 3 * 4 * 12; ++i) expected.insert(expected.end(), {51, 153, 204});
+  EXPECT_EQ(model.decode(std::vector<int32_t>(2 * 2 * 3)), expected);
+}
+
 // No step may change a sign. The decoder's gradients are exact, and the encoder's are once the decoder
 // ignores it.
 TEST_P(Vision, TheTokenizersGradientsAreItsDifferences) {

@@ -1,5 +1,6 @@
 // tests/format1 holds a run of each task, with its generated data, as heed 0.1 wrote it in a folder that is
 // gone. Users have such folders too: when this test fails, mend the reader and leave the files as they are.
+#include "data/files/array.h"
 #include "train/commands/sandbox.h"
 
 namespace heed::test {
@@ -32,6 +33,28 @@ TEST(Format1, KeepsOpening) {
         box.column("run", "validation", "loss").back() / box.read_json("loss_at_43.json").get<double>(), 1,
         1e-3);
   }
+}
+
+TEST(Format1, GivesTheSameTokensAndLabels) {
+  const Sandbox box;
+  for (const std::string task : {"classify", "reconstruct"}) {
+    fs::copy("tests/format1/" + task, box.path() / task, fs::copy_options::recursive);
+    ASSERT_TRUE(ends_with(
+        box.run({"predict", task + "/run", task + "/bars.npy", "run.device=cpu", "--output", task + "-out"}),
+        0));
+  }
+  std::string tokens;
+  const std::string labels = box.read("classify-out");
+  for (int i = 0; i < 24; ++i) {
+    const Array array = Array::open(box.path() / message("reconstruct-out/bars.npy#", i, ".tokens.npy"));
+    for (const int row : {0, 1}) tokens += message(array.row(row)[0], array.row(row)[1]);
+    EXPECT_NE(labels.find(message("bars.npy#", i, ',', i % 2, ',')), std::string::npos) << labels;
+  }
+  EXPECT_EQ(
+      tokens,
+      "707077007777770070707777777700777777007777770077777700777777770070700077070777770707007777777777");
+  for (const char* line : {"#0,0,0.6866", "#1,1,0.818", "#4,0,0.9826"})
+    EXPECT_NE(labels.find(line), std::string::npos) << labels;
 }
 
 // Its config has epochs, three sources, a JSON array, and a folder with a README, Parquet and zstd. heed 0.1
