@@ -16,10 +16,24 @@ data:
   workers: 16
 model:
   patch: [4, 8, 8]
+  overlap: 2
   bits: 18
+  quantizer: bsq
   layers: 8
   width: 384
   heads: 6
+  norm: rms
+  activation: relu2
+  qk_norm: true
+  zero_init: true
   attention: {kind: flash, window: [5, 9, 9], bias: relative, memory: 4}
-optimizer: {lr: 1e-3, warmup: 200, weight_decay: 0.01}
+optimizer:
+  name: muon
+  lr: 0.02
+  min_lr: 0
+  warmup: 50
+  schedule: wsd
+  decay_share: 0.7
+  rates: {embedding: 0.5}
+  weight_decay: 0.01
 train: {steps: 5000, batch: 8, validate_every: 5000, checkpoint_every: 5000, log_every: 100}
