@@ -8,7 +8,7 @@
 // Barriers `full`, for each stage, completes when its loads have arrived. The __syncthreads() after a chunk
 //          frees the stage and completes the output. Named barrier 1 + warpgroup comes between the writing of
 //          a warpgroup's weights and the matmul that reads them.
-// Shared   For each 64 of depth, 8 KiB of output and 2 to 4 stages of 24 KiB with q, k and v. The weights
+// Shared   8 KiB of output for each warpgroup, and 2 to 4 stages with q, k and v. The weights
 //          take the place of v once it is in registers. 2 KiB hold the barriers and the decays.
 #include "kernels/attention/linear/segment.cuh"
 #include "kernels/gpu/hopper.cuh"
@@ -30,13 +30,13 @@ struct ScanMaps {
 template <int kDepth>
 struct Stage {
   Tile<kSide, kDepth> q, k;
-  Tile<kSide, kSide> v[kDepth / kSide];  // and then the weights, keys by queries
+  Tile<kSide, kSide> v[HopperTile{kDepth}.most_groups()];  // and then the weights, keys by queries
 };
 
 // The stages come last, so that those which the plan leaves out take no room.
 template <int kDepth>
 struct Shared {
-  Tile<kSide, kSide> out[kDepth / kSide];
+  Tile<kSide, kSide> out[HopperTile{kDepth}.most_groups()];
   Barrier full[HopperTile::kMostStages];
   float reads[kSide], writes[kSide];  // by row
   int documents[kSide];
@@ -54,7 +54,7 @@ HEED_DEVICE void for_each_element(Tile& tile, const StateView& state, const Body
   tile.for_each([&](float& x, int i, int j) { body(x, own[i], j / 2 * 8 + j % 2); });
 }
 
-template <int kDepth, bool kAnswers>
+template <class T, int kDepth, bool kAnswers>
 class Scanner {
  public:
   HEED_DEVICE Scanner(Shared<kDepth>& shared, const Segment& segment, const ScanMaps& maps)
@@ -76,10 +76,13 @@ class Scanner {
     if (threadIdx.x <= kSide) shared_.decays[threadIdx.x] = decay_over(threadIdx.x, segment_.slope);
     const int distance = p_.is_reverse() ? kSide - threadIdx.x : threadIdx.x - kSide;
     if (group_ == 0)
-      shared_.pairs[threadIdx.x] =
-          distance < (p_.diagonal ? 0 : 1) ? 0 : p_.scale * decay_over(distance, segment_.slope);
+      shared_.pairs[threadIdx.x] = distance < (p_.diagonal ? 0 : 1)
+                                       ? 0
+                                       : p_.scale / sum_scale<T>(p_) * decay_over(distance, segment_.slope);
     for_each_element(state_, segment_.first_state(0).from(0, first_column_ + own_),
-                     [](float& x, const StateView& view, int row) { x = view.load(row, 0); });
+                     [by = 1 / state_scale<T>(p_)](float& x, const StateView& view, int row) {
+                       x = by * view.load(row, 0);
+                     });
     __syncthreads();
 
     int known_rows = 0;
@@ -101,13 +104,13 @@ class Scanner {
     }
 
     segment_.note_loss(is_broken);
-    for_each_element(state_, segment_.last_state(0).from(0, first_column_ + own_),
-                     [](float x, const StateView& view, int row) { view.store(row, 0, x); });
+    for_each_element(
+        state_, segment_.last_state(0).from(0, first_column_ + own_),
+        [by = state_scale<T>(p_)](float x, const StateView& view, int row) { view.store(row, 0, by * x); });
     if (is_writer()) wait_for_stores();
   }
 
  private:
-  using T = BFloat16;
   using Square = WarpTile<T, 16, kSide>;
   static constexpr int kSteps = kSide / 16;
 
@@ -135,8 +138,8 @@ class Scanner {
   HEED_DEVICE void set_factors(const Chunk& chunk) {
     if (const int row = threadIdx.x; row < kSide) {
       const int token = p_.is_reverse() && row < chunk.rows ? chunk.rows - 1 - row : row;
-      shared_.reads[row] = chunk.read(token);
-      shared_.writes[row] = chunk.write(token);
+      shared_.reads[row] = chunk.read(token) / sum_scale<T>(p_) * state_scale<T>(p_);
+      shared_.writes[row] = chunk.write(token) / state_scale<T>(p_);
       shared_.documents[row] = __popcll(chunk.starts << (kSide - 1 - token));
     }
     loss_ = chunk.loss(segment_.slope);
@@ -151,19 +154,26 @@ class Scanner {
           [&](int c) { values[c] = stage.v[group_].template load<Order::across, true>(16 * c, own_); });
     };
     if constexpr (kAnswers) {
+      // The scores come first in fp16, whose state takes long to round, and last where registers are short.
+      constexpr bool kIsDeep = kDepth > 128, kIsF16 = std::is_same_v<T, Float16>;
       Square scores;
       Fragment rounded[kDepth / 16];
-      unrolled<kDepth / 16>([&](int c) { rounded[c] = state_.fragment(0, c); });
-      start_matmul(scores, stage.q, 0, stage.k);
+      if constexpr (kIsF16) start_matmul(scores, stage.q, 0, stage.k), wait_for_matmuls<1>(state_);
+      const float units[2] = {unit_of<T>(state_, 0), unit_of<T>(state_, 1)};
+      auto scaled = state_;
+      if (kIsF16) scaled.for_each([&](float& x, int i, int) { x *= inverse_of(units[i]); });
+      unrolled<kDepth / 16>([&](int c) { rounded[c] = scaled.fragment(0, c); });
+      if constexpr (!kIsDeep && !kIsF16) start_matmul(scores, stage.q, 0, stage.k);
       pin(rounded);
       start_matmul(sums, rounded, stage.q, 0);
+      if constexpr (kIsDeep) wait_for_matmuls<0>(sums), start_matmul(scores, stage.q, 0, stage.k);
       load_values();
-      wait_for_matmuls<1>(scores);
+      wait_for_matmuls<kIsDeep ? 0 : 1>(scores);
       post_weights(stage, scores, chunk);
       wait_for_matmuls<0>(sums);
-      sums.for_each([&](float& x, int, int j) {
+      sums.for_each([&](float& x, int i, int j) {
         const float2 by = factors(shared_.reads, j / 2);
-        x *= j % 2 == 0 ? by.x : by.y;
+        x *= units[i] * (j % 2 == 0 ? by.x : by.y);
       });
     } else {
       load_values();
@@ -181,14 +191,27 @@ class Scanner {
       named_sync<kGroupThreads>(1 + group_);
       start_sum(sums, values, stage.v[group_]);
     }
-    start_sum(state_, written, stage.k);
+    start_advance(written, stage.k);
     if constexpr (kAnswers) {
       wait_for_matmuls<1>(sums);
+      sums.for_each([by = sum_scale<T>(p_)](float& x, int, int) { x *= by; });
       unrolled<kSteps>(
           [&](int c) { shared_.out[group_].store_transposed(16 * c, own_, sums.fragment(0, c)); });
       publish_shared();
     }
     wait_for_matmuls<0>(state_);
+  }
+
+  // A wgmma here has at most 128 columns.
+  HEED_DEVICE void start_advance(Fragment (&written)[kSteps], const Tile<kSide, kDepth>& k) {
+    constexpr int kPart = std::min(kDepth, 128);
+    auto* parts = reinterpret_cast<WarpTile<T, 16, kPart>*>(&state_);
+    pin(written), pin(state_);
+    wgmma_fence();
+    unrolled<kDepth / kPart>([&](int n) {
+      unrolled<kSteps>([&](int i) { wgmma(parts[n], written[i], k.descriptor(16 * i, n * kPart)); });
+    });
+    wgmma_commit();
   }
 
   // A warp overwrites only the values that it has taken.
@@ -227,15 +250,25 @@ class Scanner {
   float loss_ = 0;
 };
 
-template <int kDepth, bool kAnswers>
-__global__ void __launch_bounds__(kDepth / kSide * kGroupThreads, HopperTile{kDepth}.resident())
+template <class T, int kDepth, bool kAnswers>
+__global__ void __launch_bounds__(HopperTile{kDepth}.most_groups() * kGroupThreads,
+                                  HopperTile{kDepth}.resident())
     scan(const __grid_constant__ ScanWork work, const __grid_constant__ ScanMaps maps) {
   static_assert(sizeof(Shared<kDepth>) == HopperTile{kDepth}.shared_bytes(HopperTile::kMostStages));
   if constexpr (kIsTarget) {
     extern __shared__ __align__(1024) char memory[];
     const Segment segment(work, kSide, true);
-    Scanner<kDepth, kAnswers>(*reinterpret_cast<Shared<kDepth>*>(memory), segment, maps).run();
+    Scanner<T, kDepth, kAnswers>(*reinterpret_cast<Shared<kDepth>*>(memory), segment, maps).run();
   }
+}
+
+template <class T>
+auto kernel_of(int depth, bool is_summing) {
+  if constexpr (std::is_same_v<T, BFloat16>) {
+    if (depth == 256) return is_summing ? scan<T, 256, false> : scan<T, 256, true>;
+  }
+  if (depth == 128) return is_summing ? scan<T, 128, false> : scan<T, 128, true>;
+  return is_summing ? scan<T, 64, false> : scan<T, 64, true>;
 }
 
 }  // namespace
@@ -245,8 +278,9 @@ void start_hopper_scans(const Scan* scans, const ScanWork& work, dim3 blocks, co
   const auto map = [](const Tensor& x) { return TileMap(x, kSide, kSide); };
   for (int i = 0; i < work.count; ++i)
     maps.of[i] = {map(scans[i].q), map(scans[i].k), map(scans[i].v), map(scans[i].out)};
-  const auto kernel = scans[0].q.size(3) <= 64 ? (work.is_summing ? scan<64, false> : scan<64, true>)
-                                               : (work.is_summing ? scan<128, false> : scan<128, true>);
+  const int depth = HopperTile::of(scans[0].q.size(3)).depth;
+  const auto kernel = scans[0].q.dtype() == DType::f16 ? kernel_of<Float16>(depth, work.is_summing)
+                                                       : kernel_of<BFloat16>(depth, work.is_summing);
   start("lightning scan", kernel,
         {blocks, static_cast<unsigned>(plan.columns / kSide * kGroupThreads), plan.shared_bytes}, work, maps);
 }

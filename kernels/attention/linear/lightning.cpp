@@ -23,9 +23,10 @@ Tensor scratch(const Shape& shape, const LightningCall& call) {
 
 Tensor transposed(const Tensor& state) { return state ? state.transpose(2, 3) : state; }
 
-// x as a scan takes it.
+// x as a scan takes it. In fp32 only the split kernel needs aligned rows.
 Tensor operand(const Tensor& x) {
-  return x.device() == Device::cpu || x.dtype() == DType::f32 || has_aligned_rows(x) ? x : aligned_copy(x);
+  const bool stays_plain = x.dtype() == DType::f32 && x.size(3) <= 32;
+  return x.device() == Device::cpu || stays_plain || has_aligned_rows(x) ? x : aligned_copy(x);
 }
 
 // A call whose q, k and v are operands, and what to do with its scans: launch them, or note their tiers.
@@ -60,6 +61,7 @@ void attend(const Call& call, std::vector<Scan> scans) {
     scan.slopes = call.slopes;
     scan.documents = call.documents;
     scan.scale = call.scale;
+    scan.is_delicate = call.normalize;
     if (!call.causal) first_halves.all.push_back(split_off_first_half(call, scan));
   }
   if (!first_halves.all.empty()) call.run(first_halves);

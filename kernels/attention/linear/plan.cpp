@@ -10,15 +10,25 @@ constexpr int64_t kBlocksWhenSplit = 2;  // for each multiprocessor
 
 // Whether TMA can read and write x, once its rows are aligned.
 bool is_tileable(const Tensor& x) {
-  return x.dtype() == DType::bf16 && x.size(2) >= HopperTile::kSide && x.size(3) % 8 == 0 &&
-         x.stride(2) > 0 && x.stride(1) >= 0 && x.stride(0) >= 0;
+  return size_of(x.dtype()) == 2 && x.size(2) >= HopperTile::kSide && x.size(3) % 8 == 0 && x.stride(2) > 0 &&
+         x.stride(1) >= 0 && x.stride(0) >= 0;
 }
 
 bool suits_hopper(const Scan& scan) {
-  return !scan.by_distance && !scan.addend && scan.q.size(3) > 32 && scan.q.size(3) <= 128 &&
+  const DType dtype = scan.q.dtype();
+  return !scan.by_distance && !scan.addend && scan.q.size(3) > 32 &&
+         scan.q.size(3) <= (dtype == DType::bf16 ? 256 : 128) &&
          std::ranges::all_of(std::array{&scan.q, &scan.k, &scan.v, &scan.out},
-                             [](const Tensor* x) { return is_tileable(*x); }) &&
+                             [&](const Tensor* x) { return x->dtype() == dtype && is_tileable(*x); }) &&
          Strided(scan.out).has_aligned_rows();
+}
+
+bool suits_split(const Scan& scan) {
+  const auto is_dense = [](const Tensor& x) { return x.dtype() == DType::f32 && x.stride(3) == 1; };
+  return !scan.by_distance && !scan.is_delicate && scan.q.size(3) > 32 && scan.q.size(3) <= 128 &&
+         is_dense(scan.out) && (!scan.addend || is_dense(scan.addend)) &&
+         std::ranges::all_of(std::array{&scan.q, &scan.k, &scan.v},
+                             [&](const Tensor* x) { return is_dense(*x) && Strided(*x).has_aligned_rows(); });
 }
 
 // Null if there is none.
@@ -32,7 +42,9 @@ const ScanTile* portable_tile(const ScanSizes& sizes, const GpuInfo& gpu) {
 
 std::string hopper_refusal(const ScanGroup& group, const TierTarget& target) {
   if (!target.has_hopper) return "hopper needs an H100 or H200, and a build with 90a";
-  return group.sizes.suits_hopper ? "" : "hopper needs whole tiles of bf16, and a depth from 40 to 128";
+  return group.sizes.suits_hopper
+             ? ""
+             : "hopper needs whole tiles of 16 bits, and a depth from 40 to 128, or to 256 in bf16";
 }
 
 std::string portable_refusal(const ScanGroup& group, const TierTarget& target) {
@@ -40,6 +52,13 @@ std::string portable_refusal(const ScanGroup& group, const TierTarget& target) {
   if (!reason.empty() || portable_tile(group.sizes, target.gpu) != nullptr) return reason;
   return message("no tensor-core tile of this head size fits in ", target.gpu.shared_memory,
                  " bytes of shared memory");
+}
+
+std::string split_refusal(const ScanGroup& group, const TierTarget& target) {
+  if (group.sizes.dtype != DType::f32) return portable_refusal(group, target);
+  if (target.gpu.arch < 80) return message("sm_", target.gpu.arch, " has no tensor cores for tf32");
+  if (group.sizes.suits_split && split_shared_bytes(group.sizes.depth) <= target.gpu.shared_memory) return "";
+  return "tensor cores do not take fp32 with this head size, layout or option";
 }
 
 template <ScanKernel kKernel>
@@ -62,18 +81,19 @@ constexpr Tier<ScanGroup, ScanGroup> tier(std::string_view name, decltype(&hoppe
 
 constexpr std::array kRows = {tier<ScanKernel::hopper>("hopper", hopper_refusal),
                               tier<ScanKernel::portable>("portable", portable_refusal),
+                              tier<ScanKernel::split>("split", split_refusal),
                               tier<ScanKernel::plain>("plain", takes_all<ScanGroup>)};
 
 ScanPlan hopper_plan(const ScanSizes& sizes, int count, const GpuInfo& gpu) {
-  const HopperTile tile = {sizes.depth <= 64 ? 64 : 128};
+  const HopperTile tile = HopperTile::of(sizes.depth);
   const int64_t scans = sizes.sequences * count;
   // Smaller blocks spread few heads more evenly. But on a long sequence they drift apart, and then no longer
   // find each other's q and k in the cache.
-  const bool spreads = scans < int64_t{2} * gpu.multiprocessors && sizes.length <= 16384;
-  const int groups = tile.depth == 128 && sizes.width > HopperTile::kSide && !spreads ? 2 : 1;
+  const bool spreads = tile.depth == 128 && scans < int64_t{2} * gpu.multiprocessors && sizes.length <= 16384;
+  const int groups = sizes.width > HopperTile::kSide && !spreads ? tile.most_groups() : 1;
   // Only a warpgroup that has its multiprocessor to itself gains from more than two stages.
   const bool is_alone = groups == 1 && (tile.resident() == 1 || scans <= gpu.multiprocessors);
-  const int stages = is_alone ? HopperTile::kMostStages : 2;
+  const int stages = is_alone && tile.depth < 256 ? HopperTile::kMostStages : 2;
   return {.kernel = ScanKernel::hopper,
           .stages = stages,
           .shared_bytes = tile.shared_bytes(stages),
@@ -104,7 +124,8 @@ ScanSizes sizes_of(const Scan& scan) {
           .depth = scan.q.size(3),
           .width = scan.v.size(3),
           .by_distance = scan.by_distance,
-          .suits_hopper = suits_hopper(scan)};
+          .suits_hopper = suits_hopper(scan),
+          .suits_split = suits_split(scan)};
 }
 
 std::vector<ScanGroup> groups_of(const Scans& scans) {
@@ -124,6 +145,7 @@ ScanPlan plan_scans(ScanKernel kernel, const ScanGroup& group, const GpuInfo& gp
   ScanPlan plan;
   if (is_hopper) plan = hopper_plan(sizes, group.count, gpu);
   if (kernel == ScanKernel::portable) plan = portable_plan(sizes, gpu);
+  if (kernel == ScanKernel::split) plan = {.kernel = kernel, .shared_bytes = split_shared_bytes(sizes.depth)};
   const int chunk = is_hopper ? HopperTile::kSide : kChunk;
   plan.parts = static_cast<int>(ceil_div(sizes.width, plan.columns));
 

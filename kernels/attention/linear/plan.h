@@ -43,14 +43,25 @@ inline constexpr std::array<ScanTile, 6> kScanTiles = {{
 struct HopperTile {
   static constexpr int kSide = 64, kMostStages = 4;
 
-  int depth;  // 64 or 128
+  int depth;  // 64, 128 or 256
 
-  // Blocks that a multiprocessor should hold. Each has a warpgroup for every kSide of depth, or just one.
+  static constexpr HopperTile of(int64_t depth) { return {depth <= 64 ? 64 : depth <= 128 ? 128 : 256}; }
+
+  constexpr int most_groups() const { return depth == 64 ? 1 : 2; }
+  // Blocks that a multiprocessor should hold.
   constexpr int resident() const { return depth == 64 ? 3 : 1; }
 
   // Each stage has q, k and v; the output and 2 KiB of factors are there once.
-  constexpr int64_t shared_bytes(int64_t stages) const { return (3 * stages + 1) * depth * kSide * 2 + 2048; }
+  constexpr int64_t shared_bytes(int64_t stages) const {
+    return (2 * stages * depth + (stages + 1) * most_groups() * kSide) * kSide * 2 + 2048;
+  }
 };
+
+// Of the split kernel: two stages with q, k and v, the weights and the decays. Rows are padded.
+constexpr int64_t split_shared_bytes(int64_t depth) {
+  constexpr int64_t kRows = ScanProblem::kChunk;
+  return 4 * (2 * kRows * (2 * ((depth <= 64 ? 64 : 128) + 4) + 68) + kRows * (kRows + 8) + kRows + 4);
+}
 
 // All that a plan knows of a scan. Scans that agree in it share a launch.
 struct ScanSizes {
@@ -58,7 +69,7 @@ struct ScanSizes {
   int64_t sequences;  // batch × heads
   int64_t length, depth, width;
   bool by_distance = false;
-  bool suits_hopper = false;
+  bool suits_hopper = false, suits_split = false;
 
   // Of a state. The second has each term times its distance.
   int planes() const { return by_distance ? 2 : 1; }
@@ -78,7 +89,7 @@ struct ScanGroup {
 
 std::vector<ScanGroup> groups_of(const Scans& scans);
 
-enum class ScanKernel : uint8_t { hopper, portable, plain };
+enum class ScanKernel : uint8_t { hopper, portable, split, plain };
 
 struct ScanPlan {
   static constexpr int kPlainColumns = 64;

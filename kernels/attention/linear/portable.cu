@@ -59,9 +59,10 @@ class Scanner {
 
   HEED_DEVICE void run() {
     for (int i = threadIdx.x; i <= kChunk; i += S::kBlock) shared_.decays[i] = decay_over(i, segment_.slope);
-    for_each_state(
-        [&](int plane) { return segment_.first_state(plane); },
-        [by = 1 / state_scale()](float& x, const StateView& view, int row) { x = by * view.load(row, 0); });
+    for_each_state([&](int plane) { return segment_.first_state(plane); },
+                   [by = 1 / state_scale<T>(p_)](float& x, const StateView& view, int row) {
+                     x = by * view.load(row, 0);
+                   });
 
     // The first rounds only fetch, and the last one only writes.
     const int stages = segment_.work.stages, lead = (stages - 1) * kChunk;
@@ -88,7 +89,7 @@ class Scanner {
     segment_.note_loss(is_broken);
     for_each_state(
         [&](int plane) { return segment_.last_state(plane); },
-        [by = state_scale()](float x, const StateView& view, int row) { view.store(row, 0, by * x); });
+        [by = state_scale<T>(p_)](float x, const StateView& view, int row) { view.store(row, 0, by * x); });
   }
 
  private:
@@ -99,13 +100,6 @@ class Scanner {
   using Scores = WarpTile<T, 16, 16>;
   static constexpr int kOwnRows = Sums::kOwnRows, kFragments = S::kWarpColumns / 16;
   static constexpr int kQuarters = (4 + S::kWarps - 1) / S::kWarps;  // of the weights, that a warp makes
-
-  // In fp16 the scale would push small gradients out of range before they are rounded. So the sums leave it
-  // out until they are written, and so does the state of a reverse scan.
-  HEED_DEVICE float sum_scale() const {
-    return std::is_same_v<T, Float16> && fabsf(p_.scale) > 1e-12F ? p_.scale : 1;
-  }
-  HEED_DEVICE float state_scale() const { return p_.is_reverse() ? sum_scale() : 1; }
 
   template <class View, class Body>
   HEED_DEVICE void for_each_state(const View& view_of, const Body& body) {
@@ -145,15 +139,15 @@ class Scanner {
 
   // Without documents, all whole chunks have the same factors.
   HEED_DEVICE void set_factors(const Chunk& chunk) {
-    const float by = 1 / sum_scale();
+    const float by = 1 / sum_scale<T>(p_);
     unrolled<kQuarters>([&](int n) {
       const int quarter = (warp_ + n * S::kWarps) % 4;
       pairs_[n].for_each([&](float& x, int i, int j) {
         x = by * chunk.pair(quarter / 2 * 16 + Scores::row(i), quarter % 2 * 16 + Scores::column(j));
       });
     });
-    read_ = chunk.read(lane()) * by * state_scale();
-    write_ = chunk.write(lane()) / state_scale();
+    read_ = chunk.read(lane()) * by * state_scale<T>(p_);
+    write_ = chunk.write(lane()) / state_scale<T>(p_);
     loss_ = chunk.loss(segment_.slope);
   }
 
@@ -161,23 +155,12 @@ class Scanner {
     return stage.v.template load<Order::across, true>(16 * step, warp_ * S::kWarpColumns + 16 * r);
   }
 
-  // A state may lie far outside the range of fp16. This power of two brings a row's largest value near 2¹⁴.
-  HEED_DEVICE float unit_of(int i) {
-    if constexpr (!std::is_same_v<T, Float16>) return 1;
-    float largest = 0;
-    unrolled<State::kOwnColumns>([&](int j) { largest = fmaxf(largest, fabsf(state_(i, j))); });
-    largest = fmaxf(largest, exchange(largest, 1));
-    largest = fmaxf(largest, exchange(largest, 2));
-    return __uint_as_float((max(__float_as_uint(largest) >> 23, 15U) - 14) << 23);
-  }
-
   // q · state, before any decay.
   HEED_DEVICE Read read_state(const Stage<T, S>& stage) {
     float unit[State::kOwnRows];
     State scaled = state_;
-    unrolled<State::kOwnRows>([&](int i) { unit[i] = unit_of(i); });
-    scaled.for_each(
-        [&](float& x, int i, int) { x *= __uint_as_float((254U << 23) - __float_as_uint(unit[i])); });
+    unrolled<State::kOwnRows>([&](int i) { unit[i] = unit_of<T>(state_, i); });
+    scaled.for_each([&](float& x, int i, int) { x *= inverse_of(unit[i]); });
     Read read;
     read.template add_matmul<S::kDepth>(
         [&](int r, int step) { return scaled.fragment(r, step); },
@@ -212,7 +195,7 @@ class Scanner {
         [&](int r, int step) { return values(stage, r, step); },
         [&](int c, int step) { return shared_.weights.template load<Order::across>(16 * c, 16 * step); });
     sums.for_each([&](float x, int i, int j) {
-      shared_.sums[Sums::column(j)][warp_ * S::kWarpColumns + Sums::row(i)] = x * sum_scale();
+      shared_.sums[Sums::column(j)][warp_ * S::kWarpColumns + Sums::row(i)] = x * sum_scale<T>(p_);
     });
   }
 

@@ -39,6 +39,7 @@ void start_scans(const ScanGroup& group, const ScanPlan& plan) {
     const dim3 blocks(block_count(sequences * plan.parts), segments);
     work.is_summing = is_summing;
     if (plan.kernel == ScanKernel::plain) return start_plain_scans(work, blocks);
+    if (plan.kernel == ScanKernel::split) return start_split_scans(work, blocks, plan);
     if (plan.kernel == ScanKernel::hopper) return start_hopper_scans(group.scans, work, blocks, plan);
     start_portable_scans(work, blocks, plan);
   };

@@ -31,6 +31,7 @@ struct Scan {
   bool reverse = false;
   bool diagonal = true;      // whether u = t is in the sum
   bool by_distance = false;  // multiplies each term, of `out` and of `last_state`, by the distance it came
+  bool is_delicate = false;  // its terms nearly cancel, so fp32 stays off the tensor cores
 };
 
 // Scans that do not depend on each other. A GPU runs them side by side.

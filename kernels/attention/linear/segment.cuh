@@ -4,7 +4,7 @@
 #pragma once
 
 #include "kernels/attention/linear/plan.h"
-#include "kernels/gpu/cuda.cuh"
+#include "kernels/gpu/mma.cuh"
 
 namespace heed::lightning {
 
@@ -16,6 +16,32 @@ struct ScanWork {
   float* losses;  // [sequences, segments - 1]: the share of the state that each of those takes away
   bool is_summing;
 };
+
+// In fp16 the scale would push small gradients out of range before they are rounded. So the sums leave it out
+// until they are written, and so does the state of a reverse scan.
+template <class T>
+HEED_DEVICE float sum_scale(const ScanProblem& p) {
+  return std::is_same_v<T, Float16> && fabsf(p.scale) > 1e-12F ? p.scale : 1;
+}
+template <class T>
+HEED_DEVICE float state_scale(const ScanProblem& p) {
+  return p.is_reverse() ? sum_scale<T>(p) : 1;
+}
+
+// A state may lie far outside the range of fp16. This power of two brings the largest value of a warp's row i
+// near 2¹⁴.
+template <class T, class State>
+HEED_DEVICE float unit_of(State& state, int i) {
+  if constexpr (!std::is_same_v<T, Float16>) return 1;
+  float of_part[4] = {};
+  unrolled<State::kOwnColumns>([&](int j) { of_part[j % 4] = fmaxf(of_part[j % 4], fabsf(state(i, j))); });
+  float largest = fmaxf(fmaxf(of_part[0], of_part[1]), fmaxf(of_part[2], of_part[3]));
+  largest = fmaxf(largest, exchange(largest, 1));
+  largest = fmaxf(largest, exchange(largest, 2));
+  return __uint_as_float((max(__float_as_uint(largest) >> 23, 15U) - 14) << 23);
+}
+
+HEED_DEVICE float inverse_of(float unit) { return __uint_as_float((254U << 23) - __float_as_uint(unit)); }
 
 // A head's state in memory. Past its edges it reads as 0 and takes no writes.
 struct StateView {
@@ -115,6 +141,7 @@ struct Segment {
 };
 
 void start_plain_scans(const ScanWork& work, dim3 blocks);
+void start_split_scans(const ScanWork& work, dim3 blocks, const ScanPlan& plan);
 void start_portable_scans(const ScanWork& work, dim3 blocks, const ScanPlan& plan);
 void start_hopper_scans(const Scan* scans, const ScanWork& work, dim3 blocks, const ScanPlan& plan);
 

@@ -36,6 +36,11 @@ TEST(LightningPlan, EachCallTakesItsTiers) {
   EXPECT_EQ(tiers_of(kH100, [](LightningCall& call) { call.normalize = true; }), "portable / plain");
   const auto grouped = [](LightningCall& call) { call.k = call.v = call.k.slice(1, 0, 2); };
   EXPECT_EQ(tiers_of(kH100, grouped), "hopper / hopper and portable");
+  const auto in_fp32 = [](LightningCall& call) {
+    call.q = call.k = call.v = Tensor::empty(call.q.shape(), DType::f32, Device::cuda);
+  };
+  EXPECT_EQ(tiers_of(kH100, in_fp32), "split / split");
+  EXPECT_EQ(tiers_of({gpu_with(75, 65536)}, in_fp32), "plain / plain");
   const auto unaligned = [](LightningCall& call) {
     call.q = Tensor::empty({2, 4, 256, 65}, DType::bf16, Device::cuda).slice(3, 1, 65);
   };
@@ -61,18 +66,19 @@ TEST(LightningPlan, EveryHeadSizeFitsEveryGpu) {
   const auto reason = [](DType dtype, const GpuInfo& gpu) {
     return kTiers.report({{dtype, 1, 1, 128, 128}}, nullptr, {gpu}).reason;
   };
-  EXPECT_EQ(reason(DType::f32, gpu_with(90, 232448)), "tensor cores do not take fp32");
+  EXPECT_EQ(reason(DType::f32, gpu_with(90, 232448)),
+            "tensor cores do not take fp32 with this head size, layout or option");
   EXPECT_EQ(reason(DType::bf16, gpu_with(75, 65536)), "sm_75 has no tensor cores for bf16");
   EXPECT_NE(reason(DType::f16, gpu_with(90, 32768)).find("32768 bytes"), std::string::npos);
 }
 
 TEST(LightningPlan, HopperTakesWhatSuitsItOnAnH100) {
-  for (const int64_t depth : {40, 64, 128}) {
+  for (const int64_t depth : {40, 64, 128, 256}) {
     for (const int64_t heads : {1, 80, 4096}) {
       const ScanSizes sizes = {DType::bf16, heads, 3000, depth, 136, false, true};
       const ScanPlan plan = plan_scans(ScanKernel::hopper, {sizes, 3}, kH100.gpu);
       EXPECT_EQ(kTiers.report({sizes, 3}, nullptr, kH100).name, "hopper");
-      EXPECT_EQ(plan.columns, depth == 128 && heads == 4096 ? 128 : 64);
+      EXPECT_EQ(plan.columns, depth == 256 || (depth == 128 && heads == 4096) ? 128 : 64);
       EXPECT_EQ(plan.parts, ceil_div(136, plan.columns));
       EXPECT_EQ(plan.segment_length % HopperTile::kSide, 0);
       EXPECT_LE(plan.shared_bytes, 232448);

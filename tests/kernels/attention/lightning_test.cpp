@@ -191,6 +191,7 @@ TEST_P(Lightning, SanitizerCaseWithDeepHeads) {
   for (const Sizes& s : {Sizes{2, 2, 1, 64, 64, 64, 64},
                          {1, 2, 2, 129, 129, 128, 128},
                          {1, 2, 1, 191, 191, 40, 136},
+                         {1, 2, 2, 130, 130, 200, 256},
                          {1, 2, 2, 1100, 1100, 40, 40},
                          {1, 2, 2, 1601, 1601, 72, 40}}) {
     LightningTrial trial(s, DType::bf16, device());
@@ -241,13 +242,40 @@ TEST_P(Lightning, TheTermsOfAQuotientsGradientCancel) {
 }
 
 TEST_P(Lightning, AStateMayLieOutsideTheRangeOfFp16) {
-  LightningTrial trial({1, 1, 1, 200, 200, 16, 16}, DType::f16, device());
-  for (const Tensor& x : {trial.call.k, trial.call.v}) copy(x, affine(x, 20, 100));
-  copy(trial.d_out, affine(trial.d_out, 1e-3F, 0));
-  trial.call.scale = 1e-4F;
-  trial.state = poisoned(trial.call.state_shape(), DType::f32, device());
-  EXPECT_TRUE(trial.is_right());
-  EXPECT_GT(values_of(trial.state)[0], 1e6);
+  for (const int64_t dim : {16, 64}) {
+    LightningTrial trial({1, 1, 1, 200, 200, dim, dim}, DType::f16, device());
+    for (const Tensor& x : {trial.call.k, trial.call.v}) copy(x, affine(x, 20, 100));
+    copy(trial.d_out, affine(trial.d_out, 1e-3F, 0));
+    trial.call.scale = 1e-4F;
+    trial.state = poisoned(trial.call.state_shape(), DType::f32, device());
+    EXPECT_TRUE(trial.is_right());
+    EXPECT_GT(values_of(trial.state)[0], 1e6);
+  }
+}
+
+// What the split and Hopper kernels take besides bf16: segments, documents, and for the first both
+// directions.
+TEST_P(Lightning, SanitizerCaseWithDeepHeadsInOtherDtypes) {
+  for (const DType dtype : {DType::f32, DType::f16}) {
+    for (const Sizes& s : {Sizes{2, 2, 1, 70, 70, 128, 72}, {1, 1, 1, 801, 801, 40, 64}}) {
+      LightningTrial trial(s, dtype, device());
+      trial.call.scale = 0.3F;
+      trial.set_slopes({0.002F, 0.5F});
+      trial.d_slopes = {};
+      if (dtype == DType::f32) {
+        LightningTrial both_ways = trial;
+        both_ways.call.causal = false;
+        EXPECT_TRUE(both_ways.is_right()) << s.keys;
+        both_ways.call.slopes = {};
+        EXPECT_TRUE(both_ways.is_right()) << s.keys;
+      }
+      trial.set_states();
+      std::vector<int64_t> ids(s.batch * s.keys);
+      for (size_t i = 0; i < ids.size(); ++i) ids[i] = i < 50 ? 0 : i < 760 ? 1 : 2;
+      trial.call.documents = Tensor::from(ids, {s.batch, s.keys}, device());
+      EXPECT_TRUE(trial.is_right()) << dtype << ' ' << s.keys;
+    }
+  }
 }
 
 TEST_P(Lightning, TwoCallsWithTheStateCarriedEqualOne) {
@@ -379,7 +407,8 @@ LightningTrial random_trial(Dice& dice, Device device, unsigned seed, bool for_h
   const bool is_cross = !for_hopper && dice.one_in(8);
   if (!is_cross) s.keys = s.queries;
 
-  const DType dtype = for_hopper ? DType::bf16 : dice.among({DType::f32, DType::bf16, DType::f16});
+  const DType dtype = for_hopper ? dice.among({DType::bf16, DType::bf16, DType::f16, DType::f32})
+                                 : dice.among({DType::f32, DType::bf16, DType::f16});
   LightningTrial t(s, dtype, device, dice.layout(), seed);
   t.call.causal = !is_cross && !dice.one_in(3);
   t.call.normalize = dice.one_in(4);
