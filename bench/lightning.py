@@ -120,7 +120,7 @@ CASES = {
     "l1-fp32": Lightning(8, 10, 3000, 64, fp32=True),
     "g5": Lightning(4, 16, 8192, 128, has_peers=False, trains_slopes=True),
     "g6": Lightning(4, 16, 8192, 128, has_peers=False, fp16=True),
-    "g7": Lightning(4, 16, 8192, 256),
+    "g7": Lightning(4, 8, 8192, 256),
     # These have equally many tokens, so their times and peaks show what the length does to a token's cost.
     **{
         f"l-{length // 1024}k": Lightning(MOST_TOKENS // length, 8, length, 128, has_peers=False)

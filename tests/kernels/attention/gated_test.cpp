@@ -202,11 +202,11 @@ TEST_P(Gated, SanitizerCaseWithWholeTiles) {
     for (const Size& size : {Size{2, 4, 2, 270, 128, 128},
                              {3, 3, 1, 270, 64, 64},
                              {1, 1, 1, 2100, 24, 16},
-                             {1, 1, 1, 2100, 8, 72}}) {
+                             {1, 2, 1, 1600, 8, 72}}) {
       GatedTrial trial(rule, size, DType::bf16, device());
       trial.set_states();
       trial.set_decay([&] { return -0.001F * trial.uniform(); });
-      if (rule == Rule::delta && size.heads == 1) trial.set_beta([&] { return 0.02F * trial.uniform(); });
+      if (rule == Rule::delta && size.batch == 1) trial.set_beta([&] { return 0.02F * trial.uniform(); });
       EXPECT_TRUE(trial.is_right());
       trial.set_documents(static_cast<int>(size.length / 3));
       EXPECT_TRUE(trial.is_right());

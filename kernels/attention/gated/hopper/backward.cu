@@ -1,14 +1,13 @@
 // The scan against time. It carries dS, and with kFindsAll finds each chunk's gradients while dS is at hand:
-//   dV = Tᵀ (write · K dS + Pᵀ dO)      the earlier dS = keep · dS + Qᵀ (scale · read · dO) − Kᵀ (read · dV)
-//   dP = scale · dO Uᵀ ∘ Γ              dQ = scale · read · dO Sᵀ + dP K
-//   dA = −dV Uᵀ ∘ Γ                     dK = (−read · dV Sᵀ + dA K) + (write · U dSᵀ + dPᵀ Q + dAᵀ K)
+//   dV = Tᵀ (write · K dS + Pᵀ dO)   the earlier dS = keep · dS + Qᵀ (scale · read · dO) − Kᵀ (read · dV)
+//   dP = scale · dO Uᵀ ∘ Γ           dQ = scale · read · dO Sᵀ + dP K
+//   dA = −dV Uᵀ ∘ Γ                  dK = (−read · dV Sᵀ + dA K) + (write · U dSᵀ + dPᵀ Q + dAᵀ K)
 // dK's first part is that of a key which reads, like a query, and its second that of a key which writes. A
 // token's log_decay takes part in what it and later tokens read, less what they write.
 //
-// Warps    A warpgroup owns 64 columns of dS and dV, then 64 of dQ and dK, and some keys of each matrix of
-// pairs. Barriers `full`, for each stage, and `late`, for S and U, complete when their loads have arrived. A
-// chunk has
-//          four __syncthreads(), which complete P and dS; dV; dP and dA; and dQ and dK.
+// Warps    A warpgroup owns 64 columns of dS and dV, then 64 of dQ and dK, and some keys of P, dP and dA.
+// Barriers `full`, for each stage, and `late`, for S and U, complete when their loads have arrived. A chunk
+//          has four __syncthreads(), which complete P and dS; dV; dP and dA; and dQ and dK.
 // Shared   One or two stages. dP takes the place of P, dA that of T, dQ that of dO, and dK that of dV.
 #include "kernels/attention/gated/hopper/work.cuh"
 
@@ -125,13 +124,8 @@ class Scanner {
     start_product<Terms::down, Result::add>(dv, d_out, shared_.weights);
     if (kStages > 1) fetch(n + 1);
     wait_for_matmuls<0>(dv, d_state_);
+    if constexpr (kDelta) solve<Terms::down>(dv, stage.inverse, shares);
     round_to(d_out, dv);
-    if constexpr (kDelta) {
-      multiply(dv, shares.beta);
-      start_product<Terms::down, Result::add>(dv, d_out, stage.inverse);
-      wait_for_matmuls<0>(dv);
-      round_to(d_out, dv);
-    }
     if constexpr (kFindsAll) store_columns(shared_.dv, at_.column, d_out), publish_shared();
     if constexpr (kDelta) {
       multiply(dv, shares.read, -1);
@@ -281,7 +275,7 @@ class Scanner {
   const Work& work_;
   const Scan& scan_;
   const GradientMaps& maps_;
-  Segment<kSize, true> segment_;
+  Segment<kSize> segment_;
   Place<kSize> at_;
   int fetched_head_ = segment_.h / (at_.is_copier(1)   ? work_.p.v
                                     : at_.is_copier(2) ? work_.p.q
@@ -303,10 +297,11 @@ __global__ void __launch_bounds__(2 * kSize, kSize == kSide ? 3 : 1)
 }  // namespace
 
 void start_backward_scan(const Work& work, const Scan& scan, const GradientMaps& maps, dim3 blocks) {
+  if (scan.is_summing && !work.p.beta) return start_forward_scan(work, scan, false, blocks);
   with_variant(work, [&]<int kSize, bool kDelta>() {
     static_assert(sizeof(Shared<kSize>) <= kHopperSharedBytes);
     start("gated gradients",
-          scan.is_summing ? scan_backward<kSize, kDelta, false> : scan_backward<kSize, kDelta, true>,
+          scan.is_summing ? scan_backward<kSize, true, false> : scan_backward<kSize, kDelta, true>,
           {blocks, 2 * kSize, sizeof(Shared<kSize>)}, work, scan, maps);
   });
 }

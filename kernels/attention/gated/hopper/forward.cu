@@ -1,10 +1,9 @@
 // The scan along time. With kAnswers it finds the output. Without, it keeps each chunk's S and U for
-// backward, or only sums a segment.
+// backward, or only sums a segment. Without the delta rule it sums a segment's dS too, from q and dO.
 //
 // Barriers `full`, for each stage, completes when its loads have arrived. A __syncthreads() completes P, of
-// which
-//          each warpgroup finds some keys, and another ends the chunk. The stage is then refilled during the
-//          next chunk's first matmuls.
+//          which each warpgroup finds some keys, and another ends the chunk. The stage is then refilled
+//          during the next chunk's matmuls.
 // Shared   Two or three stages. A warp's output or U takes the place of the values that it has read.
 #include "kernels/attention/gated/hopper/work.cuh"
 
@@ -58,6 +57,11 @@ class Scanner {
   using Stage = typename Memory::Stage;
   static constexpr int kStages = Memory::kStages;
 
+  HEED_DEVICE int fetched_group() const {
+    if (at_.is_copier(0)) return scan_.is_reverse ? 1 : work_.p.v.group;
+    return at_.is_copier(1) && !scan_.is_reverse ? work_.p.k.group : work_.p.q.group;
+  }
+
   // Each copier first waits for its own stores, which read the stage.
   HEED_DEVICE void fetch(unsigned n) {
     if (threadIdx.x % 32 != 0) return;
@@ -71,7 +75,7 @@ class Scanner {
     };
     if (at_.is_copier(0))
       fill(stage.v, scan_.values, segment_.is_identity ? kSize : 0);  // Zeros lie outside.
-    if (at_.is_copier(1)) fill(stage.k, work_.k);
+    if (at_.is_copier(1)) fill(stage.k, scan_.is_reverse ? work_.q : work_.k);
     if (at_.is_copier(2) && kAnswers) fill(stage.q_or_state, work_.q);
     if (at_.is_copier(3)) {
       full.expect(sizeof(Shares) + (kDelta ? sizeof(stage.inverse) : 0));
@@ -96,7 +100,7 @@ class Scanner {
     if constexpr (kAnswers) start_product<Terms::along>(scores, stage.q_or_state, stage.k, at_.first_key);
     note_pending<1>(state_);
     round_to(rounded, state_);
-    if constexpr (!kAnswers) store_rows(stage.q_or_state, at_.column, 0, rounded);
+    if (!kAnswers && !scan_.is_summing) store_rows(stage.q_or_state, at_.column, 0, rounded);
     if constexpr (kDelta) start_product<Terms::along>(u, rounded, stage.k);
     if constexpr (kAnswers && !kDelta) start_product<Terms::along>(out, rounded, stage.q_or_state);
     note_pending<2>(state_);
@@ -107,21 +111,19 @@ class Scanner {
       if constexpr (kDelta) start_product<Terms::along>(out, rounded, stage.q_or_state);
       __syncthreads();
     }
-    fetch(n + kStages - 1);
+    if constexpr (kAnswers || kDelta) fetch(n + kStages - 1);
     load_columns(values, stage.v, at_.column);
 
     if constexpr (kDelta) {
       wait_for_matmuls<kAnswers ? 1 : 0>(u);
       for_each_with(u, values, [&](float& x, float v, int, int j) { x = v - of_column(shares.read, j) * x; });
-      round_to(values, u);
-      multiply(u, shares.beta);
-      start_product<Terms::along, Result::add>(u, values, stage.inverse);
-      wait_for_matmuls<0>(u);
+      solve<Terms::along>(u, stage.inverse, shares);
       round_to(values, u);
       multiply(u, shares.write);
       round_to(written, u);
     } else {
-      multiply(written, values, shares.write);
+      const bool is_reverse = !kAnswers && scan_.is_reverse;
+      multiply(written, values, is_reverse ? shares.read : shares.write, is_reverse ? work_.p.scale : 1);
     }
     start_product<Terms::down, Result::add>(state_, written, stage.k);
     if constexpr (kAnswers) {
@@ -130,6 +132,8 @@ class Scanner {
       start_product<Terms::along, Result::add>(out, values, shared_.weights);
     } else if constexpr (kDelta) {
       store_columns(stage.v, at_.column, values);
+    } else {
+      fetch(n + kStages - 1);
     }
     wait_for_matmuls<0>(state_);
     if constexpr (kAnswers) {
@@ -143,12 +147,9 @@ class Scanner {
   Memory& shared_;
   const Work& work_;
   const Scan& scan_;
-  Segment<kSize, false> segment_;
+  Segment<kSize> segment_;
   Place<kSize> at_;
-  int fetched_head_ = segment_.h / (at_.is_copier(0)   ? work_.p.v
-                                    : at_.is_copier(1) ? work_.p.k
-                                                       : work_.p.q)
-                                       .group;
+  int fetched_head_ = segment_.h / fetched_group();
   Sums<kSize> state_;
 };
 

@@ -260,16 +260,17 @@ class Workspace {
 
   // Calls start_scan(scan, blocks) to sum the segments, if there are several, and then to scan them.
   template <class Start>
-  void run(Scan scan, bool is_reverse, const Start& start_scan) const {
+  void run(Scan scan, const Start& start_scan) const {
     const auto [size, chunks, segments, segment_chunks] = work.plan;
     if (segments > 1) {
       scan.is_summing = true;
-      start_scan(scan, dim3(sequences(), segments - 1, work.p.beta && !is_reverse && segments > 2 ? 2 : 1));
+      start_scan(scan,
+                 dim3(sequences(), segments - 1, work.p.beta && !scan.is_reverse && segments > 2 ? 2 : 1));
       scan.is_summing = false;
     }
     if (segments > 2) {
       start("gated carry", size == kSide ? carry_states<64> : carry_states<128>,
-            {dim3(sequences(), 16), dim3(size, size / 16)}, work, is_reverse);
+            {dim3(sequences(), 16), dim3(size, size / 16)}, work, scan.is_reverse);
     }
     start_scan(scan, dim3(sequences(), segments));
   }
@@ -285,7 +286,7 @@ class Workspace {
 void start_forward(const GatedForward& f, const HopperPlan& plan) {
   const Workspace space(f.call, plan);
   space.run(
-      {tiles_of(f.call.v), tiles_of(f.out), Strided(f.call.initial_state), Strided(f.state)}, false,
+      {tiles_of(f.call.v), tiles_of(f.out), Strided(f.call.initial_state), Strided(f.state)},
       [&](const Scan& scan, dim3 blocks) { start_forward_scan(space.work, scan, !scan.is_summing, blocks); });
 }
 
@@ -296,9 +297,9 @@ void start_backward(const GatedBackward& b, const HopperPlan& plan) {
   const TileMap v = tiles_of(b.call.v);
   const GradientMaps maps = {b.call.beta ? tiles_of(space.scratch(work.p.length, work.p.width)) : v,
                              tiles_of(b.dq), tiles_of(b.dk), Gradients(b)};
-  space.run({v, maps.u, Strided(b.call.initial_state)}, false,
+  space.run({v, maps.u, Strided(b.call.initial_state)},
             [&](const Scan& scan, dim3 blocks) { start_forward_scan(work, scan, false, blocks); });
-  space.run({tiles_of(b.d_out), tiles_of(b.dv), Strided(b.d_state), Strided(b.d_initial_state)}, true,
+  space.run({tiles_of(b.d_out), tiles_of(b.dv), Strided(b.d_state), Strided(b.d_initial_state), true},
             [&](const Scan& scan, dim3 blocks) { start_backward_scan(work, scan, maps, blocks); });
 }
 

@@ -1,5 +1,5 @@
 // What the kernels of the `hopper` tier share. They follow problem.h, with T = Z · beta = (1 / beta + A)⁻¹,
-// so that U = T (V − read · K S). T is stored without its diagonal, beta, whose terms thus stay in fp32.
+// so that U = T (V − read · K S). T is stored without its diagonal, beta, which thus stays in fp32.
 //   prepare.cu   each chunk's shares and T, and the order of the launches
 //   forward.cu   the scan that finds the output, or for backward each chunk's S and U
 //   backward.cu  the scan against time, which finds all the gradients as it goes
@@ -46,6 +46,7 @@ struct Scan {
   TileMap values;       // v, or against time the gradient of out
   TileMap out;          // the output or U, or against time dv
   Strided first, last;  // optional fp32 states
+  bool is_reverse = false;
   // Of a cut sequence, the first launch only sums what each segment adds to the state. Under the delta rule
   // its blocks with a blockIdx.z of 1 start from the identity, and so find the transitions.
   bool is_summing = false;
@@ -84,7 +85,7 @@ HEED_DEVICE Number running_sum(Number x) {
 }
 
 // The chunks that a block takes, in the order of its scan.
-template <int kSize, bool kReverse>
+template <int kSize>
 struct Segment {
   const Work& work;
   const Scan& scan;
@@ -95,13 +96,13 @@ struct Segment {
 
   HEED_DEVICE Segment(const Work& all, const Scan& run) : work(all), scan(run) {
     const HopperPlan& plan = work.plan;
-    const int begin = (kReverse ? plan.segments - 1 - turn : turn) * plan.segment_chunks;
+    const int begin = (scan.is_reverse ? plan.segments - 1 - turn : turn) * plan.segment_chunks;
     count = min(plan.segment_chunks, plan.chunks - begin);
-    first = kReverse ? begin + count - 1 : begin;
+    first = scan.is_reverse ? begin + count - 1 : begin;
     if (scan.is_summing) leave_out_forgotten();
   }
 
-  HEED_DEVICE int chunk(int n) const { return kReverse ? first - n : first + n; }
+  HEED_DEVICE int chunk(int n) const { return scan.is_reverse ? first - n : first + n; }
   HEED_DEVICE const Shares* shares(int n) const {
     return work.shares + int64_t{sequence} * work.plan.chunks + chunk(n);
   }
@@ -154,7 +155,7 @@ struct Segment {
       needed += min(32, __popc(__ballot_sync(~0U, !(sum > kForgotten))) + 1);
       faded = __shfl_sync(~0U, sum, 31);
     }
-    if (!kReverse && !is_identity && threadIdx.x == 0) work.faded[place(turn)] = faded;
+    if (!scan.is_reverse && !is_identity && threadIdx.x == 0) work.faded[place(turn)] = faded;
     needed = uniform(is_identity && (turn == 0 || faded > kForgotten) ? 0 : min(needed, count));
     first = chunk(count - needed), count = needed;
   }
@@ -227,12 +228,27 @@ HEED_DEVICE void multiply(Square& x, const float* shares, float scale = 1) {
   x.for_each([&](float& value, int, int j) { value *= scale * of_column(shares, j); });
 }
 
+HEED_DEVICE void multiply(Square& to, const Fragment (&from)[kSteps], const float* shares, float scale = 1) {
+  for_each_with(to, from, [](float& value, float given, int, int) { value = given; });
+  multiply(to, shares, scale);
+}
+
 HEED_DEVICE void multiply(Fragment (&to)[kSteps], const Fragment (&from)[kSteps], const float* shares,
                           float scale = 1) {
   Square x;
-  for_each_with(x, from, [](float& value, float given, int, int) { value = given; });
-  multiply(x, shares, scale);
+  multiply(x, from, shares, scale);
   round_to(to, x);
+}
+
+// Makes `x` itself times T or Tᵀ. The diagonal takes x as rounded too, so that where keys repeat and T's
+// terms cancel, that rounding cancels with them.
+template <Terms kTerms>
+HEED_DEVICE void solve(Square& x, const Tile<kSide, kSide>& inverse, const Shares& shares) {
+  Fragment rounded[kSteps];
+  round_to(rounded, x);
+  multiply(x, rounded, shares.beta);
+  start_product<kTerms, Result::add>(x, rounded, inverse);
+  wait_for_matmuls<0>(x);
 }
 
 // A tile's 16 columns from `first` on, as the rows of a left operand, and the reverse.
