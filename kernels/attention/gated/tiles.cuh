@@ -91,6 +91,12 @@ struct Single {
 template <class M>
 inline constexpr bool kIsHalf = sizeof(typename M::Element) == 2;
 
+template <int kCount, bool kUnrolls, class Body>
+HEED_DEVICE void repeat(const Body& body) {
+#pragma unroll(kUnrolls ? kCount : 1)
+  for (int i = 0; i < kCount; ++i) body(i);
+}
+
 // The part of a right operand that may be other than 0.
 enum class Part { all, lower };
 
@@ -98,6 +104,15 @@ enum class Part { all, lower };
 template <class M, int kColumns = kSide>
 struct Rows : WarpTile<typename M::Element, 16, kColumns> {
   static constexpr int kSteps = kColumns / 16;
+  // All unrolled, the fp32 kernels would take minutes to compile. So they loop over a tile, and over a state,
+  // which then lies in local memory.
+  static constexpr bool kUnrolls = kIsHalf<M> || kColumns == kSide;
+
+  template <class Body>
+  HEED_DEVICE void for_each(const Body& body) {
+    repeat<kColumns / 8, kUnrolls>(
+        [&](int n) { unrolled<4>([&](int e) { body(this->block[0][n][e], e / 2, 2 * n + e % 2); }); });
+  }
 
   HEED_DEVICE auto operand(int step) const {
     typename M::Operand f;
@@ -144,9 +159,10 @@ struct Rows : WarpTile<typename M::Element, 16, kColumns> {
   template <Part kPart, bool kIsProduct, int kDepthSteps, class Left, class Tile>
   HEED_DEVICE void add(const Left& left, const Tile& right) {
     constexpr Order kOrder = kIsProduct ? Order::down : Order::across;
-    unrolled<kDepthSteps>([&](int step) {
+    constexpr bool kIsOfTile = requires { left.tile; };
+    repeat<kDepthSteps, kIsHalf<M> || (kDepthSteps <= 4 && !kIsOfTile)>([&](int step) {
       const auto a = left.operand(step);
-      unrolled<kSteps>([&](int c) {
+      repeat<kSteps, kUnrolls>([&](int c) {
         const int row = 16 * (kIsProduct ? step : c), column = 16 * (kIsProduct ? c : step);
         if ((kPart == Part::lower && column > row) || !right.has(row, column)) return;
         const auto b = right.template load<kOrder, kIsProduct>(row, column);
