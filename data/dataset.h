@@ -19,6 +19,10 @@ inline constexpr int64_t kDataRules = 2;
 enum class Split : uint8_t { train, validation, test };
 inline constexpr std::array kSplits = {Split::train, Split::validation, Split::test};
 
+inline const char* name_of(Split split) {
+  return split == Split::train ? "train" : split == Split::validation ? "validation" : "test";
+}
+
 // The setting that says where a split comes from.
 inline const char* key_of(Split split) {
   return split == Split::train ? "data.path" : split == Split::validation ? "data.validation" : "data.test";

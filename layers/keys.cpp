@@ -68,30 +68,18 @@ Value Number::write(double number) {
 }
 
 std::optional<std::array<double, 2>> TwoShares::read(const Value& value) {
-  if (value.kind != Kind::list || value.items.size() != 2) return std::nullopt;
-  const std::optional<double> first = kShare.read(value.items[0]), second = kShare.read(value.items[1]);
-  return first && second ? std::optional(std::array{*first, *second}) : std::nullopt;
-}
-
-Value TwoShares::write(const std::array<double, 2>& shares) {
-  return {.kind = Kind::list, .items = {Number::write(shares[0]), Number::write(shares[1])}};
+  const auto shares = read_list(kShare, value);
+  return shares && shares->size() == 2 ? std::optional(std::array{shares->front(), shares->back()})
+                                       : std::nullopt;
 }
 
 std::optional<std::vector<int64_t>> PerAxis::read(const Value& value) const {
-  std::vector<int64_t> counts;
-  if (value.kind == Kind::null) return counts;
-  for (const Value& item : value.as_list()) {
-    const std::optional<int64_t> one = count.read(item);
-    if (!one) return std::nullopt;
-    counts.push_back(*one);
-  }
-  return counts.empty() ? std::nullopt : std::optional(counts);
+  if (value.kind == Kind::null) return std::vector<int64_t>();
+  return value.as_list().empty() ? std::nullopt : read_list(count, value);
 }
 
 Value PerAxis::write(const std::vector<int64_t>& counts) {
-  Value list{.kind = counts.empty() ? Kind::null : Kind::list};
-  for (const int64_t one : counts) list.items.push_back(Count::write(one));
-  return counts.size() == 1 ? list.items[0] : list;
+  return counts.size() == 1 ? Count::write(counts[0]) : write_list<Count>(counts);
 }
 
 std::optional<bool> Flag::read(const Value& value) {

@@ -74,6 +74,26 @@ using Keys = std::vector<Key>;
 
 // The types of keys. Each reads a value, or gives nothing if it is not as expected, and writes it back.
 
+// One item, or a list of them. Nothing if an item is not as `type` expects.
+template <class Type>
+auto read_list(const Type& type, const Value& value) {
+  std::optional<std::vector<typename decltype(type.read(value))::value_type>> items(std::in_place);
+  for (const Value& item : value.as_list()) {
+    const auto one = type.read(item);
+    if (!one) return decltype(items)();
+    items->push_back(*one);
+  }
+  return items;
+}
+
+// Null if there is no item.
+template <class Type>
+Value write_list(const auto& items) {
+  Value list{.kind = items.empty() ? Value::Kind::null : Value::Kind::list};
+  for (const auto& item : items) list.items.push_back(Type::write(item));
+  return list;
+}
+
 struct Count {
   int64_t min, max;
 
@@ -98,7 +118,7 @@ inline constexpr Number kNonNegative{0, 1e38};  // fits a float
 struct TwoShares {
   static std::string expected() { return "a list of two, each " + kShare.expected(); }
   static std::optional<std::array<double, 2>> read(const Value& value);
-  static Value write(const std::array<double, 2>& shares);
+  static Value write(const std::array<double, 2>& shares) { return write_list<Number>(shares); }
 };
 
 // One count, a list with one for each axis, or null.
@@ -116,13 +136,21 @@ struct Flag {
   static Value write(bool flag);
 };
 
+// Whatever is written, be it `no` or `1`.
+struct Text {
+  static std::optional<std::string> read(const Value& value) {
+    return value.is_scalar() ? std::optional(value.text) : std::nullopt;
+  }
+  static Value write(const std::string& text) { return {.kind = Value::Kind::string, .text = text}; }
+};
+
 // One of some words, in any case.
 struct Word {
   std::vector<std::string> words;
 
   std::string expected() const;
   std::optional<std::string> read(const Value& value) const;
-  static Value write(const std::string& word) { return {.kind = Value::Kind::string, .text = word}; }
+  static Value write(const std::string& word) { return Text::write(word); }
 };
 
 // The words name the enumerators in order.

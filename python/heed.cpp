@@ -1,6 +1,7 @@
 #include "heed.h"
 
 #include <algorithm>
+#include <concepts>
 #include <memory>
 #include <new>
 #include <string>
@@ -44,6 +45,9 @@ class CallerAllocator : public Allocator {
   Allocator& system_ = current_allocator();
 };
 
+template <class Type, class... Versions>
+concept OneOf = (std::same_as<Type, Versions> || ...);
+
 // Turns the C structs of one device into kernels, whose fields are in the same order.
 struct Translator {
   Device device;
@@ -86,15 +90,6 @@ struct Translator {
             .training = call.training != 0};
   }
 
-  AttentionForward kernel(const heed_attention_forward_arguments& in) const {
-    return {tensor(in.out), tensor(in.lse), attention(in.call)};
-  }
-
-  AttentionBackward kernel(const heed_attention_backward_arguments& in) const {
-    return {tensor(in.dq),    tensor(in.dk),    tensor(in.dv),  tensor(in.d_bias), tensor(in.d_relative_bias),
-            tensor(in.d_out), tensor(in.d_lse), tensor(in.out), tensor(in.lse),    attention(in.call)};
-  }
-
   AttentionCall attention(const heed_attention_v2_call& call) const {
     AttentionCall result = attention(call.base);
     result.sinks = tensor(call.sinks);
@@ -102,15 +97,18 @@ struct Translator {
     return result;
   }
 
-  AttentionForward kernel(const heed_attention_v2_forward_arguments& in) const {
+  AttentionForward kernel(
+      const OneOf<heed_attention_forward_arguments, heed_attention_v2_forward_arguments> auto& in) const {
     return {tensor(in.out), tensor(in.lse), attention(in.call)};
   }
 
-  AttentionBackward kernel(const heed_attention_v2_backward_arguments& in) const {
-    return {
-        tensor(in.dq),     tensor(in.dk),    tensor(in.dv),  tensor(in.d_bias), tensor(in.d_relative_bias),
-        tensor(in.d_out),  tensor(in.d_lse), tensor(in.out), tensor(in.lse),    attention(in.call),
-        tensor(in.d_sinks)};
+  template <OneOf<heed_attention_backward_arguments, heed_attention_v2_backward_arguments> Arguments>
+  AttentionBackward kernel(const Arguments& in) const {
+    AttentionBackward result = {
+        tensor(in.dq),    tensor(in.dk),    tensor(in.dv),  tensor(in.d_bias), tensor(in.d_relative_bias),
+        tensor(in.d_out), tensor(in.d_lse), tensor(in.out), tensor(in.lse),    attention(in.call)};
+    if constexpr (requires { in.d_sinks; }) result.d_sinks = tensor(in.d_sinks);
+    return result;
   }
 
   LightningCall lightning(const heed_lightning_call& call) const {
@@ -131,35 +129,23 @@ struct Translator {
     return result;
   }
 
-  LightningForward kernel(const heed_lightning_v2_forward_arguments& in) const {
+  LightningForward kernel(
+      const OneOf<heed_lightning_forward_arguments, heed_lightning_v2_forward_arguments> auto& in) const {
     return {tensor(in.out), tensor(in.state), lightning(in.call)};
   }
 
-  LightningBackward kernel(const heed_lightning_v2_backward_arguments& in) const {
-    return {tensor(in.dq),
-            tensor(in.dk),
-            tensor(in.dv),
-            tensor(in.d_slopes),
-            tensor(in.d_initial_state),
-            tensor(in.d_out),
-            tensor(in.d_state),
-            lightning(in.call),
-            tensor(in.d_log_decay)};
-  }
-
-  LightningForward kernel(const heed_lightning_forward_arguments& in) const {
-    return {tensor(in.out), tensor(in.state), lightning(in.call)};
-  }
-
-  LightningBackward kernel(const heed_lightning_backward_arguments& in) const {
-    return {.dq = tensor(in.dq),
-            .dk = tensor(in.dk),
-            .dv = tensor(in.dv),
-            .d_slopes = tensor(in.d_slopes),
-            .d_initial_state = tensor(in.d_initial_state),
-            .d_out = tensor(in.d_out),
-            .d_state = tensor(in.d_state),
-            .call = lightning(in.call)};
+  template <OneOf<heed_lightning_backward_arguments, heed_lightning_v2_backward_arguments> Arguments>
+  LightningBackward kernel(const Arguments& in) const {
+    LightningBackward result = {tensor(in.dq),
+                                tensor(in.dk),
+                                tensor(in.dv),
+                                tensor(in.d_slopes),
+                                tensor(in.d_initial_state),
+                                tensor(in.d_out),
+                                tensor(in.d_state),
+                                lightning(in.call)};
+    if constexpr (requires { in.d_log_decay; }) result.d_log_decay = tensor(in.d_log_decay);
+    return result;
   }
 
   GatedCall delta(const heed_delta_call& call) const {
@@ -206,17 +192,10 @@ struct Translator {
             tensor(in.d_lse), tensor(in.out), tensor(in.lse), neighborhood(in.call)};
   }
 
-  NeighborhoodForward kernel(const heed_neighborhood_v2_forward_arguments& in) const {
-    return with_softcap(kernel(in.base), in.softcap);
-  }
-
-  NeighborhoodBackward kernel(const heed_neighborhood_v2_backward_arguments& in) const {
-    return with_softcap(kernel(in.base), in.softcap);
-  }
-
-  template <class Kernel>
-  static Kernel with_softcap(Kernel result, double softcap) {
-    result.call.softcap = static_cast<float>(softcap);
+  auto kernel(const OneOf<heed_neighborhood_v2_forward_arguments,
+                          heed_neighborhood_v2_backward_arguments> auto& in) const {
+    auto result = kernel(in.base);
+    result.call.softcap = static_cast<float>(in.softcap);
     return result;
   }
 

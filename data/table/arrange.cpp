@@ -1,10 +1,11 @@
-#include "data/table/arrange.h"
+// Puts each series of a table in the order of its times, and on their grid.
 
 #include <cmath>
 #include <numeric>
 #include <utility>
 
 #include "core/log.h"
+#include "data/table/layout.h"
 
 namespace heed {
 namespace {

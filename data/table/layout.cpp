@@ -184,8 +184,18 @@ std::optional<size_t> find_clock(const TableHead& head, const std::vector<Eviden
   return {};
 }
 
-std::optional<size_t> detect_time(const Layout& layout, const std::vector<Evidence>& columns, int64_t rules) {
+std::optional<size_t> place_of(const std::vector<std::string>& names, const std::string& name) {
+  auto found = std::ranges::find(names, name);
+  if (found == names.end()) found = std::ranges::find(names, folded(name), folded);
+  if (found == names.end()) found = std::ranges::find(names, '\'' + name);  // as csv_cell writes a formula
+  return found != names.end() ? std::optional<size_t>(found - names.begin()) : std::nullopt;
+}
+
+std::optional<size_t> detect_time(const Layout& layout, const std::vector<Evidence>& columns,
+                                  const TableOptions& options) {
   const auto is_id = [&](size_t c) { return std::ranges::count(layout.id, c) > 0; };
+  const std::optional<size_t> likely = place_of(layout.head.names, options.likely_time);
+  if (likely && columns[*likely].has_dates() && !is_id(*likely)) return likely;
   for (size_t c = 0; c < columns.size(); ++c) {
     if (columns[c].has_dates() && !is_id(c)) return c;
   }
@@ -201,7 +211,7 @@ std::optional<size_t> detect_time(const Layout& layout, const std::vector<Eviden
       continue;
     // A month or a year that repeats is only a part of the time.
     const bool is_part = is_among(folded(head.names[c]), {"year", "month", "week", "day"});
-    if (!is_part && (!layout.id.empty() || numeric_format(head, c, rules).are_dates)) return c;
+    if (!is_part && (!layout.id.empty() || numeric_format(head, c, options.rules).are_dates)) return c;
     if (is_steady(first_numbers(head, c))) return c;
   }
   return {};
@@ -241,7 +251,7 @@ std::optional<TimeFormat> time_format(const std::string& path, const Layout& lay
   const TableHead& head = layout.head;
   if (options.time.size() == 1 && folded(options.time[0]) == "none") return {};
   const std::optional<size_t> column = options.time.empty()
-                                           ? detect_time(layout, columns, options.rules)
+                                           ? detect_time(layout, columns, options)
                                            : find_column(head.names, options.time[0], path, "data.time");
   if (!column) {
     warn_of_parts(path, head);
@@ -294,13 +304,6 @@ std::vector<bool> complete_names(const std::string& path, TableHead& head, int64
     while (!taken.insert(name).second) name += '_' + place;
   }
   return is_nameless;
-}
-
-std::optional<size_t> place_of(const std::vector<std::string>& names, const std::string& name) {
-  auto found = std::ranges::find(names, name);
-  if (found == names.end()) found = std::ranges::find(names, folded(name), folded);
-  if (found == names.end()) found = std::ranges::find(names, '\'' + name);  // as csv_cell writes a formula
-  return found != names.end() ? std::optional<size_t>(found - names.begin()) : std::nullopt;
 }
 
 bool names_a_series(const std::string& name) {

@@ -1,4 +1,5 @@
-// All guessing at the form of a table: header.cpp finds its head, and layout.cpp what its columns hold.
+// All guessing at the form of a table: header.cpp finds its head, layout.cpp what its columns hold, and
+// arrange.cpp the order and the step of its times.
 #pragma once
 
 #include "data/table/table.h"
@@ -56,5 +57,18 @@ struct Layout {
 
 // Reads as far into the file as it takes to settle everything.
 Layout survey(const std::string& path, const TableOptions& options);
+
+// Where a table's rows came from.
+struct RowSources {
+  static constexpr int64_t kLinesInFile = int64_t{1} << 40;
+
+  std::vector<std::string> paths;
+  std::vector<Runs> places;          // for each row of each series: its file × kLinesInFile + its line
+  bool may_start_with_year = false;  // as in TimeFormat
+};
+
+// Puts each series in the order of its times and on their grid, and sets the steps. Returns what the user is
+// to be told of the times, such as ", newest first".
+std::string arrange(Table& table, const RowSources& sources, const TableOptions& options);
 
 }  // namespace heed

@@ -10,7 +10,6 @@
 #include "core/device.h"
 #include "core/log.h"
 #include "data/files/csv.h"
-#include "data/table/arrange.h"
 #include "data/table/layout.h"
 
 namespace heed {
@@ -296,6 +295,7 @@ Table read_table(const std::vector<std::string>& paths, const TableOptions& opti
   alike.columns.clear();
   for (const Column& column : table.columns) alike.columns.push_back(column.name);
   alike.columns_wanted_by = "being read with " + paths[0];
+  alike.likely_time = table.time_name;
   if (table.date_order) alike.likely_order = table.date_order;
   for (const std::string& path : std::span(paths).subspan(1)) Reader(path, alike, all).read();
 

@@ -20,6 +20,7 @@ struct TableOptions {
   std::optional<DecimalMark> decimal;
   std::optional<DateOrder> date_order;
   std::optional<DateOrder> likely_order;           // for a file that does not settle it
+  std::string likely_time;                         // of several columns of dates, the one to take
   std::string columns_wanted_by = "data.columns";  // for messages
   std::vector<std::string> id;                     // the columns that name a row's series, or "none"
   bool names_by_file = false;           // a lone file without them is a series too, as each of several is

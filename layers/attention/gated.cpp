@@ -20,11 +20,11 @@ struct RangeOfTokens {
 
   static std::string expected() { return "a list of two, each " + kTokens.expected(); }
   static std::optional<Range> read(const config::Value& value) {
-    const auto counts = config::PerAxis{kTokens}.read(value);
+    const auto counts = read_list(kTokens, value);
     if (!counts || counts->size() != 2) return std::nullopt;
     return Range{counts->front(), counts->back()};
   }
-  static config::Value write(const Range& range) { return config::PerAxis::write({range[0], range[1]}); }
+  static config::Value write(const Range& range) { return config::write_list<config::Count>(range); }
 };
 
 // Mamba-2 and Qwen3.5 draw a head's start. Here the draw follows from the layer's name.

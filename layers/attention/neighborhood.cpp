@@ -125,19 +125,13 @@ class NeighborhoodAttention : public Attention {
     return merge_attention(tokens, flash_attention(extra, seeing_all, {.return_lse = true}));
   }
 
-  float scale(const Heads& heads) const {
-    return static_cast<float>(options_.scale.value_or(1 / std::sqrt(heads.q.size(3))));
-  }
-
-  float softcap() const { return static_cast<float>(options_.own.get<SoftmaxOptions>().softcap.value_or(0)); }
-
   Attended go_on(const Heads& own, KeyValueCache& cache, const AttentionExtras& extras) const {
     Heads heads = with_earlier_keys(own, cache, reach());
     const int64_t queries = own.q.size(2), keys = heads.k.size(2);
     if (queries == 1) {  // It sees all of the keys that are a whole number of dilations back.
       const int64_t step = neighborhood_.dilation[0];
       return flash_attention({own.q, every(step, heads.k.value), every(step, heads.v.value)},
-                             {.scale = scale(own), .training = false, .softcap = softcap()}, extras);
+                             plain_call(options_, own, {}, site_), extras);
     }
     if (keys > queries) {  // The op wants a query for each key.
       const Tensor& q = own.q.value;
@@ -154,15 +148,16 @@ class NeighborhoodAttention : public Attention {
 
   NeighborhoodCall call_for(const Heads& heads, const Pass& pass) const {
     const Shape grid = grid_for(heads);
+    const AttentionCall plain = plain_call(options_, heads, pass, site_);
     return {.q = on_grid(heads.q.value, grid),
             .k = on_grid(heads.k.value, grid),
             .v = on_grid(heads.v.value, grid),
             .documents = pass.documents,
             .neighborhood = neighborhood_,
-            .scale = scale(heads),
-            .dropout = pass.dropout(options_.dropout, site_),
-            .deterministic = numerics().deterministic,
-            .softcap = softcap()};
+            .scale = plain.scale,
+            .dropout = plain.dropout,
+            .deterministic = plain.deterministic,
+            .softcap = plain.softcap};
   }
 
   Var table() const {

@@ -67,13 +67,8 @@ class SoftmaxAttention : public Attention {
 
   AttentionKernel kernel(const Heads& heads, const Pass& pass) const override {
     if (op_ == full_attention) return Attention::kernel(heads, pass);
-    auto [call, extras] = token_call(heads, pass, heads.k.size(2));
-    call.bias = extras.bias.value;
-    call.relative_bias = extras.relative_bias.value;
-    call.sinks = extras.sinks.value;
-    call.memory_keys = extras.memory_keys.value;
-    call.memory_values = extras.memory_values.value;
-    return attention_kernel(call, /*has_d_lse=*/has_second_call());
+    const auto [call, extras] = token_call(heads, pass, heads.k.size(2));
+    return attention_kernel(with_inputs(call, heads, extras), /*has_d_lse=*/has_second_call());
   }
 
   std::optional<int64_t> carried_tokens() const override {
@@ -129,17 +124,12 @@ config::Key causal_key(AttentionOptions& options) {
     options.causal_axes.clear();
     if (value.kind != Value::Kind::list || !kind_of_attention(options.kind).is_causal_by_axis)
       return single.read(value);
-    for (const Value& item : value.items) {
-      if (!single.read(item)) return false;
-      options.causal_axes.push_back(options.causal);
-    }
+    options.causal_axes = read_list(Flag(), value).value_or(std::vector<bool>());
     options.causal = std::ranges::count(options.causal_axes, false) == 0;
-    return !value.items.empty();
+    return !options.causal_axes.empty();
   };
   result.write = [&options, single] {
-    Value list{.kind = Value::Kind::list};
-    for (const bool flag : options.causal_axes) list.items.push_back(Flag::write(flag));
-    return list.items.empty() ? single.write() : list;
+    return options.causal_axes.empty() ? single.write() : write_list<Flag>(options.causal_axes);
   };
   return result;
 }

@@ -16,18 +16,8 @@ namespace {
 // Both ops start here, so that they refuse the same calls.
 AttentionForward checked_forward(const Heads& heads, const AttentionCall& options,
                                  const AttentionExtras& extras) {
-  AttentionForward kernel = {.call = options};
-  const Tensor& q = kernel.call.q = heads.q.value;
-  kernel.call.k = heads.k.value;
-  const Tensor& v = kernel.call.v = heads.v.value;
-  if (extras.bias) kernel.call.bias = extras.bias.value;
-  if (extras.relative_bias) kernel.call.relative_bias = extras.relative_bias.value;
-  if (extras.sinks) kernel.call.sinks = extras.sinks.value;
-  if (extras.memory_keys || extras.memory_values) {
-    kernel.call.memory_keys = extras.memory_keys.value;
-    kernel.call.memory_values = extras.memory_values.value;
-    kernel.call.memory_site = extras.memory_site;
-  }
+  AttentionForward kernel = {.call = with_inputs(options, heads, extras)};
+  const Tensor &q = heads.q.value, &v = heads.v.value;
   if (q.rank() == 4 && v.rank() == 4) {
     kernel.out = empty_heads(q, v.size(3));
     kernel.lse = Tensor::empty({q.size(0), q.size(1), q.size(2)}, DType::f32, q.device());
@@ -84,6 +74,21 @@ Var with_masks(Var scores, const AttentionCall& call) {
 }
 
 }  // namespace
+
+AttentionCall with_inputs(AttentionCall call, const Heads& heads, const AttentionExtras& extras) {
+  call.q = heads.q.value;
+  call.k = heads.k.value;
+  call.v = heads.v.value;
+  if (extras.bias) call.bias = extras.bias.value;
+  if (extras.relative_bias) call.relative_bias = extras.relative_bias.value;
+  if (extras.sinks) call.sinks = extras.sinks.value;
+  if (extras.memory_keys || extras.memory_values) {
+    call.memory_keys = extras.memory_keys.value;
+    call.memory_values = extras.memory_values.value;
+    call.memory_site = extras.memory_site;
+  }
+  return call;
+}
 
 Heads split_heads(const Var& packed, int64_t kv_heads) {
   require(packed.value.rank() == 4 && kv_heads >= 1 && packed.size(2) > 2 * kv_heads,

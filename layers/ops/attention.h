@@ -30,6 +30,9 @@ struct AttentionExtras {
   uint32_t memory_site = 0;  // goes with memory_keys
 };
 
+// The call that the ops below make of their arguments.
+AttentionCall with_inputs(AttentionCall call, const Heads& heads, const AttentionExtras& extras);
+
 struct Attended {
   Var out;      // [batch, heads, queries, value size]
   Var lse;      // fp32 [batch, heads, queries], if it was asked for

@@ -26,16 +26,9 @@ Attended neighborhood_attention(const Heads& heads, const Shape& grid, const Nei
   forward.call.v = on_grid(heads.v.value, grid);
   if (extras.relative_bias) forward.call.relative_bias = extras.relative_bias.value;
   launch(forward);
-  const AttentionCall extra = {.q = heads.q.value,
-                               .k = heads.k.value,
-                               .v = heads.v.value,
-                               .scale = options.scale,
-                               .dropout = options.dropout,
-                               .softcap = options.softcap,
-                               .sinks = extras.sinks.value,
-                               .memory_keys = extras.memory_keys.value,
-                               .memory_values = extras.memory_values.value,
-                               .memory_site = extras.memory_site};
+  AttentionCall extra = with_inputs(
+      {.scale = options.scale, .dropout = options.dropout, .softcap = options.softcap}, heads, extras);
+  extra.relative_bias = {};  // It is the window's alone.
   if (extra.has_extra_keys()) {
     require(!neighborhood::needs_exact_output(forward.call),
             "neighborhood attention: in 16 bits, so small a window takes no sinks or memory keys; use "

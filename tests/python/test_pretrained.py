@@ -396,6 +396,20 @@ def test_a_model_from_scratch_exports_with_its_tokenizer(tmp_path, kind, setting
     assert json.loads(train("eval", "exported", "path=text.txt"))["loss"] == pytest.approx(loss, abs=1e-5)
 
 
+@pytest.mark.parametrize(("separator", "ends"), [("null", 0), ("<|im_start|>", [0, 1])])
+def test_an_export_names_its_end_tokens(tmp_path, separator, ends):
+    train, tokenizer, text = Folder(tmp_path), trained_tokenizer("gpt2"), mixed_text(50)
+    tokenizer.save(str(tmp_path / "tokenizer.json"))
+    (tmp_path / "text.txt").write_bytes(text.encode())
+    settings = ["path=text.txt", "tokenizer=tokenizer.json", "context=8", "width=16", "layers=1", "steps=1"]
+    train("base.yaml", *settings, f"separator={separator}")
+    train("export", "run", "exported", device=False)
+    assert transformers.AutoConfig.from_pretrained(tmp_path / "exported").eos_token_id == ends
+    exported = transformers.AutoTokenizer.from_pretrained(tmp_path / "exported")
+    assert exported.eos_token_id == np.max(ends)
+    assert exported.encode(text) == tokenizer.encode(text).ids
+
+
 @pytest.fixture(params=["gpt2", "SmolLM2-135M-Instruct"])
 def published(request):
     folder = ROOT / "datasets" / request.param

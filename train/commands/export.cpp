@@ -4,6 +4,7 @@
 #include "data/files/find.h"
 #include "data/files/json.h"
 #include "data/files/safetensors.h"
+#include "data/text/bpe.h"
 #include "layers/lora.h"
 #include "train/commands/commands.h"
 #include "train/config/keys.h"
@@ -22,8 +23,9 @@ Texts texts_of(const HubModel& model, const Vocabulary& vocabulary, const json& 
   json config = hub_config_of(model);
   config["torch_dtype"] = dtype == DType::bf16 ? "bfloat16" : "float32";
   for (const char* name : kPublishedIds) config[name] = published.value(name, json());
-  if (config["eos_token_id"].is_null() && !vocabulary.end_tokens.empty())
-    config["eos_token_id"] = vocabulary.end_tokens[0];
+  const std::vector<int32_t>& ends = vocabulary.end_tokens;
+  if (config["eos_token_id"].is_null() && !ends.empty())
+    config["eos_token_id"] = ends.size() == 1 ? json(ends[0]) : json(ends);
   Texts texts = {{"config.json", json_text(config)}};
   const std::optional<std::string> tokenizer = tokenizer_file_of(vocabulary);
   if (!tokenizer) {
@@ -32,8 +34,12 @@ Texts texts_of(const HubModel& model, const Vocabulary& vocabulary, const json& 
   }
   texts["tokenizer.json"] = *tokenizer;
   // Without the names, transformers 4 also gives token_type_ids, which GPT-2 would add to the tokens.
-  texts["tokenizer_config.json"] = json_text(json{{"tokenizer_class", "PreTrainedTokenizerFast"},
-                                                  {"model_input_names", {"input_ids", "attention_mask"}}});
+  json settings = {{"tokenizer_class", "PreTrainedTokenizerFast"},
+                   {"model_input_names", {"input_ids", "attention_mask"}}};
+  // Naming any other token would make it a special one, and so change how text is split.
+  if (vocabulary.bpe && !ends.empty() && std::ranges::count(vocabulary.bpe->special, ends.back()) > 0)
+    settings["eos_token"] = vocabulary.decode(ends.back());
+  texts["tokenizer_config.json"] = json_text(settings);
   for (const char* name : kPublishedFiles) {
     if (published.contains(name)) texts[name] = published[name];
   }

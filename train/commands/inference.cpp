@@ -7,7 +7,6 @@
 #include <set>
 
 #include "core/log.h"
-#include "core/text.h"
 #include "train/commands/compare/compare.h"
 #include "train/config/keys.h"
 #include "train/run/folder.h"
@@ -110,8 +109,8 @@ nlohmann::ordered_json score_run(const Arguments& arguments) {
   Engine engine(model.config, model.hardware, task->model_spec(), Purpose::inference);
   model.load_into(engine, *task);
   note(message("Scoring ", model.checkpoint ? message("step ", model.checkpoint->state().step) : "it", " on ",
-               other_data ? "all of data.path" : "the " + arguments.split.value_or("validation") + " split",
-               ", on ", model.hardware.description));
+               other_data ? "all of data.path" : message("the ", name_of(split), " split"), ", on ",
+               model.hardware.description));
   Evaluation evaluation;
   if (arguments.output) {
     const ResultsCsv csv = task->results_csv(split);

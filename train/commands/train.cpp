@@ -10,13 +10,12 @@
 #include "data/files/json.h"
 #include "train/commands/commands.h"
 #include "train/commands/join.h"
-#include "train/commands/rewind.h"
+#include "train/commands/resume.h"
 #include "train/loop/loop.h"
 #include "train/optimizers/optimizer.h"
 #include "train/ranks/placement.h"
 #include "train/report/report.h"
 #include "train/run/pretrained/pretrained.h"
-#include "train/run/sticky.h"
 
 namespace heed {
 namespace {
@@ -127,7 +126,7 @@ int train_in(const ProcessGroup& group, const Arguments& typed) {
   Config config = load_config(typed.target, typed.overrides, &from);
   if (typed.rewind) find_rewound_folder(config, typed);
   const Arguments arguments = for_this_attempt(typed, group, config);
-  keep_sticky_keys(config, arguments.target, arguments.overrides, arguments.overwrite, group);
+  keep_sticky_keys(config, arguments, group);
   const Hardware hardware = take_hardware(group, config, arguments);
   const auto folder = group.is_leader() ? std::make_unique<RunFolder>(config.run.dir) : nullptr;
   const std::unique_ptr<Task> task = prepare_training(config, from);
@@ -224,7 +223,7 @@ int check_command(const Arguments& arguments) {
   using nlohmann::ordered_json;
   std::optional<StoredModel> from;
   Config config = load_config(arguments.target, arguments.overrides, &from);
-  keep_sticky_keys(config, arguments.target, arguments.overrides);
+  keep_sticky_keys(config, arguments);
   const Hardware hardware = choose_hardware(config.run);
   const std::unique_ptr<Task> task = prepare_training(config, from);
   const MemoryPlan plan = plan_memory(config, hardware, task->model_spec(), Purpose::training);

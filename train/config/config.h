@@ -39,6 +39,8 @@ struct RunConfig {
 struct HeldOut {
   double fraction = 0;
   std::vector<std::string> paths;
+
+  bool is_set() const { return fraction > 0 || !paths.empty(); }
 };
 
 struct DataConfig {

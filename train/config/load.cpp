@@ -57,8 +57,7 @@ void check_agreement(const Config& config, const Settings& settings, const fs::p
   require(config.optimizer.min_lr <= config.optimizer.lr, at({"optimizer.min_lr"}), "optimizer.min_lr ",
           config.optimizer.min_lr, " is above optimizer.lr ", config.optimizer.lr,
           "; lower it, or set it to null for a tenth of lr");
-  require(!config.train.patience || data.validation.fraction > 0 || !data.validation.paths.empty(),
-          at({"train.patience"}),
+  require(!config.train.patience || data.validation.is_set(), at({"train.patience"}),
           "train.patience counts validations, but data.validation is off; set it or remove patience");
   require(!model.lora || !config.from.empty(), at({"model.lora"}),
           "model.lora adapts the weights of model.from, which is not set");

@@ -76,28 +76,12 @@ std::optional<std::string> Path::read(const Value& value) {
 }
 
 std::optional<std::vector<std::string>> Paths::read(const Value& value) {
-  std::vector<std::string> paths;
-  for (const Value& item : value.as_list()) {
-    const std::optional<std::string> path = Path::read(item);
-    if (!path) return std::nullopt;
-    paths.push_back(*path);
-  }
-  return paths.empty() ? std::nullopt : std::optional(paths);
+  return value.as_list().empty() ? std::nullopt : read_list(Path(), value);
 }
 
 Value Paths::write(const std::vector<std::string>& paths) {
-  Value list{.kind = Kind::list};
-  for (const std::string& path : paths) list.items.push_back(Path::write(path));
-  return paths.size() == 1 ? list.items[0] : list;
-}
-
-std::optional<std::vector<std::string>> Patterns::read(const Value& value) {
-  std::vector<std::string> patterns;
-  for (const Value& item : value.as_list()) {
-    if (!item.is_scalar()) return std::nullopt;
-    patterns.push_back(item.text);
-  }
-  return patterns;
+  if (paths.empty()) return {.kind = Kind::list};
+  return paths.size() == 1 ? Path::write(paths[0]) : write_list<Path>(paths);
 }
 
 std::optional<HeldOut> Split::read(const Value& value) {

@@ -38,7 +38,7 @@ struct Paths {
 // Names of parameters, in which * stands for any text.
 struct Patterns {
   static std::string expected() { return R"(a pattern or a list of them, such as ["blocks.*.mlp.*"])"; }
-  static std::optional<std::vector<std::string>> read(const Value& value);
+  static std::optional<std::vector<std::string>> read(const Value& value) { return read_list(Text(), value); }
   static Value write(const std::vector<std::string>& patterns) { return Paths::write(patterns); }
 };
 

@@ -7,7 +7,6 @@
 
 #include "core/log.h"
 #include "core/process.h"
-#include "data/files/json.h"
 #include "train/loop/progress.h"
 
 namespace heed {

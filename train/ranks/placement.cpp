@@ -191,8 +191,7 @@ std::map<std::string, std::string> nccl_defaults(const Placement& place, bool de
 std::string advice_for_nccl(const Placement& place, int visible_gpus) {
   if (!place.is_under_srun || place.local_size == 1 || visible_gpus != 1) return "";
   return "\nEach task sees only its own GPU. If SLURM confines devices, NCCL cannot reach the others: give "
-         "srun "
-         "--gres-flags=allow-task-sharing, or --gpus-per-node in place of --gpus-per-task";
+         "srun --gres-flags=allow-task-sharing, or --gpus-per-node in place of --gpus-per-task";
 }
 
 std::string first_node(std::string_view list) {

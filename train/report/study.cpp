@@ -9,7 +9,6 @@
 #include <numeric>
 
 #include "layers/attention/registry.h"
-#include "train/config/keys.h"
 
 namespace heed {
 namespace {

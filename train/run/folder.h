@@ -7,7 +7,6 @@
 #include "train/run/checkpoint.h"
 #include "train/run/kept.h"
 #include "train/run/metrics_log.h"
-#include "train/run/tensorboard.h"
 
 namespace heed {
 

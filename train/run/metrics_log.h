@@ -1,4 +1,4 @@
-// metrics.jsonl: one object a line.
+// A run's log: metrics.jsonl, with one object a line, and in tensorboard.cpp the same as an event file.
 #pragma once
 
 #include <nlohmann/json_fwd.hpp>
@@ -42,5 +42,24 @@ std::vector<LoggedLoss> training_losses(const std::filesystem::path& log);
 
 // The last step at which the loss was still about as low as it has been, or 0.
 int64_t step_before_climb(std::span<const LoggedLoss> losses);
+
+// The numbers of the log for TensorBoard, as scalars such as train/loss.
+class EventFile {
+ public:
+  // Starts a file with all of `log`, and empties the earlier ones. So no reader meets a step that a resume
+  // or a rewind has dropped.
+  EventFile(const std::filesystem::path& run, const std::filesystem::path& log);
+
+  // Takes a line of the log.
+  void add(const nlohmann::ordered_json& line);
+
+ private:
+  OutputFile file_;
+};
+
+// Of the event files that heed wrote. They are emptied and not removed, as a TensorBoard that is running
+// would never get past a file that has gone.
+bool has_events(const std::filesystem::path& run);
+void drop_events(const std::filesystem::path& run, const std::filesystem::path& spared = {});
 
 }  // namespace heed

@@ -1,5 +1,4 @@
 // The formats are TensorFlow's: Event and Summary as protocol buffers, each in a TFRecord.
-#include "train/run/tensorboard.h"
 
 #include <algorithm>
 #include <bit>

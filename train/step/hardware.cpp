@@ -29,8 +29,7 @@ Hardware on_cpu(const RunConfig& run) {
   const bool is_hidden = visible != nullptr && (*visible == '\0' || *visible == '-');
   require(kHasCuda || run.device == DeviceChoice::cpu || is_hidden || !shows_nvidia_device(),
           "this machine has an NVIDIA GPU, but this build of heed has no CUDA. Install the CUDA toolkit, and "
-          "build it "
-          "again in heed's folder with:\n  HEED_CMAKE_ARGS=-DHEED_CUDA=ON ./run --version\n"
+          "build it again in heed's folder with:\n  HEED_CMAKE_ARGS=-DHEED_CUDA=ON ./run --version\n"
           "Or set run.device=cpu to go on without the GPU");
   const char* reason = kHasCuda ? "no GPU was found" : "this build has no CUDA";
   require(run.device != DeviceChoice::cuda, "run.device is cuda, but ", reason,

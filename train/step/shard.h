@@ -24,8 +24,8 @@ class OptimizerShard {
 
   // With optimizer.ema, the last of the state is the weights' average. Without it these two do nothing.
   NamedTensors average() const;  // by the parameters' names, to be read as state() is
-  void swap_with_average()
-      const;  // the master weights and their working copy; all ranks call it between steps
+  // Of the master weights and their working copy. All ranks call it between steps.
+  void swap_with_average() const;
 
  private:
   FlatSlice slice_for(const Extent& extent, const Tensor& decay_flags, const std::vector<Tensor>& kept,

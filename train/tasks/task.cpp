@@ -26,10 +26,10 @@ bool same_content(const ordered_json& a, const ordered_json& b) {
 }  // namespace
 
 ordered_json Task::describe_data() const {
-  const auto size = [this](Split split) { return dataset(split) != nullptr ? dataset(split)->size() : 0; };
-  return {{"train_examples", size(Split::train)},
-          {"validation_examples", size(Split::validation)},
-          {"test_examples", size(Split::test)}};
+  ordered_json sizes;
+  for (const Split split : kSplits)
+    sizes[message(name_of(split), "_examples")] = dataset(split) != nullptr ? dataset(split)->size() : 0;
+  return sizes;
 }
 
 ResultsCsv Task::results_csv(Split /*split*/) const {
@@ -62,11 +62,7 @@ std::unique_ptr<Task> open_task(const Config& config, const TaskRequest& request
                  [&] { task = Registry<TaskKind>::at(config.task).make(config, request); });
   const Split split = request.reads == Reads::training_data ? Split::train : request.split;
   require(request.reads == Reads::nothing || task->dataset(split) != nullptr, "task ", config.task,
-          " has no ",
-          split == Split::train  ? "training"
-          : split == Split::test ? "test"
-                                 : "validation",
-          " split here");
+          " has no ", split == Split::train ? "training" : name_of(split), " split here");
   return task;
 }
 

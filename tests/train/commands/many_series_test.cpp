@@ -79,6 +79,18 @@ train: {steps: 6, batch: 16, validate_every: 3, log_every: 1}
 
 HEED_ON_EACH_DEVICE(ManySeries);
 
+TEST_P(ManySeries, AModelFindsItsOwnTimesAmongSeveralColumnsOfDates) {
+  train();
+  std::istringstream lines(box.read("t.csv"));
+  std::string text;
+  for (std::string line; std::getline(lines, line);)
+    text += (text.empty() ? "exported," : "2025-01-01,") + line + '\n';
+  box.write("stamped.csv", text);
+  const Outcome stamped = box.run({"predict", "run", "stamped.csv"});
+  ASSERT_TRUE(ends_with(stamped, 0, {"times in 'date'"}));
+  EXPECT_EQ(stamped.out, box.run({"predict", "run", "t.csv"}).out);
+}
+
 TEST_P(ManySeries, KnownFuturesBeatTheBaselinesAndTheBandIsCalibrated) {
   const json summary = train({"steps=300", "validate_every=100", "log_every=100", "dropout=0"});
   EXPECT_LT(summary["test"]["mae"], 0.5 * summary["test"]["linear_mae"].get<double>());

@@ -1,10 +1,9 @@
-#include "train/commands/compare/child.h"
+#include "train/commands/compare/compare.h"
 
 #include <fcntl.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
-#include <algorithm>
 #include <array>
 #include <climits>
 #include <cstring>

@@ -13,7 +13,6 @@
 #include "core/log.h"
 #include "data/files/find.h"
 #include "data/files/json.h"
-#include "train/commands/compare/child.h"
 #include "train/commands/join.h"
 #include "train/ranks/process_group.h"
 

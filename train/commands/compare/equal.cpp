@@ -5,7 +5,6 @@
 #include <algorithm>
 #include <cmath>
 
-#include "train/commands/compare/child.h"
 #include "train/commands/compare/compare.h"
 #include "train/loop/loop.h"
 #include "train/run/pretrained/pretrained.h"

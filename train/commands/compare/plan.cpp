@@ -173,8 +173,7 @@ ComparisonPlan plan_comparison(const Arguments& arguments) {
   if (arguments.equal_parameters) equalize_parameters(arguments.target, plan);
   const auto valid = std::ranges::find(study.runs, "", &StudyRun::error);
   require(valid != study.runs.end(), study.runs.front().error);
-  const HeldOut& validation = valid->config->data.validation;
-  require(study.tuned.empty() || validation.fraction > 0 || !validation.paths.empty(),
+  require(study.tuned.empty() || valid->config->data.validation.is_set(),
           "--best-over chooses by the validation loss, but data.validation is off");
   plan.folder = folder_of(arguments, sorted, plan.overrides[valid - study.runs.begin()]);
   return plan;

@@ -284,10 +284,7 @@ class ForecastTask : public Task {
   }
 
   void add_windows(Split split, bool is_whole_file) {
-    const char* name = is_whole_file           ? "the file"
-                       : split == Split::train ? "training"
-                       : split == Split::test  ? "test"
-                                               : "validation";
+    const char* name = is_whole_file ? "the file" : split == Split::train ? "training" : name_of(split);
     require(is_whole_file || options_.wants(split), "this run has no ", name,
             " split, as data.split gives it no rows; score other data with data.path=PATH");
     const bool is_limited = is_training_ && split == Split::validation && options_.validation_windows;

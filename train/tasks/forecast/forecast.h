@@ -25,7 +25,8 @@ LinearFit fit_linear_path(const ForecastWindows& train, const ForecastWindows* v
 // metrics.cpp reads the sums of an evaluation.
 class ForecastScores {
  public:
-  ForecastScores(const Evaluation& evaluation, const Schema& schema, const ForecastOptions& options);
+  ForecastScores(const Evaluation& evaluation, const Schema& schema, const ForecastOptions& options)
+      : evaluation_(evaluation), schema_(schema), options_(options) {}
 
   // For each quantile, the factor on its distance from the median with which it misses as often as it should.
   std::vector<double> best_calibration() const;
@@ -37,8 +38,8 @@ class ForecastScores {
   using Method = ForecastSums::Method;
 
   double total(int64_t row, int64_t begin, int64_t end) const;  // over some targets
-  nlohmann::ordered_json errors(
-      std::optional<int64_t> target) const;  // its own in its unit, or all, standardised
+  // One target's in its own unit, or those of all, standardised.
+  nlohmann::ordered_json errors(std::optional<int64_t> target) const;
   std::vector<double> by_lead(Method method, bool in_unit) const;
   double miss_share(size_t quantile, int64_t factor) const;
   std::vector<Method> methods() const;

@@ -26,9 +26,7 @@ struct Names {
     return names.size() <= most ? std::optional(names) : std::nullopt;
   }
   static Value write(const std::vector<std::string>& names) {
-    Value list{.kind = names.empty() ? Value::Kind::null : Value::Kind::list};
-    for (const std::string& name : names) list.items.push_back(config::Word::write(name));
-    return list;
+    return config::write_list<config::Text>(names);
   }
 };
 
@@ -37,8 +35,7 @@ struct Parts {
 
   static std::string expected() {
     return "the shares of training, validation and test, which add up to 1, or their counts of rows, with at "
-           "most "
-           "one null for the rest";
+           "most one null for the rest";
   }
   static std::optional<std::vector<double>> read(const Value& value) {
     std::vector<double> parts;
@@ -72,28 +69,20 @@ struct Numbers {
                    each.expected());
   }
   std::optional<std::vector<double>> read(const Value& value) const {
-    std::vector<double> numbers;
-    if (value.kind == Value::Kind::null) return numbers;
-    for (const Value& item : value.as_list()) {
-      if (!each.read(item) || numbers.size() == kMost) return std::nullopt;
-      numbers.push_back(*each.read(item));
-    }
+    if (value.kind == Value::Kind::null) return std::vector<double>();
+    auto numbers = read_list(each, value);
+    if (!numbers || numbers->size() > kMost) return std::nullopt;
     if (!are_a_set) return numbers;
-    std::ranges::sort(numbers);
-    return std::ranges::adjacent_find(numbers) == numbers.end() ? std::optional(numbers) : std::nullopt;
+    std::ranges::sort(*numbers);
+    return std::ranges::adjacent_find(*numbers) == numbers->end() ? numbers : std::nullopt;
   }
-  static Value write(const std::vector<double>& numbers) {
-    Value list{.kind = numbers.empty() ? Value::Kind::null : Value::Kind::list};
-    for (const double number : numbers) list.items.push_back(Number::write(number));
-    return list;
-  }
+  static Value write(const std::vector<double>& numbers) { return config::write_list<Number>(numbers); }
 };
 
 struct Frequency {
   static std::string expected() {
     return "auto, none, a step such as 15min or 1d (in ms, s, min, h, d, w, mo, q or y), or a plain number "
-           "for "
-           "times that are no dates";
+           "for times that are no dates";
   }
   static std::optional<std::string> read(const Value& value) {
     const std::string text = lowercase(value.text);
@@ -126,7 +115,6 @@ RecipeDefaults forecast_defaults(const Config& config) {
                    {"model.patch", "auto"},
                    {"optimizer.ema", "0.99"},
                    {"train.steps", "4000"},
-
                    {"train.validate_every", "250"}});
   if (config.optimizer.name == "adamw")
     defaults.insert({{"optimizer.lr", "0.002"}, {"optimizer.weight_decay", "0.5"}});

@@ -26,10 +26,6 @@ int64_t nearest_factor(double factor) {
 
 }  // namespace
 
-ForecastScores::ForecastScores(const Evaluation& evaluation, const Schema& schema,
-                               const ForecastOptions& options)
-    : evaluation_(evaluation), schema_(schema), options_(options) {}
-
 std::vector<Sums::Method> ForecastScores::methods() const {
   if (!options_.linear_path) return {Sums::model, Sums::seasonal, Sums::naive};
   return {Sums::model, Sums::seasonal, Sums::linear, Sums::naive};

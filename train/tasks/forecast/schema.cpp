@@ -243,6 +243,7 @@ Schema Schema::learn(Table& table, const ForecastOptions& options) {
                    .is_encoder = options.is_encoder(),
                    .has_calendar = options.model.kind != ForecasterKind::patch && table.has_dates,
                    .season = options.season.value_or(table.has_dates ? table.step.season() : 1),
+                   .time_name = table.time_name,
                    .date_order = table.date_order,
                    .step = table.has_dates ? table.step.text() : "",
                    .breaks = table.step};
@@ -282,6 +283,7 @@ ordered_json Schema::json() const {
                          {"encoder", is_encoder},
                          {"calendar", has_calendar},
                          {"periods", periods},
+                         {"time", time_name},
                          {"step", step},
                          {"names_by_file", names_by_file}};
   write_scales(result, scales);
@@ -303,6 +305,7 @@ ordered_json Schema::json() const {
 Schema Schema::from_json(const ordered_json& assets) {
   Schema schema = {.columns = assets.at("columns")};
   schema.step = assets.at("step");
+  schema.time_name = assets.value("time", "");
   const int64_t columns = std::ssize(schema.columns);
   for (const ordered_json& column : assets.at("inputs"))
     schema.inputs.push_back(stored_count(column, "each of inputs", 0, columns - 1));
@@ -340,6 +343,7 @@ Schema Schema::from_json(const ordered_json& assets) {
 Table Schema::read(const std::vector<std::string>& paths, TableOptions options) const {
   options.columns = columns;
   options.columns_wanted_by = "the model";
+  options.likely_time = time_name;
   options.likely_order = date_order;
   options.likely_step = breaks;
   options.names_by_file = names_by_file;

@@ -69,6 +69,7 @@ struct Schema {
   bool is_encoder = false, has_calendar = false;
   std::array<bool, 3> periods = {};  // those that the encoder reads
   std::optional<int64_t> season;     // heed 0.1 stored none
+  std::string time_name;             // nor this
   std::optional<DateOrder> date_order;
   std::string step;  // empty without dates
   TimeStep breaks;   // the longest series' rule, if it has slots

@@ -33,12 +33,8 @@ struct TokenizerName : config::Word {
   }
 };
 
-struct FieldName {
+struct FieldName : config::Text {
   static std::string expected() { return "the name of a field"; }
-  static std::optional<std::string> read(const config::Value& value) {
-    return value.is_scalar() ? std::optional(value.text) : std::nullopt;
-  }
-  static config::Value write(const std::string& name) { return config::Word::write(name); }
 };
 
 // A number without quotes is an id, and anything else is text.
@@ -61,18 +57,12 @@ struct Weights {
     return "a list of weights that are 0 or more and not all 0, such as [3, 1], or null";
   }
   static std::optional<std::vector<double>> read(const config::Value& value) {
-    std::vector<double> weights;
-    if (value.kind == config::Value::Kind::null) return weights;
-    for (const config::Value& item : value.as_list())
-      weights.push_back(config::kNonNegative.read(item).value_or(-1));
-    if (weights.empty() || std::ranges::min(weights) < 0 || std::ranges::max(weights) == 0)
-      return std::nullopt;
-    return weights;
+    if (value.kind == config::Value::Kind::null) return std::vector<double>();
+    const auto weights = read_list(config::kNonNegative, value);
+    return weights && std::reduce(weights->begin(), weights->end()) > 0 ? weights : std::nullopt;
   }
   static config::Value write(const std::vector<double>& weights) {
-    config::Value list{.kind = config::Value::Kind::list};
-    for (const double weight : weights) list.items.push_back(config::Number::write(weight));
-    return weights.empty() ? config::Value{} : list;
+    return config::write_list<config::Number>(weights);
   }
 };
 
@@ -193,20 +183,21 @@ class LanguageTask : public Task {
   }
 
   ordered_json describe_data() const override {
-    const auto& [train, validation, test] = corpus_.tokens;
-    if (corpus_.is_labelled) return describe_examples();
     ordered_json data = {{"files", corpus_.stamps.size()},
                          {"tokenizer", name_of(corpus_.vocabulary.kind)},
-                         {"vocabulary", corpus_.vocabulary.size},
-                         {"tokens", corpus_.size()},
-                         {"train_tokens", train.size()},
-                         {"validation_tokens", validation.size()},
-                         {"test_tokens", test.size()}};
-    for (const auto& [split, member] : {std::pair(Split::train, "train_tokens"),
-                                        {Split::validation, "validation_tokens"},
-                                        {Split::test, "test_tokens"}}) {
+                         {"vocabulary", corpus_.vocabulary.size}};
+    if (corpus_.is_labelled) {
+      for (const Split split : kSplits)
+        data[message(name_of(split), "_examples")] = corpus_.labelled[split].size();
+      data["train_contexts"] = datasets_.train ? datasets_.train->size() : 0;
+      return data;
+    }
+    data["tokens"] = corpus_.size();
+    for (const Split split : kSplits) data[message(name_of(split), "_tokens")] = corpus_.tokens[split].size();
+    for (const Split split : kSplits) {
       for (const auto& [name, tokens] : corpus_.sources[split]) {
-        if (corpus_.sources[split].size() > 1 && tokens > 0) data["sources"][name][member] = tokens;
+        if (corpus_.sources[split].size() > 1 && tokens > 0)
+          data["sources"][name][message(name_of(split), "_tokens")] = tokens;
       }
     }
     return data;
@@ -259,17 +250,6 @@ class LanguageTask : public Task {
   }
 
  private:
-  ordered_json describe_examples() const {
-    const auto& [train, validation, test] = corpus_.labelled;
-    return {{"files", corpus_.stamps.size()},
-            {"tokenizer", name_of(corpus_.vocabulary.kind)},
-            {"vocabulary", corpus_.vocabulary.size},
-            {"train_examples", train.size()},
-            {"validation_examples", validation.size()},
-            {"test_examples", test.size()},
-            {"train_contexts", datasets_.train ? datasets_.train->size() : 0}};
-  }
-
   void continue_text(const LoadedModel& loaded, const Config& config, const std::string& prompt,
                      std::ostream& out) const {
     const auto& model = loaded.as<LanguageModel>();
@@ -322,8 +302,8 @@ class LanguageTask : public Task {
   }
 
   bool has(Split split) const {
-    const HeldOut& held_out = split == Split::validation ? config_.data.validation : config_.data.test;
-    return split == Split::train || held_out.fraction > 0 || !held_out.paths.empty();
+    return split == Split::train ||
+           (split == Split::test ? config_.data.test : config_.data.validation).is_set();
   }
 
   void add_training() {

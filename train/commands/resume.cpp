@@ -1,4 +1,4 @@
-#include "train/commands/rewind.h"
+#include "train/commands/resume.h"
 
 #include <fmt/format.h>
 
@@ -22,7 +22,35 @@ bool sets_only(const std::string& word, const Test& test) {
                              [&](const auto& setting) { return test(setting.first); });
 }
 
+std::optional<Config> config_of_run(const std::filesystem::path& run) try {
+  std::error_code unreachable;
+  if (!exists(run, unreachable)) return std::nullopt;
+  for (const std::filesystem::path& folder : {run / kLast, older_of(run / kLast), run / kBest}) {
+    if (std::optional<Config> stored = config_in(folder)) return stored;
+  }
+  return read_config(run / "config.yaml").config;
+} catch (const InputError&) {
+  return std::nullopt;
+}
+
 }  // namespace
+
+void keep_sticky_keys(Config& config, const Arguments& arguments, const ProcessGroup& group) {
+  using namespace config;
+  std::optional<Config> stored =
+      group.is_leader() && !arguments.overwrite ? config_of_run(config.run.dir) : std::nullopt;
+  Value kept{.kind = Value::Kind::map};
+  for (const Key& key : stored ? keys_of(*stored) : Keys()) {
+    if (key.has(kSticky)) kept.items.emplace_back(key.write()).key = key.name;
+  }
+  kept = parse_yaml(group.from_leader(flow_yaml(kept)), std::make_shared<Source>(Source{config.run.dir}));
+  for (const Key& key : keys_of(config)) {
+    const Value* value = kept.find(key.name);
+    if (value == nullptr || flow_yaml(*value) == flow_yaml(key.write())) continue;
+    const Settings given = overlay(read_settings(arguments.target), read_overrides(arguments.overrides));
+    if (!given.contains(key.name) || given.at(key.name).kind == Value::Kind::null) key.read(*value);
+  }
+}
 
 void find_rewound_folder(Config& config, const Arguments& arguments) {
   Words fewer = arguments.overrides;

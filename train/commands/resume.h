@@ -1,10 +1,15 @@
-// The command line's side of --rewind.
+// The command line's side of taking up a run again, with or without --rewind.
 #pragma once
 
 #include "train/commands/commands.h"
 #include "train/run/folder.h"
 
 namespace heed {
+
+// A default may differ from the one that a run began with: heed has changed, or the default follows a key
+// that may change on resume. So this gives each kSticky key that the command leaves open the value that the
+// run in run.dir has. All ranks call it, and the leader's folder decides.
+void keep_sticky_keys(Config& config, const Arguments& arguments, const ProcessGroup& group = {});
 
 // A run's default folder is named after its overrides, so those with which a rewind changes it must not name
 // another.
