@@ -123,7 +123,7 @@ Step copy_async(const Instruction& in) {
   return [operands = in.operands](Warp& warp) {
     const auto bytes = static_cast<int>(warp.first(operands[2].slot()));
     warp.each_lane([&](int lane) {
-      const auto present = static_cast<int>(warp[operands.back().slot()][lane]);
+      const auto present = static_cast<int>(warp[operands[3].slot()][lane]);
       const uint64_t from = warp.address(operands[1], lane);
       check(0 <= present && present <= bytes, "cp.async is to read ", present, " of ", bytes, " bytes");
       check(present == 0 || from % bytes == 0, "cp.async's source is misaligned");

@@ -149,7 +149,7 @@ Step decode_synchronization(Instruction& in) {
   if (op == "bar" && !in.has("warp")) return block_barrier(in);
   if (op == "bar") in.members = in.slot(0);
   // One warp runs at a time, so memory is always in order.
-  const std::array without_effect = {"bar", "fence", "membar", "prefetch", "setmaxnreg"};
+  const std::array without_effect = {"bar", "createpolicy", "fence", "membar", "prefetch", "setmaxnreg"};
   return std::ranges::count(without_effect, op) > 0 ? [](Warp&) {} : Step();
 }
 

@@ -71,7 +71,7 @@ HEED_DEVICE void find_terms(QueryTerms (&own)[2], const GridProblem& p, const Gr
   });
 }
 
-template <class Matmuls, Walk kWalk, Loops kLoops>
+template <class Matmuls, Walk kWalk, Extras... kOnly>
 __global__ void __launch_bounds__(32 * resident_warps<Matmuls>(kWalk), 1)
     backward_kernel(const __grid_constant__ GridProblem p, const __grid_constant__ BlockLayout layout,
                     const __grid_constant__ GridGradients g) {
@@ -114,8 +114,8 @@ __global__ void __launch_bounds__(32 * resident_warps<Matmuls>(kWalk), 1)
         walk.add_to_table(g.d_table, d_scores);
       }
     };
-    walk.template for_each_step<2, 2, kLoops>(kByKeys ? p.q : p.k, kByKeys ? g.d_out : p.v,
-                                              kByKeys ? g.terms : nullptr, meanwhile, step);
+    walk.template for_each_step<2, 2, kOnly...>(kByKeys ? p.q : p.k, kByKeys ? g.d_out : p.v,
+                                                kByKeys ? g.terms : nullptr, meanwhile, step);
 
     d_first.for_each([&](float& value, int, int) { value *= p.scale; });
     const Row written = walk.row();
@@ -148,10 +148,15 @@ void start_walk(const GridProblem& p, const GridGradients& g, Arithmetic arithme
       .sums_table = !kByKeys && g.d_table};
   if (needs.result_width == 0) return;
   const BlockLayout layout = block_layout<Matmuls>(p, arithmetic, needs);
-  const bool is_usual = !has_extras(p) || layout.plan.table_bytes != 0;
-  start("neighborhood attention", is_usual ? backward_kernel < Matmuls, kWalk,
-        kByKeys ? Loops::usual : Loops::all > : backward_kernel < Matmuls, kWalk,
-        kByKeys ? Loops::any : Loops::all >, layout.grid, p, layout, g);
+  const auto run = [&](auto kernel) { start("neighborhood attention", kernel, layout.grid, p, layout, g); };
+  if constexpr (kByKeys) {
+    const Extras extras = extras_of(p, layout);
+    run(extras == Extras::none    ? backward_kernel<Matmuls, kWalk, Extras::none>
+        : extras == Extras::table ? backward_kernel<Matmuls, kWalk, Extras::table>
+                                  : backward_kernel<Matmuls, kWalk, Extras::any>);
+  } else {
+    run(backward_kernel<Matmuls, kWalk>);
+  }
 }
 
 }  // namespace

@@ -37,11 +37,9 @@ HEED_DEVICE Value of_row(Value value, int i) {
 // The common calls get steps of their own, without branches.
 enum class Extras { none, table, any };
 
-// The loops that a kernel holds. Where registers are scarce, the one for any extras would slow the others.
-enum class Loops { all, usual, any };
-
-HEED_HOST_DEVICE bool has_extras(const GridProblem& p) {
-  return p.table != nullptr || p.dropout.is_active() || p.softcap || !(p.scale > 0);
+HEED_HOST_DEVICE Extras extras_of(const GridProblem& p, const BlockLayout& layout) {
+  if (p.table == nullptr && !p.dropout.is_active() && !p.softcap && p.scale > 0) return Extras::none;
+  return layout.plan.table_bytes != 0 ? Extras::table : Extras::any;
 }
 
 template <Extras kExtras>
@@ -107,8 +105,8 @@ class GridWalk : public Halo {
 
   // Calls step(StepOptions) for each kStepColumns of the warp's halo, and meanwhile() once, while the first
   // are on their way. The slots hold kParts tensors, and the columns' `terms` if there are any. The rows'
-  // first kRowParts have been fetched.
-  template <int kParts, int kRowParts, Loops kLoops = Loops::all, class Meanwhile, class Step>
+  // first kRowParts have been fetched. A kernel that is short of registers holds the loop of kOnly alone.
+  template <int kParts, int kRowParts, Extras... kOnly, class Meanwhile, class Step>
   HEED_DEVICE void for_each_step(const GridTokens& first, const GridTokens& second, const QueryTerms* terms,
                                  const Meanwhile& meanwhile, const Step& step) {
     column.head = kByKeys ? patch.h * p_.group : p_.group == 1 ? patch.h : patch.h / p_.group;
@@ -123,7 +121,8 @@ class GridWalk : public Halo {
       if (kByKeys && kParts == 2) fetch_terms(chunk, column.head, terms);
       for (int a = layout_.warps.volume - 1 - warp_; a < kAxes; a += layout_.warps.volume)
         map_axis<kByKeys>(chunk, a);
-      const bool has_table = kRowParts > 0 && layout_.plan.table_bytes != 0;
+      const bool has_table =
+          kRowParts > 0 && ((kOnly == Extras::table) && ...) && layout_.plan.table_bytes != 0;
       const int first_kept = has_table ? fetch_table<kByKeys>(chunk, head_table()) : 0;
       if (is_first) meanwhile();
       await_copies();
@@ -132,16 +131,13 @@ class GridWalk : public Halo {
         if (!kByKeys && layout_.run > 1) clear_margins();
       }
 
-      if constexpr (kLoops == Loops::any) {
-        step_through<Extras::any, kParts>(chunk, 0, step);
-      } else if (kRowParts == 0 || !has_extras(p_)) {
+      if constexpr (sizeof...(kOnly) == 1) {
+        step_through<kOnly..., kParts>(chunk, first_kept, step);
+      } else if (kRowParts == 0 || extras_of(p_, layout_) == Extras::none) {
         step_through<Extras::none, kParts>(chunk, 0, step);
       } else if constexpr (kRowParts > 0) {
-        if (kLoops == Loops::usual || has_table) {
-          step_through<Extras::table, kParts>(chunk, first_kept, step);
-        } else if constexpr (kLoops == Loops::all) {
-          step_through<Extras::any, kParts>(chunk, 0, step);
-        }
+        has_table ? step_through<Extras::table, kParts>(chunk, first_kept, step)
+                  : step_through<Extras::any, kParts>(chunk, 0, step);
       }
       if (!advance(done) && (!kByKeys || ++column.head == (patch.h + 1) * p_.group)) return;
       __syncthreads();  // The chunk's readers must be done.

@@ -13,13 +13,21 @@ constexpr int kKeys = 4;
 constexpr int kBlock = 128;
 constexpr int kResidentBlocks = 3;  // of backward
 
+// A pack as whole words. Given 16-bit elements, the compiler would rearrange them at once, and wait for each
+// load.
 template <class T>
-HEED_DEVICE Stored<T> fetch_pack(const Strided& x, int64_t offset, int count) {
-  if (x.stride[3] == 1) return fetch(x.at<T>(offset), count);
-  Stored<T> stored;
-  unrolled<kPack>([&](int i) { stored.element[i] = i < count ? *x.at<T>(offset + i * x.stride[3]) : T{}; });
-  return stored;
-}
+struct RawPack {
+  uint4 words[sizeof(T) / 2];
+
+  HEED_DEVICE void to(Pack& out) const {
+    const auto* pairs = reinterpret_cast<const uint32_t*>(words);
+    unrolled<kPack / 2>([&](int i) {
+      const float2 pair =
+          sizeof(T) == 2 ? unpack_pair<T>(pairs[i]) : reinterpret_cast<const float2*>(words)[i];
+      out[2 * i] = pair.x, out[2 * i + 1] = pair.y;
+    });
+  }
+};
 
 HEED_DEVICE float dot_of(const Pack& a, const Pack& b) {
   float dot = 0;
@@ -105,13 +113,14 @@ struct HeadWalk {
   HEED_DEVICE int64_t index(Row r) const { return p.row_index(r.b, h, r.query); }
 
   template <class T>
-  HEED_DEVICE Stored<T> fetch(const Strided& x, Row r, int dim) const {
-    if constexpr (kWhole) {
-      Stored<T> stored = {};
-      if (r.exists && feature < dim) stored = *reinterpret_cast<const Stored<T>*>(x.at<T>(offset(x, r)));
-      return stored;
-    }
-    return r.exists ? fetch_pack<T>(x, offset(x, r), dim - feature) : Stored<T>{};
+  HEED_DEVICE RawPack<T> fetch(const Strided& x, Row r, int dim) const {
+    RawPack<T> raw = {};
+    if (!r.exists || feature >= dim) return raw;
+    const T* from = x.at<T>(offset(x, r));
+    if constexpr (kWhole) return *reinterpret_cast<const RawPack<T>*>(from);
+    Stored<T> stored;
+    unrolled<kPack>([&](int i) { stored.element[i] = feature + i < dim ? from[i * x.stride[3]] : T{}; });
+    return reinterpret_cast<const RawPack<T>&>(stored);
   }
 
   template <class T>
@@ -119,8 +128,7 @@ struct HeadWalk {
     if (!r.exists || feature >= dim) return;
     if constexpr (kWhole)
       return void(*reinterpret_cast<Stored<T>*>(x.at<T>(offset(x, r))) = rounded<T>(values));
-    x.stride[3] == 1 ? store(x.at<T>(offset(x, r)), values, dim - feature)
-                     : store(x, offset(x, r), values, dim - feature);
+    store(x, offset(x, r), values, dim - feature);
   }
 
   HEED_DEVICE void find_dots(float* dots, const Pack& x, const SharedPacks& others) const {
@@ -161,13 +169,13 @@ __global__ void __launch_bounds__(kBlock, 2 * kResidentBlocks)
   const HeadWalk<kWhole> walk(p, first_key, k, v);
   struct Fetched {
     Row row;
-    Stored<T> q;
-    Stored<Out> out;
+    RawPack<T> q;
+    RawPack<Out> out;
     float lse;
   };
   const auto fetch_row = [&](unsigned start) -> Fetched {
     const Row r = walk.row(start);
-    return {r, walk.keys > 0 ? walk.template fetch<T>(p.q, r, p.dim) : Stored<T>{},
+    return {r, walk.keys > 0 ? walk.template fetch<T>(p.q, r, p.dim) : RawPack<T>{},
             walk.template fetch<Out>(out, r, p.value_dim), r.exists ? lse[walk.index(r)] : 0};
   };
   if (walk.first >= walk.rows) return;
@@ -176,8 +184,8 @@ __global__ void __launch_bounds__(kBlock, 2 * kResidentBlocks)
     const Fetched own = next;
     next = fetch_row(start + walk.step);
     Pack q, sum;
-    unpack(q, own.q);
-    unpack(sum, own.out);
+    own.q.to(q);
+    own.out.to(sum);
     float weights[kKeys], factors[kKeys];
     walk.find_dots(weights, q, k);
     sum_across_row(weights);
@@ -209,14 +217,14 @@ __global__ void __launch_bounds__(kBlock, kResidentBlocks)
   const bool has_keys = walk.keys > 0, has_dq = has_keys && g.dq;
   struct Fetched {
     Row row;
-    Stored<T> q, dq, out, d_out;
+    RawPack<T> q, dq, out, d_out;
     float lse, d_lse;
   };
   const auto fetch_row = [&](unsigned start) -> Fetched {
     const Row r = walk.row(start);
     return {r,
-            has_keys ? walk.template fetch<T>(p.q, r, p.dim) : Stored<T>{},
-            has_dq ? walk.template fetch<T>(g.dq, r, p.dim) : Stored<T>{},
+            has_keys ? walk.template fetch<T>(p.q, r, p.dim) : RawPack<T>{},
+            has_dq ? walk.template fetch<T>(g.dq, r, p.dim) : RawPack<T>{},
             walk.template fetch<T>(g.out, r, p.value_dim),
             walk.template fetch<T>(g.d_out, r, p.value_dim),
             r.exists ? g.lse[walk.index(r)] : -kInfinity,
@@ -229,9 +237,9 @@ __global__ void __launch_bounds__(kBlock, kResidentBlocks)
     const Fetched own = next;
     next = fetch_row(start + walk.step);
     Pack q, d_out, pack;
-    unpack(q, own.q);
-    unpack(d_out, own.d_out);
-    unpack(pack, own.out);
+    own.q.to(q);
+    own.d_out.to(d_out);
+    own.out.to(pack);
     float dots[2 * kKeys + 1], factors[kKeys];
     float *scores = dots, *gradients = dots + kKeys;
     walk.find_dots(scores, q, k);
@@ -250,7 +258,7 @@ __global__ void __launch_bounds__(kBlock, kResidentBlocks)
       add_scaled(dv[e], weight, d_out);
     });
     if (!has_dq) continue;
-    unpack(pack, own.dq);
+    own.dq.to(pack);
     asm volatile("" ::: "memory");  // Reading the keys again saves 32 registers.
     walk.add_weighted(pack, gradients, k);
     walk.template write<T>(g.dq, own.row, pack, p.dim);

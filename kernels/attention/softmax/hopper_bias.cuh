@@ -114,19 +114,22 @@ HEED_DEVICE void add_tile(float* to, int64_t stride, const Tile<kQueries, kKeys>
                    : "r"(own + i * kApart)
                    : "memory");
     });
-    const auto add = [&](int count) {
-      float* target = to + row * stride + column;
-      unrolled<kHalf / 8>([&](int i) {
-        float2 low = unpack_pair<T>(four[i].x), high = unpack_pair<T>(four[i].y);
-        if constexpr (kPairs) {
-          low = Plus()(low, unpack_pair<T>(others[i].x)), high = Plus()(high, unpack_pair<T>(others[i].y));
-        }
-        if (8 * i < count) atomic_add(reinterpret_cast<float4*>(target), {low.x, low.y, high.x, high.y});
-        target += 8 * stride;
-      });
-    };
-    // A whole tile gets a copy without branches, into which the compiler would move the loads, one by one.
-    rows >= kQueries ? add(kHalf) : add(rows - row);
+    float* target = to + row * stride + column;
+    unrolled<kHalf / 8>([&](int i) {
+      float2 low = unpack_pair<T>(four[i].x), high = unpack_pair<T>(four[i].y);
+      if constexpr (kPairs) {
+        low = Plus()(low, unpack_pair<T>(others[i].x)), high = Plus()(high, unpack_pair<T>(others[i].y));
+      }
+#if CUDART_VERSION >= 12010  // Into an `if`, the compiler would move the loads, one by one.
+      asm volatile(
+          "{.reg .pred exists;\nsetp.lt.s32 exists, %5, %6;\n@exists red.global.add.v4.f32 [%0], "
+          "{%1,%2,%3,%4};}" ::"l"(target),
+          "f"(low.x), "f"(low.y), "f"(high.x), "f"(high.y), "r"(8 * i), "r"(rows - row));
+#else
+      if (8 * i < rows - row) atomic_add(reinterpret_cast<float4*>(target), {low.x, low.y, high.x, high.y});
+#endif
+      target += 8 * stride;
+    });
   }
 }
 

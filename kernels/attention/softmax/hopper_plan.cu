@@ -115,6 +115,9 @@ PlanStorage::PlanStorage(const Problem& p, const Tiling& tiling) : plan{} {
   plan.tiles = static_cast<int>(ceil_div(by_keys ? p.pattern.keys : p.pattern.queries, plan.tile_rows));
   plan.item_step = p.pattern.documents || p.pattern.key_lengths || plan.masks_keys;
   plan.batch_first = p.bias.dense && p.bias.dense.stride[0] == 0;
+  if (by_keys && environment_number("HEED_SPREAD", 0) &&
+      int64_t{6} * p.heads * p.pattern.queries * p.pattern.keys <= kSectionBytes)
+    plan.batch_first = false;
   const int64_t head_bytes =
       by_keys ? int64_t{8} * p.group * p.pattern.queries * p.dim : int64_t{4} * p.pattern.keys * p.dim;
   plan.section = section_size(head_bytes, plan.tiles);

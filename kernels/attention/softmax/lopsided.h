@@ -16,8 +16,7 @@ struct SplitKeysPlan {
   int rows;       // in a tile: 16 or 64
   int row_tiles;  // of a group
   int slots;      // tiles of keys or of values in shared memory
-  int hint = environment_number("HEED_HINT", 0);
-  int splits;  // blocks that share a tile's keys
+  int splits;     // blocks that share a tile's keys
   int64_t shared_bytes;
 };
 

@@ -104,6 +104,25 @@ struct SplitWalk {
     }
   }
 
+  // Tile::fill() for whole rows that are read once. Asking L2 for whole lines, and to drop them first, gains
+  // 4%.
+  HEED_DEVICE static void stream(Tile& to, const T* from, int64_t stride, int dim) {
+    if constexpr (kArch >= 80) {
+      constexpr int kAcross = S::kWidth / kPack, kDown = S::kBlock / kAcross;
+      const int row = threadIdx.x / kAcross, column = threadIdx.x % kAcross * kPack;
+      const int bytes = sizeof(T) * max(0, min(dim - column, kPack));
+      uint64_t policy;
+      asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
+      from += row * stride + column;
+      unrolled<S::kKeys / kDown>([&](int i) {
+        asm volatile("cp.async.cg.shared.global.L2::cache_hint.L2::128B [%0], [%1], 16, %2, %3;" ::"r"(
+                         shared_address(&to.at[row + i * kDown][column])),
+                     "l"(from + i * kDown * stride), "r"(bytes), "l"(policy)
+                     : "memory");
+      });
+    }
+  }
+
   HEED_DEVICE void attend() {
     const Span keys = own_keys();
     // Even steps bring keys, and odd ones their values.
@@ -111,32 +130,12 @@ struct SplitWalk {
     const auto fetch_next = [&] {
       const int key = keys.begin + step / 2 * S::kKeys;
       const Strided& x = step % 2 == 0 ? p.k : p.v;
-      if (plan.hint != 0 && key + S::kKeys <= keys.end && p.dim == S::kWidth && p.value_dim == S::kWidth) {
-        constexpr int kAcross = S::kWidth / kPack, kDown = S::kBlock / kAcross;
-        const int r = threadIdx.x / kAcross, c = threadIdx.x % kAcross * kPack;
-        const T* from = x.at<T>(x.offset(b, key_head, key + r) + c);
-        uint64_t policy;
-        asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
-        const auto all = [&](auto hint) {
-          unrolled<S::kKeys / kDown>([&](int i) {
-            const uint32_t to = shared_address(&shared.ring[slot].at[r + i * kDown][c]);
-            const T* at = from + i * kDown * x.stride[2];
-            if (hint == 1)
-              asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16;" ::"r"(to), "l"(at)
-                           : "memory");
-            if (hint == 2)
-              asm volatile("cp.async.cg.shared.global.L2::256B [%0], [%1], 16;" ::"r"(to), "l"(at)
-                           : "memory");
-            if (hint == 3)
-              asm volatile("cp.async.cg.shared.global.L2::cache_hint.L2::128B [%0], [%1], 16, %2;" ::"r"(to),
-                           "l"(at), "l"(policy)
-                           : "memory");
-          });
-        };
-        plan.hint == 1 ? all(1) : plan.hint == 2 ? all(2) : all(3);
+      const int dim = step % 2 == 0 ? p.dim : p.value_dim;
+      if (kArch >= 80 && key + S::kKeys <= keys.end) {
+        stream(shared.ring[slot], x.at<T>(x.offset(b, key_head, key)), x.stride[2], dim);
       } else if (key < keys.end) {
         shared.ring[slot].template fill<S::kBlock>(x.at<T>(x.offset(b, key_head, key)), x.stride[2],
-                                                   keys.end - key, step % 2 == 0 ? p.dim : p.value_dim);
+                                                   keys.end - key, dim);
       }
       commit_copies();
       ++step;

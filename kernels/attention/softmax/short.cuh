@@ -260,15 +260,7 @@ struct ShortWalk {
     } else {
       x.for_each([&](float& value, int, int) { value *= x.unit; });
     }
-    if (__all_sync(~0U,
-                   (spans[0] & spans[1]).holds(Span{0, kKeys - 16}))) {  // Mostly only padding is hidden.
-      unrolled<8>([&](int e) {
-        const int i = e % 2, j = kKeys / 4 - 4 + e / 2;
-        if (!spans[i].holds(Rows::column(j))) x(i, j) = -kInfinity;
-      });
-    } else {
-      x.hide_outside([&](int i) { return spans[i]; });
-    }
+    x.hide_outside([&](int i) { return spans[i]; });
     if (p.bias.mask) x.hide_masked(mask);
     return x;
   }

@@ -87,7 +87,13 @@ constexpr int64_t kFewForHopper = 96;
 template <class Kernel>
 std::string long_hopper_refusal(const Kernel& kernel, const TierTarget& target) {
   if (kernel.call.k.size(2) <= kFewForHopper && target.first != "hopper") return "hopper needs over 96 keys";
-  if constexpr (std::is_same_v<Kernel, Backward>) return hopper_backward_refusal(kernel, target);
+  if constexpr (std::is_same_v<Kernel, Backward>) {
+    // All tasks of a head add to one tile of dq, which in a fixed order they would do one at a time.
+    const bool is_slow =
+        kernel.call.q.size(2) <= 64 && (head_size(kernel.call) <= 64 || is_deterministic(kernel.call));
+    if (is_slow && target.first != "hopper") return "hopper's backward needs over 64 queries";
+    return hopper_backward_refusal(kernel, target);
+  }
   return hopper_refusal(kernel, target);
 }
 
