@@ -73,7 +73,9 @@ def errors(case: Case, call: Call) -> dict[str, float]:
 
     def by_definition(dtype: torch.dtype) -> dict[str, Tensor]:
         inputs = {
-            name: last_head(x).to(dtype).requires_grad_() if x.requires_grad else last_head(x)
+            name: last_head(x).to(dtype).requires_grad_(x.requires_grad)
+            if x.requires_grad or name in ("q", "k", "v")
+            else last_head(x)
             for name, x in call.inputs.items()
         }
         return differentiate(case.definition(inputs), inputs, last_head(call.d_out).to(dtype))

@@ -31,6 +31,7 @@ OF_THE_RECIPE = {"optimizer.name", "optimizer.schedule", "data.order"} | {
         "tie_embeddings",
     )
 }
+NOVELS = record.ROOT / "configs" / "novels.yaml"
 SHARD_HEADER_BYTES = 1024
 WARM_UP_STEPS = 3
 
@@ -97,8 +98,10 @@ def race_twin(plan: dict[str, Any], tokens: Tensor, seed: int, steps: int) -> tu
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("config", nargs="?", type=Path, default=record.ROOT / "configs" / "novels.yaml")
-    parser.add_argument("--twin", type=Path, help="the twin's config, if it is another")
+    parser.add_argument("config", nargs="?", type=Path, default=NOVELS)
+    parser.add_argument(
+        "--twin", type=Path, help="the twin's config; novels-plain.yaml for novels.yaml, and else heed's"
+    )
     parser.add_argument("--both", nargs="+", default=[], metavar="KEY=VALUE", help="overrides for both")
     parser.add_argument("--set", nargs="+", default=[], metavar="KEY=VALUE", help="overrides for heed alone")
     parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1])
@@ -112,7 +115,10 @@ def main() -> None:
     print(*record.describe(options.device).values(), sep=", ")
     with tempfile.TemporaryDirectory() as name, sdpa_kernel(twin.FASTEST_FIRST, set_priority=True):
         folder = Path(name)
-        plan = run_heed(options, folder, "check", options.twin or options.config, *options.both)
+        plain = (
+            NOVELS.with_name("novels-plain.yaml") if options.config.resolve() == NOVELS else options.config
+        )
+        plan = run_heed(options, folder, "check", options.twin or plain, *options.both)
         config = plan["config"]
         if changed := sorted(OF_THE_RECIPE - set(plan["recipe"])):
             sys.exit(f"the twin needs recipe: modern, and its values of {', '.join(changed)}")

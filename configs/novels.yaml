@@ -1,15 +1,10 @@
-# The modern recipe on 187 English and German books, which are 35 million of GPT-2's tokens. For a GPU.
-task: language
-recipe: modern
-data:
-  path: ../datasets/novels/*/*.txt
-  download: >-
-    git clone https://github.com/mahlberg-lab/corpora {here}/../datasets/novels &&
-    git -C {here}/../datasets/novels checkout 64b4590 &&
-    curl -fL --create-dirs -o {here}/../datasets/gpt2/tokenizer.json
-    https://huggingface.co/openai-community/gpt2/resolve/main/tokenizer.json
-  tokenizer: ../datasets/gpt2/tokenizer.json
-  vocabulary: 50304  # GPT-2's 50,257, padded to a multiple of 128
-  validation: 0.01
-model: {layers: 8, width: 512}
-train: {total_tokens: 29_491_200, validate_every: 300, checkpoint_every: 300}  # 900 steps of 32 × 1024
+# The books of novels-plain.yaml, with what reached its loss soonest. docs/recipe.md says what each change bought.
+extends: novels-plain.yaml
+run: {precision: fp8}
+model:
+  tie_embeddings: true
+  skips: true
+  value_embeddings: true
+  attention: [{kind: flash, window: 128}, {kind: flash, window: 256}, flash]
+optimizer: {momentum: 0.9, warmup: 30, rates: {embedding: 0.6, output: 0.6}}
+train: {batch: 24, total_tokens: 19_660_800}  # 800 steps

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <numeric>
 
+#include "core/allocator.h"
 #include "core/stream.h"
 #include "kernels/adamw.h"
 #include "kernels/generate.h"
@@ -14,6 +15,9 @@ namespace {
 void initialize(const Tensor& out, const Parameter& parameter, uint64_t seed) {
   const Init& init = parameter.init;
   if (out.dtype() != DType::f32) {
+    if (is_dry_run()) return;
+    Pool passing;  // The run's own pool would keep these blocks for good.
+    const AllocatorScope scope(passing);
     const Tensor exact = Tensor::empty(out.shape(), DType::f32, out.device());
     initialize(exact, parameter, seed);
     return copy(out, exact);

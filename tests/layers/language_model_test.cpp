@@ -87,6 +87,7 @@ std::vector<TransformerOptions> variants() {
     TransformerOptions modern = all[i];
     modern.qk_norm = modern.embedding_norm = true;
     modern.activation = ActivationKind::relu2, modern.logit_cap = 2;
+    if (i == 2) modern.skips = modern.value_embeddings = true, modern.layers = 4;
     all.push_back(modern);
   }
   return all;

@@ -114,10 +114,11 @@ PlanStorage::PlanStorage(const Problem& p, const Tiling& tiling) : plan{} {
   plan.tile_rows = by_keys ? tile_keys : tile_queries;
   plan.tiles = static_cast<int>(ceil_div(by_keys ? p.pattern.keys : p.pattern.queries, plan.tile_rows));
   plan.item_step = p.pattern.documents || p.pattern.key_lengths || plan.masks_keys;
-  plan.batch_first = p.bias.dense && p.bias.dense.stride[0] == 0;
-  if (by_keys && environment_number("HEED_SPREAD", 0) &&
-      int64_t{6} * p.heads * p.pattern.queries * p.pattern.keys <= kSectionBytes)
-    plan.batch_first = false;
+  // The items that share a bias go together, unless L2 holds all of it and of its gradient: their additions
+  // to the gradient would only wait for each other.
+  const bool is_cached =
+      by_keys && int64_t{6} * p.heads * p.pattern.queries <= kSectionBytes / p.pattern.keys;
+  plan.batch_first = p.bias.dense && p.bias.dense.stride[0] == 0 && !is_cached;
   const int64_t head_bytes =
       by_keys ? int64_t{8} * p.group * p.pattern.queries * p.dim : int64_t{4} * p.pattern.keys * p.dim;
   plan.section = section_size(head_bytes, plan.tiles);

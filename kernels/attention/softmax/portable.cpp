@@ -1,6 +1,7 @@
 // Which calls the portable tiers take, and their scratch.
+#include "kernels/attention/softmax/portable.h"
+
 #include "kernels/attention/softmax/mask_tiles.h"
-#include "kernels/attention/softmax/tiers.h"
 
 namespace heed::flash {
 namespace {
@@ -23,14 +24,25 @@ std::string portable_refusal(const AttentionCall& call, const AttentionBackward*
   return message("no tensor-core tile of this head size fits in ", bytes, " bytes of shared memory");
 }
 
+int64_t unshared_bias_bytes(const AttentionBackward& backward) {
+  constexpr int64_t kMostBytes = 256 << 20;
+  const AttentionCall& call = backward.call;
+  const Tensor& d_bias = backward.d_bias;
+  if (!is_deterministic(call) || !d_bias || d_bias.rank() < 2 || d_bias.size(-1) == 1 || d_bias.size(-2) == 1)
+    return 0;
+  const int64_t scores = rows_of(call.q) * call.k.size(2), bytes = scores * size_of(call.q.dtype());
+  return d_bias.count() < scores && bytes <= kMostBytes ? bytes : 0;
+}
+
 int64_t portable_scratch(const AttentionBackward& backward, const TierTarget& target) {
   const AttentionCall& call = backward.call;
   const int64_t to_fill = ceil_div(int64_t{4} * target.gpu.multiprocessors, call.k.size(0) * call.k.size(1));
   const int64_t copies =
       is_deterministic(call) ? std::min<int64_t>({to_fill, kMostDqCopies, ceil_div(call.k.size(2), 64)}) : 1;
-  return scratch_with(
-      backward, copies * round_up(call.q.size(2), kDqTileRows) * round_up(call.q.size(3), kDqTileColumns),
-      has_aligned_rows);
+  return unshared_bias_bytes(backward) + scratch_with(backward,
+                                                      copies * round_up(call.q.size(2), kDqTileRows) *
+                                                          round_up(call.q.size(3), kDqTileColumns),
+                                                      has_aligned_rows);
 }
 
 std::string tf32_refusal(const AttentionCall& call, const AttentionBackward* backward,

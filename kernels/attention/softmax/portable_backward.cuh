@@ -4,6 +4,8 @@
 #pragma once
 
 #include "kernels/attention/softmax/portable.cuh"
+#include "kernels/attention/softmax/portable.h"
+#include "kernels/sum.h"
 
 namespace heed::flash {
 
@@ -134,7 +136,9 @@ struct KeyWalk {
     for (int h = key_head * p.group; h < (key_head + 1) * p.group; ++h) visit_head(h, seen, walk);
 
     await_copies();  // k's tile is about to be reused.
-    dk.for_each([&](float& value, int, int) { value *= p.scale; });
+    // A lone key has no gradient, and over many queries the rounding of 3xTF32 would exceed fp32's bound.
+    const bool is_alone = kIsFp32<T> && p.pattern.key_count(b) == 1 && !p.extra && !g.d_lse;
+    dk.for_each([&](float& value, int, int) { value *= is_alone ? 0 : p.scale; });
     const int key = keys.begin + row;
     const auto write = [&](auto& sums, const Strided& x, int dim) {
       if (x)
@@ -479,8 +483,12 @@ bool differentiate(const AttentionBackward& backward, const Problem& p, Gradient
 
 template <class T, class... Shapes>
 void backward_with(const AttentionBackward& given) {
-  const AttentionBackward backward = with_readable_inputs(given, has_aligned_rows);
+  AttentionBackward backward = with_readable_inputs(given, has_aligned_rows);
   const Problem p(backward.call);
+  const bool sums_afterwards = unshared_bias_bytes(given) > 0;
+  if (sums_afterwards)
+    backward.d_bias =
+        Tensor::empty({p.batch, p.heads, p.pattern.queries, p.pattern.keys}, p.q.dtype, Device::cuda);
   const BiasGradientSums bias_sums(backward);
   const Gradients g(backward, bias_sums.target());
   const Tensor terms = find_row_terms(p, g, needs_exact_output(backward.call));
@@ -498,6 +506,7 @@ void backward_with(const AttentionBackward& given) {
   if (!plan.copies_d_bias || p.bias.mask) bias_sums.clear_matrix();
   with_first_fit<Shapes...>(p, [&]<class S>(S) { return differentiate<T, S>(backward, p, g, plan); });
   bias_sums.finish();
+  if (sums_afterwards) copy(given.d_bias, sum_to(backward.d_bias, given.d_bias.shape()));
 }
 
 }  // namespace heed::flash

@@ -83,6 +83,15 @@ TEST_P(Portable, Fp32KeepsItsBoundOverManyKeys) {
   EXPECT_TRUE(trial.is_right());
 }
 
+TEST_P(Portable, Fp32KeepsItsBoundWhereManyQueriesSeeOneKey) {
+  for (const int64_t keys : {1, 20}) {
+    Trial trial({1, 6, 1, 4000, keys, 192, 128}, DType::f32, device());
+    trial.call.key_lengths = Tensor::from(std::vector{1}, {1}, device());
+    trial.set_dropout(0.5F);
+    EXPECT_TRUE(trial.is_right());
+  }
+}
+
 TEST_P(Portable, Tf32TakesOneProduct) {
   Trial trial = trial_of(DType::f32, 64);
   if (attention_kernel(trial.call).name != "portable_fp32") GTEST_SKIP() << "needs tensor cores for tf32";

@@ -39,7 +39,9 @@ HEED_ON_EACH_DEVICE(ModernBlock);
 
 TEST_P(ModernBlock, TrainsALanguageModelWhoseCacheChangesNoText) {
   const Sandbox box(device());
-  expect_to_learn(box, {"tiny.yaml", "logit_cap=15", "kv_heads=1", "tie_embeddings=false", "precision=fp32"},
+  expect_to_learn(box,
+                  {"tiny.yaml", "logit_cap=15", "skips=true", "value_embeddings=true", "layers=3",
+                   "kv_heads=1", "tie_embeddings=false", "precision=fp32"},
                   {"embedding_norm", "blocks.0.attention.q_norm", "blocks.0.attention.k_norm"});
   const Words predict = {"predict", "run", "the", "tokens=9"};
   const Outcome cached = box.run(predict);

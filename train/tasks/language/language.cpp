@@ -407,6 +407,7 @@ config::Keys keys(Config& config) {
           derived("data.order", text.order, Choice<Order>{{{"random", "shuffled"}}}, usual_order, kSticky),
           key("data.mixture", text.mixture, Weights{}),
           key("model.tie_embeddings", config.model.tie_embeddings, Flag{}),
+          key("model.value_embeddings", config.model.value_embeddings, Flag{}),
           key("model.logit_cap", config.model.logit_cap, Optional<Number>{{1e-3, 1e6}}),
           key("train.total_tokens", config.train.total_tokens, Optional<Count>{{1, int64_t{1} << 53}},
               kResumable),
