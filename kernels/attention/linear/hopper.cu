@@ -160,9 +160,15 @@ class Scanner {
       Fragment rounded[kDepth / 16];
       if constexpr (kIsF16) start_matmul(scores, stage.q, 0, stage.k), wait_for_matmuls<1>(state_);
       const float units[2] = {unit_of<T>(state_, 0), unit_of<T>(state_, 1)};
-      auto scaled = state_;
-      if (kIsF16) scaled.for_each([&](float& x, int i, int) { x *= inverse_of(units[i]); });
-      unrolled<kDepth / 16>([&](int c) { rounded[c] = scaled.fragment(0, c); });
+      // Most states fit fp16 as they are.
+      const bool needs_units =
+          kIsF16 && __any_sync(~0U, fminf(units[0], units[1]) < 0x1p-18F || fmaxf(units[0], units[1]) > 1);
+      unrolled<kDepth / 16>([&](int c) { rounded[c] = state_.fragment(0, c); });
+      if (needs_units) {
+        auto scaled = state_;
+        scaled.for_each([&](float& x, int i, int) { x *= inverse_of(units[i]); });
+        unrolled<kDepth / 16>([&](int c) { rounded[c] = scaled.fragment(0, c); });
+      }
       if constexpr (!kIsDeep && !kIsF16) start_matmul(scores, stage.q, 0, stage.k);
       pin(rounded);
       start_matmul(sums, rounded, stage.q, 0);
@@ -171,9 +177,10 @@ class Scanner {
       wait_for_matmuls<kIsDeep ? 0 : 1>(scores);
       post_weights(stage, scores, chunk);
       wait_for_matmuls<0>(sums);
-      sums.for_each([&](float& x, int i, int j) {
+      if (needs_units) sums.for_each([&](float& x, int i, int) { x *= units[i]; });
+      sums.for_each([&](float& x, int, int j) {
         const float2 by = factors(shared_.reads, j / 2);
-        x *= units[i] * (j % 2 == 0 ? by.x : by.y);
+        x *= j % 2 == 0 ? by.x : by.y;
       });
     } else {
       load_values();

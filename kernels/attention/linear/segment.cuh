@@ -28,17 +28,17 @@ HEED_DEVICE float state_scale(const ScanProblem& p) {
   return p.is_reverse() ? sum_scale<T>(p) : 1;
 }
 
-// A state may lie far outside the range of fp16. This power of two brings the largest value of a warp's row i
-// near 2¹⁴.
+// A state may lie far outside the range of fp16. This power of two brings the sum of the magnitudes in a
+// warp's row i near 2¹⁴. A sum is quicker to find than a maximum.
 template <class T, class State>
 HEED_DEVICE float unit_of(State& state, int i) {
   if constexpr (!std::is_same_v<T, Float16>) return 1;
-  float of_part[4] = {};
-  unrolled<State::kOwnColumns>([&](int j) { of_part[j % 4] = fmaxf(of_part[j % 4], fabsf(state(i, j))); });
-  float largest = fmaxf(fmaxf(of_part[0], of_part[1]), fmaxf(of_part[2], of_part[3]));
-  largest = fmaxf(largest, exchange(largest, 1));
-  largest = fmaxf(largest, exchange(largest, 2));
-  return __uint_as_float((max(__float_as_uint(largest) >> 23, 15U) - 14) << 23);
+  float parts[2] = {fabsf(state(i, 0)), fabsf(state(i, 1))};
+  unrolled<State::kOwnColumns - 2>([&](int j) { parts[j % 2] += fabsf(state(i, j + 2)); });
+  float sum = parts[0] + parts[1];
+  sum += exchange(sum, 1);
+  sum += exchange(sum, 2);
+  return __uint_as_float((max(__float_as_uint(sum) >> 23, 15U) - 14) << 23);
 }
 
 HEED_DEVICE float inverse_of(float unit) { return __uint_as_float((254U << 23) - __float_as_uint(unit)); }
