@@ -69,6 +69,21 @@ class Scanner {
  private:
   using T = typename M::Element;
 
+  // What rounding takes from a state, as a left operand.
+  struct Rest {
+    const Rows<M, kDepth>& state;
+
+    HEED_DEVICE auto operand(int step) const {
+      auto f = state.operand(step);
+      unrolled<4>([&](int i) {
+        const float* exact = state.block[0][2 * step + i / 2] + i % 2 * 2;
+        const float2 pair = M::unpack(f.quarter[i]);
+        f.quarter[i] = M::pack(exact[0] - pair.x, exact[1] - pair.y);
+      });
+      return f;
+    }
+  };
+
   HEED_DEVICE StateView given(const Strided& x) const {
     if (!x) return {};
     return {x.at<float>(x.offset(head_.b, head_.h, 0)), x.stride[2], x.stride[3], p_.depth, p_.width};
@@ -147,6 +162,10 @@ class Scanner {
   HEED_DEVICE void retreat(const Write& write, float loss) {
     Rows<M> du;
     du.add_dots(state_, k_);
+    // The delta rule keeps dS small along the keys, so what rounding takes from dS can be large beside K dS.
+    if constexpr (kIsHalf<M>) {
+      if (p_.beta) du.add_dots(Rest{state_}, k_);
+    }
     multiply(du, shares_.write);
     du.template add_product<Part::lower>(values_.columns(), weights_);
     state_.for_each([&](float& x, int, int) { x -= loss * x; });

@@ -110,7 +110,21 @@ class Scanner {
     round_to(rounded, d_state_);
     if constexpr (kFindsAll) store_rows(shared_.d_state, at_.column, 0, rounded);
     start_product<Terms::along>(dv, rounded, stage.k);
-    wait_for_matmuls<1>(scores, d_state_);
+    // The delta rule keeps dS small along the keys, while it may grow across them. So what rounding takes
+    // from dS can be large beside K dS, and gets a matmul of its own.
+    constexpr bool kAddsRest = kDelta && kFindsAll;
+    if constexpr (kAddsRest) {
+      Fragment rest[kSize / 16];
+      note_pending<2>(d_state_);
+      unrolled<kSize / 4>([&](int m) {
+        const float2 pair = unpack_pair<BFloat16>(rounded[m / 4].quarter[m % 4]);
+        const int i = m % 2, j = m / 2 * 2;
+        rest[m / 4].quarter[m % 4] =
+            pack_pair<BFloat16>(d_state_(i, j) - pair.x, d_state_(i, j + 1) - pair.y);
+      });
+      start_product<Terms::along, Result::add>(dv, rest, stage.k);
+    }
+    wait_for_matmuls<1 + kAddsRest>(scores, d_state_);
     post_weights(shared_.weights, at_.row, at_.first_key, scores, shares, work_.p.scale);
     d_state_.for_each([loss = shares.loss](float& x, int, int) { x -= loss * x; });
     load_columns(d_out, stage.d_out, at_.column);
