@@ -36,7 +36,10 @@ int64_t unshared_bias_bytes(const AttentionBackward& backward) {
 
 int64_t portable_scratch(const AttentionBackward& backward, const TierTarget& target) {
   const AttentionCall& call = backward.call;
-  const int64_t to_fill = ceil_div(int64_t{4} * target.gpu.multiprocessors, call.k.size(0) * call.k.size(1));
+  // Heads that share a bias's gradient may all fall to the same few blocks.
+  const bool shares_bias = backward.d_bias && backward.d_bias.count() < rows_of(call.q) * call.k.size(2);
+  const int64_t to_fill =
+      ceil_div(int64_t{4} * target.gpu.multiprocessors, shares_bias ? 1 : call.k.size(0) * call.k.size(1));
   const int64_t copies =
       is_deterministic(call) ? std::min<int64_t>({to_fill, kMostDqCopies, ceil_div(call.k.size(2), 64)}) : 1;
   return unshared_bias_bytes(backward) + scratch_with(backward,

@@ -9,6 +9,7 @@ int query_splits(const AttentionCall& call, int64_t groups, const BackwardTiles&
   // launches.
   constexpr double kTask = 2, kPart = 1, kSum = 3;
   constexpr int64_t kMostWaves = 6, kMostSplits = 128;
+  constexpr int64_t kMostBytes = 64 << 20;  // of the parts, which a plan of memory then need not count
   const int64_t queries = call.q.size(2), keys = call.k.size(2), tasks = groups * ceil_div(keys, tiles.keys);
   const int64_t left = call.window_left < 0 ? keys : std::min(call.window_left, keys);
   const int64_t right = call.causal             ? 0
@@ -28,7 +29,7 @@ int query_splits(const AttentionCall& call, int64_t groups, const BackwardTiles&
   int best = 1;
   for (int splits = 2; splits <= std::min(longest, kMostSplits) && tasks * splits <= kMostWaves * tiles.slots;
        ++splits) {
-    if (cost(splits) < 0.95 * cost(best)) best = splits;
+    if (KeyParts::bytes(call, splits) <= kMostBytes && cost(splits) < 0.95 * cost(best)) best = splits;
   }
   return best;
 }

@@ -47,6 +47,10 @@ TEST_P(ModernBlock, TrainsALanguageModelWhoseCacheChangesNoText) {
   const Outcome cached = box.run(predict);
   EXPECT_TRUE(ends_with(cached, 0));
   EXPECT_EQ(cached.out, box.run(predict + Words{"cache=false"}).out);
+  EXPECT_TRUE(
+      ends_with(box.run({"check", "tiny.yaml", "layers=1", "value_embeddings=true"}), 2, {"only one"}));
+  EXPECT_TRUE(ends_with(box.run({"check", "tiny.yaml", "tokenizer=none.json", "download=fetch-it"}), 2,
+                        {"none.json", "fetch-it"}));
   EXPECT_TRUE(ends_with(box.run({"eval", "run", "logit_cap=30"}), 2, {"model.logit_cap"}));
   EXPECT_TRUE(ends_with(box.run({"check", "tiny.yaml", "logit_cap=0"}), 2, {"model.logit_cap", "0.001"}));
 }

@@ -136,6 +136,8 @@ class LanguageTask : public Task {
     }
     const std::string& tokenizer = text_.tokenizer;
     if (!options.trained && tokenizer.starts_with('/')) {
+      require(config_.data.download.empty() || std::filesystem::exists(tokenizer),
+              "data.tokenizer: ", tokenizer, " does not exist. To get it:\n  ", config_.data.download);
       options.trained =
           bpe_vocabulary(std::string(MappedFile::open(tokenizer).bytes()), tokenizer,
                          options.model_vocabulary ? options.model_vocabulary : text_.vocabulary);
@@ -425,6 +427,8 @@ void check(const Config& config, const Origin& at) {
   constexpr int64_t kMaxBatchTokens = int64_t{1} << 31, kMaxLearnedBias = int64_t{1} << 32;
   const TransformerOptions& model = config.model;
   const int64_t context = config.own.get<TextOptions>().context;
+  require(!model.value_embeddings || model.layers > 1, at({"model.value_embeddings"}),
+          "model.value_embeddings goes to every second block, and there is only one");
   require(std::ranges::all_of(model.attention, &AttentionOptions::causal),
           at({"model.attention.causal", "model.attention"}),
           "model.attention.causal is false, which would show a language model the token it must predict; "
