@@ -7,24 +7,29 @@ namespace {
 
 constexpr int kChunk = ScanProblem::kChunk, kColumns = ScanPlan::kPlainColumns, kBlock = 2 * kColumns;
 
-// A lane's part of an operand, as the sum of two in tf32. A tensor core ignores a float's last 13 bits.
+// Left to itself a tensor core drops a float's last 13 bits, and the errors would all have one sign.
+HEED_DEVICE uint32_t nearest_tf32(float x) { return (__float_as_uint(x) + 0x1000) & 0xffffe000; }
+
+// A lane's part of an operand, as the sum of two in tf32.
 template <int kCount>
 struct Split {
   uint32_t high[kCount], low[kCount];
 
   template <class... Floats>
   HEED_DEVICE explicit Split(Floats... x)
-      : high{__float_as_uint(x)...},
-        low{__float_as_uint(x - __uint_as_float(__float_as_uint(x) & 0xffffe000))...} {}
+      : high{nearest_tf32(x)...}, low{__float_as_uint(x - __uint_as_float(nearest_tf32(x)))...} {}
 };
 using Left = Split<4>;
 using Right = Split<2>;
 
+// A tensor core truncates its sum, which would bias a long one, so each product starts from 0.
 HEED_DEVICE void add_product(float (&sum)[4], const Left& a, const Right& b) {
+  float part[4] = {};
   const auto add = [&](const uint32_t(&x)[4], const uint32_t(&y)[2]) {
-    mma_tf32(sum, {x[0], x[1], x[2], x[3]}, {y[0], y[1]});
+    mma_tf32(part, {x[0], x[1], x[2], x[3]}, {y[0], y[1]});
   };
   add(a.low, b.high), add(a.high, b.low), add(a.high, b.high);
+  unrolled<4>([&](int i) { sum[i] += part[i]; });
 }
 
 // Adds a · bᵀ, where b has 16 rows in Order::across.
@@ -147,7 +152,6 @@ class Scanner {
     });
   }
 
-  // What is added starts from 0: a tensor core truncates its sum, which would bias a state over many chunks.
   HEED_DEVICE void advance(const Stage& stage, Sums& values) {
     WarpTile<float, 16, kDepth> added;
     const int row = lane() / 8 + lane() / 4 % 2 * 4;  // of the state, in this lane's column of an operand
