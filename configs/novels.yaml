@@ -3,8 +3,6 @@ extends: novels-plain.yaml
 run: {precision: fp8}
 model:
   tie_embeddings: true
-  skips: true
-  value_embeddings: true
   attention: [{kind: flash, window: 128}, {kind: flash, window: 256}, flash]
 optimizer: {momentum: 0.9, warmup: 30, rates: {embedding: 0.6, output: 0.6}}
-train: {batch: 24, total_tokens: 19_660_800}  # 800 steps
+train: {batch: 24, total_tokens: 22_118_400}  # 900 steps

@@ -71,8 +71,6 @@ struct TransformerOptions {
   std::optional<double> logit_cap;
   std::optional<int64_t> lora;       // the adapters' rank
   std::optional<double> lora_alpha;  // the rank if empty
-  bool skips = false;
-  bool value_embeddings = false;
 
   int64_t head_size() const { return given_head_size.value_or(width / heads); }
   int64_t attention_width() const { return heads * head_size(); }  // of the joined heads

@@ -91,7 +91,7 @@ Block::Block(Parameters& parameters, const std::string& name, const TransformerO
 
 Residual Block::operator()(const Residual& x, const Var& source, const Tensor& rotary,
                            const Pass& pass) const {
-  Residual attended = attention_(x, cross_ ? Var() : source, rotary, pass);
+  Residual attended = attention_(x, {}, rotary, pass);
   if (cross_) attended = (*cross_)(attended, source, {}, pass);
   const Normalized input = mlp_norm_(std::exchange(attended, {}), pass);
   return {input.sum, mlp(input.out, up_, activation_, down_, pass)};
@@ -111,7 +111,6 @@ Transformer::Transformer(Parameters& parameters, const TransformerOptions& model
       embedding_norm_(model.embedding_norm
                           ? std::make_optional<Norm>(parameters, prefix + "embedding_norm", model)
                           : std::nullopt),
-      skips_(model.skips ? &parameters.add(prefix + "skips", {2 * model.layers}, {}) : nullptr),
       blocks_(make_blocks(parameters, model, grid, prefix, crosses)),
       last_norm_(parameters, prefix + "last_norm", model) {}
 
@@ -151,28 +150,17 @@ Var Transformer::operator()(const Var& tokens, const Pass& pass, const Var& sour
   // Its pass drops nothing: the first block's norm does that to the result.
   if (embedding_norm_) x.branch = (*embedding_norm_)(x, Pass()).out;
   std::map<int64_t, Tensor> tables;  // by the pairs that turn
-  std::vector<Var> skipped = {
-      skips_ != nullptr ? x.branch : Var()};  // the inputs of the first half's blocks, as in a U-net
-  for (int64_t i = 0; i < options_.layers; ++i) {
-    if (skips_ != nullptr && i > 0) {
-      const auto gated = [&](const Var& input, int64_t gate) {
-        return input * slice(*skips_, 0, gate, gate + 1);
-      };
-      if (2 * i < options_.layers) skipped.push_back(x.stream + x.branch);
-      x.stream = x.stream + gated(skipped[0], 2 * i);
-      if (2 * i > options_.layers) x.stream = x.stream + gated(skipped[options_.layers - i], 2 * i + 1);
-    }
-    const Block& block = blocks_[i];
-    const Var given = options_.value_embeddings && i % 2 == 0 ? Var() : source;
-    const int64_t pairs = options_.rotary_pairs(options_.attention[i % options_.attention.size()]);
+  for (const Block& block : blocks_) {
+    const int64_t pairs =
+        options_.rotary_pairs(options_.attention[(&block - blocks_.data()) % options_.attention.size()]);
     if (!tables.contains(pairs)) tables[pairs] = rotary_table(x.branch, grid_, first, pairs, options_);
     const auto run = [&block, rotary = tables[pairs], pass](const std::vector<Var>& inputs) {
       const Residual y = block({inputs[0], inputs[1]}, inputs[2], rotary, pass);
       return std::vector{y.stream, y.branch};
     };
     const std::vector<Var> y = options_.recompute || pass.recompute
-                                   ? recompute(run, {x.stream, x.branch, given})
-                                   : run({x.stream, x.branch, given});
+                                   ? recompute(run, {x.stream, x.branch, source})
+                                   : run({x.stream, x.branch, source});
     x = {y[0], y[1]};
   }
   return last_norm_(x, pass).out;

@@ -35,8 +35,7 @@ class Transformer {
               const std::string& prefix = "", bool crosses = false);
 
   // From [batch, length, width] to the same, with the class token added last if the model has one. A body
-  // that `crosses` also attends to `source`. Any other adds it, if there is one, to the values of every
-  // second block.
+  // that `crosses` also attends to `source`.
   Var operator()(const Var& tokens, const Pass& pass, const Var& source = {}) const;
   // The most that any layer keeps, as in Attention. Empty if one of them cannot go on from an earlier pass.
   std::optional<int64_t> carried_tokens() const;
@@ -49,8 +48,6 @@ class Transformer {
   const Var* positions_;
   const Var* class_token_;
   std::optional<Norm> embedding_norm_;
-  const Var*
-      skips_;  // two for each block: how much it gets of the first block's input, and of its mirror image's
   std::vector<Block> blocks_;
   Norm last_norm_;
 };

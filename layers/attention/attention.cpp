@@ -48,7 +48,6 @@ Heads Attention::heads_of(const AttentionInput& input, const Pass& pass) const {
   const Tensor rotary = input.qk_norm != nullptr ? Tensor() : input.rotary;
   Heads heads = input.packed ? prepare(input.packed, input.kv_heads, rotary) : prepare_cross(input.across);
   if (input.qk_norm != nullptr) heads = (*input.qk_norm)(heads, input.rotary);
-  if (input.value_embedding) heads.v = heads.v + input.value_embedding;
   if (pass.reports != nullptr && !pass.reports->empty()) pass.reports->back().kernel = kernel(heads, pass);
   return heads;
 }

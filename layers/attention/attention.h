@@ -44,7 +44,6 @@ struct AttentionInput {
   AttentionSpan span = AttentionSpan::grid;
   int64_t frames = 1;
   const QkNorm* qk_norm = nullptr;  // if the model has it
-  Var value_embedding;              // if the layer has one; like v, to which heads_of() adds it
 
   // From [batch, length, heads × size] to [sequences, heads, their length, size], and back.
   Var split(const Var& tokens, int64_t heads) const;

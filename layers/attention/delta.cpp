@@ -25,11 +25,6 @@ class DeltaAttention : public Attention {
   // Here it is the values that have model.heads heads, so they come first in the projection, and q last.
   Var operator()(const AttentionInput& input, const Pass& pass) const override {
     auto [v, k, q] = split_heads(convolution_(input.packed, pass, 2 * input.kv_heads), input.kv_heads);
-    if (const Var& embedded = input.value_embedding) {
-      require(embedded.shape() == v.shape(),
-              "model.value_embeddings needs delta's values in the shape of the other kinds'");
-      v = v + embedded;
-    }
     if (v.size(1) != heads_) v = input.split(input.join(v), heads_);
     const Var mixed = input.join(recurrence_({q, k, v}, input, pass));
     const Shape by_head = {-1, v.size(3)};

@@ -90,7 +90,6 @@ AttentionInput AttentionSublayer::project(const Var& x, const Var& source, const
   }
   input.packed = transpose(input.split(projections_[0](x, pass), heads_ + 2 * kv_heads_), 1, 2);
   if (options_.convolution > 0) input.packed = convolution_(input.packed, pass);
-  if (source) input.value_embedding = input.split(source, kv_heads_);
   input.rotary = rotary;
   // Only differences of RoPE's positions count, so those of the first frame, or place, serve for all.
   if (rotary && options_.span != AttentionSpan::grid) {

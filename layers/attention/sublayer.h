@@ -17,7 +17,7 @@ class AttentionSublayer {
   // distance.
   AttentionSublayer(const AttentionSetup& setup, bool crosses, float output_gain);
 
-  // `source` is that other sequence: [batch, any length, width]. Else it is the value embedding, if any.
+  // `source` is that other sequence: [batch, any length, width].
   Residual operator()(const Residual& x, const Var& source, const Tensor& rotary, const Pass& pass) const;
   std::optional<int64_t> carried_tokens() const { return attention_->carried_tokens(); }
 

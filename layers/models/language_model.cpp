@@ -15,11 +15,6 @@ LanguageModel::LanguageModel(Parameters& parameters, const TransformerOptions& o
       logit_cap_(static_cast<float>(options.logit_cap.value_or(0))),
       tokens_(&parameters.add("tokens", {vocabulary, options.width}, {.deviation = kEmbeddingDeviation},
                               Role::embedding)),
-      // No norm follows it, so it learns at the output layer's rate.
-      values_(options.value_embeddings
-                  ? &parameters.add("values", {vocabulary, options.kv_heads * options.head_size()},
-                                    {.deviation = kEmbeddingDeviation}, Role::output)
-                  : nullptr),
       body_(parameters, options, {context}),
       head_(options.tie_embeddings
                 ? tokens_
@@ -27,18 +22,12 @@ LanguageModel::LanguageModel(Parameters& parameters, const TransformerOptions& o
                                   {.deviation = options.zero_init ? 0 : kEmbeddingDeviation}, Role::output)) {
 }
 
-Var LanguageModel::hidden(const Tensor& ids, const Pass& pass) const {
-  constexpr float kValueGain = 12;  // which brings it near the size of a block's own values
-  const Var values = values_ != nullptr ? embedding(*values_, ids) * kValueGain : Var();
-  return body_(embedding(*tokens_, ids), pass, values);
-}
-
 Score LanguageModel::score_into(const Tensor& losses, const std::vector<Tensor>& batch, const Pass& pass,
                                 const Tensor& right) const {
   const Tensor& targets = batch.at(1);
   Pass packed = pass;
   if (batch.size() > 2) packed.documents = batch[2];
-  const Var hidden = this->hidden(batch[0], packed);
+  const Var hidden = body_(embedding(*tokens_, batch[0]), packed);
   if (right) copy(right, sum_to(right_answers(hidden.value, head_->value, targets), {}));
   return {linear_cross_entropy(hidden, *head_, targets, /*chunk_rows=*/0, logit_cap_, losses),
           sum_to(are_scored(targets), {})};
@@ -59,7 +48,7 @@ Tensor LanguageModel::next_logits(const Tensor& tokens, const Tensor& documents,
   constexpr float kLastDocument = 0x1p30F;
   const Pass pass = {.documents = documents ? padded(documents, kLastDocument) : Tensor(),
                      .carried = carried};
-  const Tensor last = hidden(padded(tokens, 0), pass).value.select(1, length - 1);
+  const Tensor last = body_(embedding(*tokens_, padded(tokens, 0)), pass).value.select(1, length - 1);
   Tensor logits = Tensor::empty({tokens.size(0), head_->size(0)}, DType::f32, tokens.device());
   launch(Matmul{.out = logits, .a = last, .b = head_->value.transpose(0, 1)});
   return logit_cap_ > 0 ? affine(map(MapOp::tanh, affine(logits, 1 / logit_cap_)), logit_cap_) : logits;

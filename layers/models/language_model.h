@@ -27,12 +27,9 @@ class LanguageModel : public Model {
   std::optional<int64_t> carried_tokens() const { return body_.carried_tokens(); }
 
  private:
-  Var hidden(const Tensor& ids, const Pass& pass) const;
-
   int64_t context_;
   float logit_cap_;  // 0 for none
   const Var* tokens_;
-  const Var* values_;  // the value embedding, or null
   Transformer body_;
   const Var* head_;  // tokens_ again, if the embeddings are tied
 };

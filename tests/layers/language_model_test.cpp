@@ -87,10 +87,6 @@ std::vector<TransformerOptions> variants() {
     TransformerOptions modern = all[i];
     modern.qk_norm = modern.embedding_norm = true;
     modern.activation = ActivationKind::relu2, modern.logit_cap = 2;
-    if (i == 2) modern.skips = modern.value_embeddings = true, modern.layers = 4;
-    if (i == 2)
-      modern.attention = {{}, {}, {}, {.kind = "delta"}}, modern.kv_heads = modern.heads,
-      modern.norm_epsilon = 0.01;
     all.push_back(modern);
   }
   return all;

@@ -240,7 +240,6 @@ Keys keys_of(Config& config) {
       key("model.norm_epsilon", model.norm_epsilon, Number{1e-30, 1}),
       key("model.qk_norm", model.qk_norm, Flag{}),
       key("model.embedding_norm", model.embedding_norm, Flag{}),
-      key("model.skips", model.skips, Flag{}),
       key("model.activation", model.activation, Choice<ActivationKind>{{{"gelu", "swiglu", "relu", "relu2"}}},
           kOfWeights),
       key("model.positions", model.positions,

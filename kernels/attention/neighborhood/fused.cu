@@ -149,7 +149,7 @@ void start_walk(const GridProblem& p, const GridGradients& g, Arithmetic arithme
   if (needs.result_width == 0) return;
   const BlockLayout layout = block_layout<Matmuls>(p, arithmetic, needs);
   const auto run = [&](auto kernel) { start("neighborhood attention", kernel, layout.grid, p, layout, g); };
-  if constexpr (kByKeys) {
+  if constexpr (kByKeys && Matmuls::kSlice > 32) {
     const Extras extras = extras_of(p, layout);
     run(extras == Extras::none    ? backward_kernel<Matmuls, kWalk, Extras::none>
         : extras == Extras::table ? backward_kernel<Matmuls, kWalk, Extras::table>

@@ -39,16 +39,12 @@ HEED_ON_EACH_DEVICE(ModernBlock);
 
 TEST_P(ModernBlock, TrainsALanguageModelWhoseCacheChangesNoText) {
   const Sandbox box(device());
-  expect_to_learn(box,
-                  {"tiny.yaml", "logit_cap=15", "skips=true", "value_embeddings=true", "layers=3",
-                   "kv_heads=1", "tie_embeddings=false", "precision=fp32"},
+  expect_to_learn(box, {"tiny.yaml", "logit_cap=15", "kv_heads=1", "tie_embeddings=false", "precision=fp32"},
                   {"embedding_norm", "blocks.0.attention.q_norm", "blocks.0.attention.k_norm"});
   const Words predict = {"predict", "run", "the", "tokens=9"};
   const Outcome cached = box.run(predict);
   EXPECT_TRUE(ends_with(cached, 0));
   EXPECT_EQ(cached.out, box.run(predict + Words{"cache=false"}).out);
-  EXPECT_TRUE(
-      ends_with(box.run({"check", "tiny.yaml", "layers=1", "value_embeddings=true"}), 2, {"only one"}));
   EXPECT_TRUE(ends_with(box.run({"check", "tiny.yaml", "tokenizer=none.json", "download=fetch-it"}), 2,
                         {"none.json", "fetch-it"}));
   EXPECT_TRUE(ends_with(box.run({"eval", "run", "logit_cap=30"}), 2, {"model.logit_cap"}));

@@ -118,8 +118,6 @@ TEST(Export, RefusesWhatNoFamilyHas) {
                                      {"attention.convolution=4", "its convolution"},
                                      {"attention.gate=true", "the lack of model.qk_norm"},
                                      {"embedding_norm=true", "model.embedding_norm"},
-                                     {"skips=true", "model.skips"},
-                                     {"value_embeddings=true", "model.value_embeddings"},
                                      {"logit_cap=15", "model.logit_cap"}}) {
     const Exported box(kLlama);
     ASSERT_TRUE(ends_with(box.run({"from.yaml", option}), 0));

@@ -173,8 +173,6 @@ void write_llama(const HubModel& model, json& config) {
 HubModel counterpart_of(const TransformerOptions& options, int64_t vocabulary, int64_t context,
                         std::string_view source_type) {
   need(!options.embedding_norm, "model.embedding_norm");
-  need(!options.skips, "model.skips");
-  need(!options.value_embeddings, "model.value_embeddings");
   need(!options.logit_cap, "model.logit_cap");
   HubModel model = {*hub_family(type_for(options, source_type)), options, vocabulary, context};
   check_layers(model);

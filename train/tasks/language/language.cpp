@@ -409,7 +409,6 @@ config::Keys keys(Config& config) {
           derived("data.order", text.order, Choice<Order>{{{"random", "shuffled"}}}, usual_order, kSticky),
           key("data.mixture", text.mixture, Weights{}),
           key("model.tie_embeddings", config.model.tie_embeddings, Flag{}),
-          key("model.value_embeddings", config.model.value_embeddings, Flag{}),
           key("model.logit_cap", config.model.logit_cap, Optional<Number>{{1e-3, 1e6}}),
           key("train.total_tokens", config.train.total_tokens, Optional<Count>{{1, int64_t{1} << 53}},
               kResumable),
@@ -427,8 +426,6 @@ void check(const Config& config, const Origin& at) {
   constexpr int64_t kMaxBatchTokens = int64_t{1} << 31, kMaxLearnedBias = int64_t{1} << 32;
   const TransformerOptions& model = config.model;
   const int64_t context = config.own.get<TextOptions>().context;
-  require(!model.value_embeddings || model.layers > 1, at({"model.value_embeddings"}),
-          "model.value_embeddings goes to every second block, and there is only one");
   require(std::ranges::all_of(model.attention, &AttentionOptions::causal),
           at({"model.attention.causal", "model.attention"}),
           "model.attention.causal is false, which would show a language model the token it must predict; "
