@@ -60,7 +60,7 @@ def write_checkpoint(folder: Path, layers: int, width: int, heads: int, vocabula
         file.write(struct.pack("<Q", len(text)) + text)
         for shape in shapes.values():
             source, size = noise if len(shape) == 2 else ones, 2 * math.prod(shape)
-            file.writelines(source[: size - done] for done in range(0, size, len(source)))
+            file.writelines(source[: size - done].data for done in range(0, size, len(source)))
 
 
 def frozen(*shape: int) -> nn.Parameter:

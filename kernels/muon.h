@@ -1,5 +1,5 @@
 // Muon (Jordan et al., 2024) steps a matrix along its momentum, with every singular value moved near 1.
-// Matrices of one shape are updated together, in 18 launches.
+// Matrices of one shape are updated together, in 23 launches.
 #pragma once
 
 #include <array>

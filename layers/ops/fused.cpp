@@ -52,9 +52,11 @@ struct AppliedLinear {
   void add_input_gradient(const GradientPtr& grad, const Tensor& dy) const {
     if (!grad) return;
     // A frozen layer adds to what its adapter left, which spares a pass over memory.
-    if (!weight.grad && !grad->is_fixed && grad->sum && grad->sum.is_sole_owner() && grad->sum.is_contiguous()) {
+    if (!weight.grad && !grad->is_fixed && grad->sum && grad->sum.is_sole_owner() &&
+        grad->sum.is_contiguous()) {
       finish_adding_to(grad->sum);
-      return launch(Matmul{.out = grad->sum.view(input.shape()), .a = dy, .b = weight.value, .accumulate = true});
+      return launch(
+          Matmul{.out = grad->sum.view(input.shape()), .a = dy, .b = weight.value, .accumulate = true});
     }
     const Matmul matmul = backward(dy);
     launch(matmul);

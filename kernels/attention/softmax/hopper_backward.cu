@@ -59,7 +59,8 @@ struct Backward {
   static constexpr int kStep = kWidth == 64 && (kIsDense || kMayBeMasked) ? 64 : kQueries,
                        kSteps = kQueries / kStep;
   static constexpr int kStages = kWidth == 32 ? 3 : 2;
-  static constexpr int kSpareRegisters = kWidth == 32 ? 72 : kSteps > 1 && kBias != BiasKind::none ? 56 : 40;  // for each thread of the first warpgroup
+  // For each thread of the first warpgroup.
+  static constexpr int kSpareRegisters = kWidth == 32 ? 72 : kSteps > 1 && kBias != BiasKind::none ? 56 : 40;
   static constexpr int kKeyStages = kWidth > 64 ? 1 : 2;
   // The two warpgroups split dq's rows, or its columns.
   static constexpr int kDqColumns = std::min(kWidth, 64);
