@@ -18,8 +18,9 @@ int query_splits(const AttentionCall& call, int64_t groups, const BackwardTiles&
   const int64_t longest = ceil_div(std::min(queries, left + right + tiles.keys), tiles.queries);
   // The short tasks of a triangle fill the gaps that its long ones leave.
   const bool is_triangle = call.causal && left == keys && 2 * queries > keys;
+  const int64_t heads_per_group = call.q.size(1) / call.k.size(1);
   const auto cost = [&](int64_t splits) {
-    const auto steps = static_cast<double>(call.q.size(1) / call.k.size(1) * ceil_div(longest, splits));
+    const auto steps = static_cast<double>(heads_per_group * ceil_div(longest, splits));
     const double overhead = kTask + (splits > 1 ? kPart : 0);
     const double waves = static_cast<double>(tasks * splits) / static_cast<double>(tiles.slots);
     return (splits > 1 ? kSum : 0) + (is_triangle
