@@ -45,7 +45,9 @@ def draw(record: Json, path: Path) -> None:
     labels = [textwrap.fill(f"{name}: {case['description']}", 44) for name, case in cases.items()]
     axes.set_yticks(range(len(cases)), labels, fontsize=8)
     right = max(110, axes.get_xlim()[1])  # a card may be faster than the floor's
-    axes.set(xlim=(0, right), ylim=(len(cases) - 0.4, -0.6), xlabel="speed, in % of the hardware's limit")
+    axes.set(
+        xlim=(0, right), ylim=(len(cases) - 0.4, -0.6), xlabel="speed: the floor's time ÷ this time, in %"
+    )
     axes.spines[["top", "right"]].set_visible(False)
     work = "A training step" if record["benchmark"] == "step" else "Attention, forward + backward"
     figure.suptitle(f"{work}: heed and the best peer on {record['device']}", fontsize=10)
