@@ -32,8 +32,8 @@ HEED_DEVICE void add_product(float (&sum)[4], const Left& a, const Right& b) {
   unrolled<4>([&](int i) { sum[i] += part[i]; });
 }
 
-// Adds a · bᵀ, where b has 16 rows in Order::across.
-HEED_DEVICE void add_dots(float (*sums)[4], const Left& a, const Fragment& b) {
+// Adds a · bᵀ, where b has 16 rows in Order::across. Unused on sm_75, which has no tf32.
+[[maybe_unused]] HEED_DEVICE void add_dots(float (*sums)[4], const Left& a, const Fragment& b) {
   unrolled<2>([&](int i) {
     add_product(sums[i], a, Right(__uint_as_float(b.quarter[2 * i]), __uint_as_float(b.quarter[2 * i + 1])));
   });
