@@ -15,11 +15,9 @@ constexpr int64_t kLongestAxis = 1 << 20;
 struct BlackAndWhite {
   static std::string expected() { return "the numbers of black and of white, such as [-1, 1] or [0, 4095]"; }
   static std::optional<PixelRange> read(const config::Value& value) {
-    if (value.kind != config::Value::Kind::list || value.items.size() != 2) return std::nullopt;
-    constexpr config::Number kAny = {-1e30, 1e30};
-    const std::optional<double> black = kAny.read(value.items[0]), white = kAny.read(value.items[1]);
-    return black && white && *white - *black > 1e-30 ? std::optional(PixelRange{*black, *white})
-                                                     : std::nullopt;
+    const auto ends = read_list(config::Number{-1e30, 1e30}, value);
+    if (!ends || ends->size() != 2 || ends->back() - ends->front() <= 1e-30) return std::nullopt;
+    return PixelRange{ends->front(), ends->back()};
   }
   static config::Value write(const PixelRange& range) {
     return config::TwoShares::write({range.black, range.white});
@@ -138,8 +136,7 @@ ImageTask::ImageTask(Config config, const TaskRequest& request, bool has_classes
   require(!format().is_sequence() ||
               (augmentation.crop == 1 && augmentation.shift == 0 && !augmentation.flip && !options().range),
           "data.crop, data.shift, data.flip and data.range are for pictures, but the data are sequences; "
-          "remove them, or set "
-          "data.size to [height, width]");
+          "remove them, or set data.size to [height, width]");
   for (const Split split : kSplits) {
     const std::vector<Item>& items = images_.items[split];
     const bool is_stretched = split != Split::train && format().size.size() == 3;

@@ -132,9 +132,10 @@ class ReconstructTask : public ImageTask {
 
     const Item& longest =
         *std::ranges::max_element(items, {}, [](const Item& item) { return item.source->length(); });
-    const Pixels clip = read(longest, format().frames(), 0.5), decoded = decode(loaded, encode(loaded, clip));
+    const Pixels clip = read(longest, format().frames(), 0.5);
     const int64_t frames = std::ssize(clip) / frame_bytes_, shown = std::min(frames, kMostShown);
     if (frames == 1) return all;
+    const Pixels decoded = decode(loaded, encode(loaded, clip));
     for (int64_t i = 0; i < shown; ++i) add(clip, decoded, i * (frames - 1) / (shown - 1));
     all.push_back({"Frames from the middle of " + longest.name() + " above their reconstructions",
                    sheet(originals, made)});
