@@ -1,5 +1,5 @@
-// tests/format1 holds a run of each task, with its generated data, as heed 0.1 wrote it in a folder that is
-// gone. Users have such folders too: when this test fails, mend the reader and leave the files as they are.
+// tests/format1 and tests/format2 hold runs, with their generated data, as heed 0.1 and 0.2 wrote them in
+// folders that are gone. Users have such runs too: when a test fails, mend the reader and leave the files.
 #include "data/files/array.h"
 #include "train/commands/sandbox.h"
 
@@ -57,20 +57,21 @@ TEST(Format1, GivesTheSameTokensAndLabels) {
     EXPECT_NE(labels.find(line), std::string::npos) << labels;
 }
 
+// Compares the losses in a run's log with those in expected.json.
+void expect_stored_losses(const Sandbox& box, const std::string& run) {
+  for (const char* split : {"train", "validation"}) {
+    const std::vector<double> losses = box.column(run, split, "loss"),
+                              old = box.read_json("expected.json")[split];
+    ASSERT_EQ(losses.size(), old.size()) << split;
+    for (size_t i = 0; i < old.size(); ++i) EXPECT_NEAR(losses[i], old[i], 1e-4) << split << ' ' << i;
+  }
+}
+
 // Its config has epochs, three sources, a JSON array, and a folder with a README, Parquet and zstd. heed 0.1
 // stopped the run at step 8, and expected.json has what it gave without the stop.
 class Format1Text : public testing::Test {
  protected:
   Format1Text() { fs::copy("tests/format1/text", box.path(), fs::copy_options::recursive); }
-
-  void expect_old_losses(const std::string& run) const {
-    for (const char* split : {"train", "validation"}) {
-      const std::vector<double> losses = box.column(run, split, "loss"),
-                                old = box.read_json("expected.json")[split];
-      ASSERT_EQ(losses.size(), old.size()) << split;
-      for (size_t i = 0; i < old.size(); ++i) EXPECT_NEAR(losses[i], old[i], 1e-4) << split << ' ' << i;
-    }
-  }
 
   Sandbox box;
 };
@@ -80,19 +81,19 @@ TEST_F(Format1Text, ResumesUnderTheOldRulesEvenFromANewCheckpoint) {
   ASSERT_TRUE(ends_with(box.run({"text.yaml", "--stop-after", "11"}), 0, {"Resuming after step 8"}));
   EXPECT_NE(box.read("run/last/config.yaml").find("rules: 1"), std::string::npos);
   ASSERT_TRUE(ends_with(box.run({"text.yaml"}), 0, {"Resuming after step 11"}));
-  expect_old_losses("run");
+  expect_stored_losses(box, "run");
   ASSERT_TRUE(ends_with(box.run({"text.yaml", "--rewind", "0"}), 0));
-  expect_old_losses("run");
+  expect_stored_losses(box, "run");
 }
 
 TEST_F(Format1Text, ResumesFromItsOwnConfig) {
   ASSERT_TRUE(ends_with(box.run({"run/config.yaml", "data.path=[a.txt, b.json, more]"}), 0, {"Resuming"}));
-  expect_old_losses("run");
+  expect_stored_losses(box, "run");
 }
 
 TEST_F(Format1Text, ResumesOnSeveralRanks) {
   ASSERT_TRUE(ends_with(box.start_ranks(3, {"text.yaml"}).wait(), 0, {"Resuming after step 8"}));
-  expect_old_losses("run");
+  expect_stored_losses(box, "run");
 }
 
 TEST_F(Format1Text, IsScoredUnderTheOldRules) {
@@ -110,11 +111,64 @@ TEST_F(Format1Text, OnlyANewRunGetsTheNewRules) {
       ends_with(box.run({"text.yaml", "rules=2", "path=a.txt"}), 2, {"data.rules was 1 and is now 2"}));
   EXPECT_TRUE(ends_with(box.run({"text.yaml", "run.dir=new"}), 2, {"d.parquet", "heed-convert"}));
   ASSERT_TRUE(ends_with(box.run({"text.yaml", "run.dir=new", "data.rules=1"}), 0));
-  expect_old_losses("new");
+  expect_stored_losses(box, "new");
   fs::remove(box.path() / "more/d.parquet");
   EXPECT_EQ(box.result({"text.yaml", "--overwrite"})["validation"]["sources"].size(), 3);
   for (const char* line : {"rules: 2", "order: shuffled"})
     EXPECT_NE(box.read("run/last/config.yaml").find(line), std::string::npos);
+}
+
+// Each was stopped at step 8 of 12. expected.json has its scores then, and its losses without the stop.
+struct StoredRun {
+  std::string name;
+  Words data;
+};
+
+const std::vector<StoredRun> kFormat2 = {
+    // Muon, averaged weights, the modern block, a mixture, a rewind and kept checkpoints
+    {"modern", {"data.path=[a.txt, b.txt]"}},
+    // The recall task, a delta layer, gated decay and frozen weights
+    {"linear", {}},
+    // LoRA on a model that is gone, weights that it lacked, and supervised data
+    {"lora", {"data.path=pairs.jsonl"}},
+    // The encoder, with ids, future covariates, categories and calibrated quantiles
+    {"forecast", {"data.path=sales.csv"}},
+    // A pixel range, BSQ and overlapping patches
+    {"reconstruct", {"data.path=bars.npy"}}};
+
+TEST(Format2, ScoresAndResumesAsItDid) {
+  for (const auto& [name, data] : kFormat2) {
+    SCOPED_TRACE(name);
+    const Sandbox box;
+    fs::copy("tests/format2/" + name, box.path(), fs::copy_options::recursive);
+    const json now = box.result(Words{"eval", "run", "--split", "validation"} + data),
+               old = box.read_json("expected.json").at("scored");
+    ASSERT_TRUE(old.contains("loss"));
+    for (const auto& [metric, value] : old.items())
+      EXPECT_NEAR(now.at(metric).get<double>(), value.get<double>(), 1e-4) << metric;
+
+    ASSERT_TRUE(ends_with(box.run(Words{"run/config.yaml"} + data), 0, {"Resuming after step 8"}));
+    expect_stored_losses(box, "run");
+  }
+}
+
+TEST(Format2, ResumesOnShardedRanks) {
+  for (const auto& [name, data] : kFormat2) {
+    SCOPED_TRACE(name);
+    const Sandbox box;
+    fs::copy("tests/format2/" + name, box.path(), fs::copy_options::recursive);
+    ASSERT_TRUE(ends_with(box.start_ranks(2, Words{"run/config.yaml", "optimizer.shard=true"} + data).wait(),
+                          0, {"Resuming after step 8"}));
+    expect_stored_losses(box, "run");
+  }
+}
+
+TEST(Format2, RewindsToAKeptCheckpoint) {
+  const Sandbox box;
+  fs::copy("tests/format2/modern", box.path(), fs::copy_options::recursive);
+  ASSERT_TRUE(ends_with(box.run({"run/config.yaml", "data.path=[a.txt, b.txt]", "--rewind", "3"}), 0,
+                        {"Rewinding to step 2"}));
+  expect_stored_losses(box, "run");
 }
 
 }  // namespace
