@@ -139,9 +139,6 @@ def warm_up(case: Case, contender: str, device: str) -> None:
 def measure(case: Case, contender: str, device: str) -> Result:
     call = prepare(case, contender, device)
     if not isinstance(call, Call):
-        on_h100 = device == "cuda" and "H100" in torch.cuda.get_device_name()
-        if contender == "natten" and on_h100 and case in neighborhood.NATTEN_ON_H100:
-            return {"status": "recorded", "ms": neighborhood.NATTEN_ON_H100[case]}
         return call
     shares = check(case, contender, call)
     wrong = [name for name, share in shares.items() if not share <= 1]
@@ -187,7 +184,7 @@ def main() -> int:
             else:
                 jobs.append(Job(name, contender, "heed" if contender == "heed" else "peers", timed))
     results = record.measure("attention", cases, jobs, options, CASES_AT_ONCE)
-    print(tables.attention(results))
+    print(tables.attention(tables.rows_of(results)))
     return record.exit_status(results)
 
 

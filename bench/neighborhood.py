@@ -184,9 +184,3 @@ CASES = {
     "n4-fp32": dataclasses.replace(_PLAIN["n4"], variant="fp32"),
     "n4-pair": dataclasses.replace(_PLAIN["n4"], variant="pair"),
 }
-
-# NATTEN is slow to build. These are the milliseconds of 0.21.7's Hopper kernels at their best tile shapes,
-# with the permutation of tokens that its Python op runs, for forward + backward in bf16 on an H100.
-NATTEN_ON_H100: dict[object, float] = dict(
-    zip(_PLAIN.values(), (4.40, 4.85, 2.91, 26.0, 61.4, 31.6, 10.0), strict=True)
-)

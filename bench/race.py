@@ -112,7 +112,7 @@ def main() -> None:
     options = parser.parse_args()
     if not options.train.is_file():
         parser.error(f"{options.train} does not exist; build it, or name it with --train")
-    print(*record.describe(options.device).values(), sep=", ")
+    print("{device}, PyTorch {torch}, {date}".format_map(record.describe(options.device)))
     with tempfile.TemporaryDirectory() as name, sdpa_kernel(twin.FASTEST_FIRST, set_priority=True):
         folder = Path(name)
         plain = (

@@ -2,7 +2,9 @@
 
 import argparse
 import datetime
+import importlib.metadata
 import json
+import os
 import platform
 import sys
 from collections.abc import Iterable
@@ -11,9 +13,10 @@ from typing import Any
 
 import torch
 
-from bench import workers
+from bench import tables, workers
 
 ROOT = Path(__file__).resolve().parent.parent
+LIMITS = ("HEED_MAX_ARCH", "HEED_MAX_SHARED_MEMORY")  # with which heed acts as on an older GPU
 
 
 def argument_parser(about: str | None, cases: Iterable[str], peers: Iterable[str]) -> argparse.ArgumentParser:
@@ -24,7 +27,7 @@ def argument_parser(about: str | None, cases: Iterable[str], peers: Iterable[str
     parser.add_argument(
         "--patience", type=float, default=300, help="seconds for compiling, and for each timing"
     )
-    parser.add_argument("--output", type=Path, help="the JSON file; by default in bench/results/")
+    parser.add_argument("--output", type=Path, help="the JSON file; by default a new one in bench/results/")
     parser.add_argument("--tflops", type=positive, default=721, help="for the floor; an H100's in bf16")
     parser.add_argument("--terabytes", type=positive, default=3.03, help="a second; a copy on an H100")
     return parser
@@ -58,7 +61,14 @@ def describe(device: str) -> dict[str, Any]:
         name = torch.cuda.get_device_name()
     else:
         sys.exit("PyTorch finds no GPU; --cpu times the CPU")
-    return {"device": name, "torch": str(torch.__version__), "date": datetime.date.today().isoformat()}
+    packages = sorted({peer.package for peer in tables.PEERS.values()} - {"torch"})
+    versions = {
+        each: found.version for each in packages for found in importlib.metadata.distributions(name=each)
+    }
+    limits = " ".join(f"{variable}={os.environ[variable]}" for variable in LIMITS if variable in os.environ)
+    date = datetime.datetime.now(datetime.timezone.utc).strftime("%Y-%m-%dT%H%M%S")
+    facts = {"device": name, "torch": str(torch.__version__), "versions": versions, "date": date}
+    return facts | ({"limits": limits} if limits else {})
 
 
 def measure(
@@ -69,9 +79,8 @@ def measure(
     at_once: int | None = None,
 ) -> dict[str, Any]:
     """Runs the jobs, those of `at_once` cases at a time, and files each result under its case."""
-    suffix = "-cpu" if options.device == "cpu" else ""
-    output = options.output or ROOT / "bench" / "results" / f"{benchmark}{suffix}.json"
     record = {"benchmark": benchmark, **describe(options.device), "cases": cases}
+    output = options.output or ROOT / "bench" / "results" / f"{record['date']}-{benchmark}.json"
     output.parent.mkdir(parents=True, exist_ok=True)
     names, size = list(cases), at_once or len(cases)
     for first in range(0, len(names), size):

@@ -292,7 +292,7 @@ def main() -> int:
             warm = functools.partial(warm_up, case, device, peer)
             jobs.append(Job(name, peer, f"{case.setting} {peer}", measure, warm))  # one twin for fp8 and bf16
     results = record.measure("step", cases, jobs, options)
-    print(tables.step(results))
+    print(tables.step(tables.rows_of(results)))
     return record.exit_status(results)
 
 

@@ -17,14 +17,13 @@ import torch
 
 from bench import attention, everyday, record, tables, timing, workers
 from bench.everyday import Everyday
-from bench.tables import Json
+from bench.tables import CLOSE_ENOUGH, Json
 from bench.workers import Result, problem
 
 CONTENDERS = ("heed", *everyday.SDPA)
 MOST_WORKERS = 14
 CALLS_IN_A_WAVE = 3  # for each worker
 MOST_ELEMENTS = 2**28  # of any tensor that a contender makes
-CLOSE_ENOUGH = 0.9
 
 
 def _between(dice: random.Random, low: float, high: float) -> float:

@@ -162,32 +162,85 @@ def test_a_failing_job_loses_no_other(monkeypatch):
     assert statuses == ["failed", "ok", "failed", "ok", "failed"]
 
 
-def test_the_report_replaces_only_its_sections(tmp_path, monkeypatch):
-    pytest.importorskip("matplotlib")
-    results = {
-        "heed": {"status": "ok", "ms": 2.0, "forward_ms": 0.5, "peak_bytes": 2**30},
-        "slow": {"status": "ok", "ms": 9.0, "forward_ms": 0.25},
-        "fast": {"status": "ok", "ms": 3.0, "forward_ms": 1.0},
-        "absent": {"status": "missing"},
-    }
-    case = {"description": "a shape", "floor": {"ms": 1.0, "forward_ms": 0.25}, "results": results}
-    record = {
-        "benchmark": "attention",
-        "device": "a GPU",
-        "torch": "2",
-        "date": "today",
-        "cases": {"f1": case, "l-4k": {**case, "results": {"heed": results["heed"]}}},
-    }
-    (tmp_path / "attention.json").write_text(json.dumps(record))
-    page = tmp_path / "page.md"
-    page.write_text("above\n<!-- begin attention -->\nstale\n<!-- end attention -->\nbelow\n")
-    monkeypatch.setattr(sys, "argv", ["report", "--results", str(tmp_path), "--page", str(page)])
-    report.main()
+def stored(folder, name, device, cases, **facts):
+    """A run in which each contender has a time or a status."""
 
-    text = page.read_text(encoding="utf-8")
-    assert text.startswith("above\n<!-- begin attention -->\n![")
-    assert text.endswith(tables.attention(record) + "<!-- end attention -->\nbelow\n")
-    assert "| f1 | 2.00 | 9.00 | 3.00 | missing | 1.50× | 2.00× |" in text
-    assert "| f1 | 0.500 | 0.250 | 1.00 | missing | 0.50× | 2.00× |" in text
-    assert "| l-4k | 2.00 | 2.00× |" in text
-    assert "fast 3.00 ms" in (tmp_path / "attention.svg").read_text(encoding="utf-8")
+    def result(value):
+        return {"status": value} if isinstance(value, str) else {"status": "ok", "ms": value}
+
+    cases = {
+        case: {
+            "description": f"shape of {case}",
+            "floor": {"ms": 1.0},
+            "results": {contender: result(value) for contender, value in results.items()},
+        }
+        for case, results in cases.items()
+    }
+    record = {"benchmark": "attention", "device": device, "torch": "2", "date": name, "cases": cases}
+    (folder / f"{name}.json").write_text(json.dumps(record | facts))
+
+
+def reported(folder, monkeypatch, page="", readme=""):
+    pytest.importorskip("matplotlib")
+    files = {"page": folder / "page.md", "readme": folder / "readme.md"}
+    files["page"].write_text(page)
+    files["readme"].write_text(readme)
+    arguments = [f"--{option}={path}" for option, path in {"results": folder, **files}.items()]
+    monkeypatch.setattr(sys, "argv", ["report", *arguments])
+    report.main()
+    return [path.read_text(encoding="utf-8") for path in files.values()]
+
+
+def test_the_report_shows_losses_and_replaces_only_its_sections(tmp_path, monkeypatch):
+    cases = {
+        "f1": {"heed": 2.0, "sdpa-cudnn": 9.0, "flex": 3.0, "sdpa-flash": "refused"},
+        "f2": {"heed": 2.0, "sdpa-cudnn": 1.0},
+        "l-4k": {"heed": 2.0},
+    }
+    stored(tmp_path, "2026-01-01", "NVIDIA H200", cases)
+    stale = "above\n<!-- begin summary -->\nstale\n<!-- end summary -->\nbelow\n"
+    page, readme = reported(tmp_path, monkeypatch, stale)
+    assert page.startswith("above\n<!-- begin summary -->\n![")
+    assert "| f1 | shape of f1 | H200 | FlexAttention | 1.50× |\n" in page
+    assert "| f2 | shape of f2 | H200 | cuDNN | **0.50×** |\n<!-- end summary -->\nbelow\n" in page
+    assert "| f1 | shape of f1 | 2.00 | 9.00 | 3.00 | refused | 1.50× | 2.00× |" in page
+    assert "| l-4k | shape of l-4k | 2.00 | 2.00× |" in page
+    assert "| 2 | 0.50× to 1.50× | FlexAttention, cuDNN | H200 |" in readme
+    assert "0.50× cuDNN" in (tmp_path / "speed-up.svg").read_text(encoding="utf-8")
+
+
+def test_the_newest_run_counts_and_the_peers_that_it_lacks_are_marked(tmp_path, monkeypatch):
+    old = {"f1": {"heed": 9.0, "flash-attn-4": 3.0, "sdpa-cudnn": 1.0}, "l1": {"heed": 9.0, "fla": 1.0}}
+    stored(tmp_path, "2026-01-01", "NVIDIA H100 80GB HBM3", old, versions={"flash-attn-4": "4.1"})
+    new = {
+        "f1": {"heed": 2.0, "flash-attn-4": "missing", "sdpa-cudnn": 5.0, "sdpa-flash": 8.0},
+        "l1": {"heed": 2.0, "fla-chunk": 6.0},
+    }
+    stored(tmp_path, "2026-01-02", "NVIDIA H200", new)
+    stored(tmp_path, "2026-01-03", "NVIDIA H200", {"f1": {"heed": 4.0}}, limits="HEED_MAX_ARCH=80")
+    stored(tmp_path, "2026-01-04", "2 cores of a CPU", {"f1": {"heed": 70.0}})
+    page, _ = reported(tmp_path, monkeypatch)
+    assert (
+        "| f1 | shape of f1 | H200 | FlashAttention-4, recorded: flash-attn-4 4.1 on H100 | 1.50× |" in page
+    )
+    assert "| l1 | shape of l1 | H200 | FLA | 3.00× |" in page
+    assert "| f1 | shape of f1 | H200 | FlashAttention-2, recorded: PyTorch 2 on H200 | 2.00× |" in page
+    assert "| f1 | shape of f1 | 70.00 | 70.00× |" in page
+    assert "9.00" not in page
+
+
+def test_the_report_lists_a_sweeps_slow_calls(tmp_path, monkeypatch):
+    calls = [
+        {"index": index, "description": "a call", "status": "ok", "ratio": ratio}
+        for index, ratio in enumerate((3.0, 0.5, 2.0))
+    ]
+    stored(tmp_path, "2026-01-01", "a GPU", {"f1": {"heed": 2.0}})
+    stored(tmp_path, "2026-01-02", "a GPU", {}, benchmark="sweep", seed=1, calls=calls)
+    page, _ = reported(tmp_path, monkeypatch)
+    assert "The median speed-up is 2.00×, and 1 are below 0.9×." in page
+    assert "| --- |\n| 1 | a call | 0.50× |\n<!-- end sweep -->" in page
+
+
+def test_every_peer_has_a_title():
+    peers = {name for case in attention.CASES.values() for name in case.contenders()}
+    assert peers | {peer for case in step.CASES.values() for peer in case.peers} <= {"heed", *tables.PEERS}
