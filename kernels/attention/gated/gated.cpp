@@ -54,13 +54,33 @@ void with_gradients(const GatedBackward& given, const Body& body, Suits suits = 
   deliver(given.dq, b.dq), deliver(given.dk, b.dk), deliver(given.dv, b.dv);
 }
 
+// The error of 16-bit factors goes by the size of a sum's terms. Of many sums some are that large too, but a
+// few may all cancel, as those of log_decay's gradient can on three tokens. Such small calls can afford fp32.
+std::string few_sums_refusal(std::initializer_list<int64_t> counts) {
+  constexpr int64_t kFewest = 64;
+  const bool has_few =
+      std::ranges::any_of(counts, [](int64_t count) { return count > 0 && count < kFewest; });
+  return has_few ? message("a result has fewer than ", kFewest, " values") : "";
+}
+
+std::string few_sums_refusal(const GatedForward& f) {
+  return few_sums_refusal({count_of(f.call.out_shape()), f.state ? f.state.count() : 0});
+}
+
+// It counts the gradients that are not asked for too, so that asking for one changes no other.
+std::string few_sums_refusal(const GatedBackward& b) {
+  const GatedCall& call = b.call;
+  return few_sums_refusal({call.q.size(0) * call.heads() * call.q.size(2), call.k.count(), call.v.count(),
+                           call.initial_state ? call.initial_state.count() : 0});
+}
+
 template <class Kernel>
 std::string hopper_refusal(const Kernel& kernel, const TierTarget& target) {
   const GatedCall& call = kernel.call;
   if (!target.has_hopper) return "hopper needs an H100 or H200, and a build with 90a";
   const auto fits = [](const Tensor& x) { return x.size(3) % 8 == 0 && x.size(3) <= HopperPlan::kLargest; };
   const bool suits = call.q.dtype() == DType::bf16 && call.q.count() > 0 && fits(call.q) && fits(call.v);
-  return suits && !call.reverse ? ""
+  return suits && !call.reverse ? few_sums_refusal(kernel)
                                 : "hopper needs bf16, head sizes in eights up to 128, and the tokens' order";
 }
 
@@ -104,19 +124,22 @@ int64_t hopper_scratch(const GatedBackward& b, const TierTarget& target) {
          (int64_t{plan.size} * plan.size + Plan::kSide * of_token) * size_of(DType::bf16);
 }
 
-std::string portable_refusal(const GatedCall& call, const TierTarget& target) {
+template <class Kernel>
+std::string portable_refusal(const Kernel& kernel, const TierTarget& target) {
+  const GatedCall& call = kernel.call;
   if (std::string reason = target.tensor_core_refusal(call.q.dtype()); !reason.empty()) return reason;
   if (call.q.dtype() == DType::f16 && !call.beta)
     return "without the delta rule a state may outgrow the range of fp16";
   const int64_t bytes =
       std::max(Plan(call, Arithmetic::half, target.gpu).scan_tile_bytes() + Plan::kScanExtras,
                Plan::gradient_tile_bytes() + Plan::kGradientExtras);
-  if (bytes <= target.gpu.shared_memory) return "";
+  if (bytes <= target.gpu.shared_memory) return few_sums_refusal(kernel);
   return message("no tensor-core tile of this head size fits in ", target.gpu.shared_memory,
                  " bytes of shared memory");
 }
 
-std::string split_refusal(const GatedCall& /*call*/, const TierTarget& target) {
+template <class Kernel>
+std::string split_refusal(const Kernel& /*kernel*/, const TierTarget& target) {
   return target.gpu.arch >= 80 ? "" : message("sm_", target.gpu.arch, " has no tensor cores for tf32");
 }
 
@@ -156,14 +179,14 @@ int64_t scratch(const GatedBackward& b, const TierTarget& target) {
   return call.q.size(0) * call.heads() * (states + call.q.size(2) * of_token) * size_of(dtype);
 }
 
-template <Arithmetic kArithmetic, auto kRefusal>
-constexpr Tier<GatedForward, GatedBackward> tier(std::string_view name) {
-  constexpr auto kOfKernel = [](const auto& kernel, const TierTarget& target) {
-    return kRefusal(kernel.call, target);
-  };
+using Row = Tier<GatedForward, GatedBackward>;
+
+template <Arithmetic kArithmetic>
+constexpr Row tier(std::string_view name, decltype(Row::forward_refusal) forward_refusal,
+                   decltype(Row::backward_refusal) backward_refusal) {
   return {name,
-          kOfKernel,
-          kOfKernel,
+          forward_refusal,
+          backward_refusal,
           scratch<kArithmetic>,
           run_forward<kArithmetic>,
           run_backward<kArithmetic>,
@@ -171,10 +194,10 @@ constexpr Tier<GatedForward, GatedBackward> tier(std::string_view name) {
 }
 
 constexpr std::array kRows = {
-    Tier<GatedForward, GatedBackward>{"hopper", hopper_refusal, hopper_refusal, hopper_scratch,
-                                      hopper_forward, hopper_backward},
-    tier<Arithmetic::half, portable_refusal>("portable"), tier<Arithmetic::split, split_refusal>("split"),
-    tier<Arithmetic::plain, takes_all<GatedCall>>("plain")};
+    Row{"hopper", hopper_refusal, hopper_refusal, hopper_scratch, hopper_forward, hopper_backward},
+    tier<Arithmetic::half>("portable", portable_refusal, portable_refusal),
+    tier<Arithmetic::split>("split", split_refusal, split_refusal),
+    tier<Arithmetic::plain>("plain", takes_all, takes_all)};
 constexpr TierTable<GatedForward, GatedBackward> kTiers = {kRows};
 
 void check_state(const char* name, const Tensor& state, const GatedCall& call) {
@@ -241,7 +264,8 @@ HopperPlan::HopperPlan(const GatedCall& call, const GpuInfo& gpu)
 }
 
 AttentionKernel report(const GatedCall& call, const TierTarget& target) {
-  return kTiers.report({.call = call}, nullptr, target);
+  const GatedBackward backward = {.call = call};
+  return kTiers.report({.call = call}, &backward, target);
 }
 
 // A pass on a GPU cannot wait for the answer about the range.

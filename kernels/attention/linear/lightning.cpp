@@ -185,8 +185,9 @@ void gated_backward(const LightningBackward& kernel, const GatedCall& call, cons
 
 // Whether backward goes to Hopper's gated kernels, which find the slopes' gradient along with the others.
 bool learns_by_gates(const LightningCall& call, const TierTarget& target) {
-  return call.causal && !call.normalize && !call.log_decay && call.q.size(3) > 32 &&
-         gated::report({call.q, call.k, call.v}, target).name == "hopper";
+  if (!call.causal || call.normalize || call.log_decay || call.q.size(3) <= 32) return false;
+  const AttentionKernel kernel = gated::report({call.q, call.k, call.v}, target);
+  return kernel.name == "hopper" && kernel.backward.empty();
 }
 
 void backward_by_gates(const LightningBackward& kernel) {

@@ -1,5 +1,6 @@
 // HEED_SWEEP_CASES and HEED_SWEEP_SEED steer the sweeps, as they do that of softmax attention.
 #include <array>
+#include <tuple>
 #include <utility>
 
 #include "kernels/attention/gated/problem.h"
@@ -94,15 +95,21 @@ struct GatedTrial : GatedBackward {
     return r;
   }
 
+  std::string kernel_of(const Tensor& result) const {
+    const AttentionKernel kernel = gated_kernel(call);
+    const bool is_forward = result.raw() == out.raw() || result.raw() == state.raw();
+    return is_forward || kernel.backward.empty() ? kernel.name : kernel.backward;
+  }
+
   // The other tiers round only a result.
-  bool rounds_factors() const {
-    const std::string kernel = gated_kernel(call).name;
+  bool rounds_factors(const Tensor& result) const {
+    const std::string kernel = kernel_of(result);
     return kernel == "hopper" || kernel == "portable";
   }
 
   // Lightning's bounds.
   double tolerance(const Tensor& result) const {
-    if (rounds_factors()) return 2 * rounding_tolerance(call.q.dtype());  // 4ε
+    if (rounds_factors(result)) return 2 * rounding_tolerance(call.q.dtype());  // 4ε
     return 1e-4 + (result.dtype() == DType::f32 ? 0 : rounding_tolerance(result.dtype()));
   }
 
@@ -132,15 +139,15 @@ struct GatedTrial : GatedBackward {
   testing::AssertionResult matches(const reference::Gated& r) const {
     const std::vector<Values> found = run();
     const std::array names = {"out", "state", "dq", "dk", "dv", "d_beta", "d_log_decay", "d_initial_state"};
-    const std::string kernel = gated_kernel(call).name;
     Values plain;
     for (size_t i = 0; i < names.size(); ++i) {
       const Tensor x = results()[i];
       if (!x || is_close(found[i], *results_of(r)[i], tolerance(x))) continue;
-      if (plain.empty())
-        plain = call.beta && rounds_factors() ? plain_errors(r, call.q.dtype()) : Values(names.size());
-      if (auto result = is_close(found[i], *results_of(r)[i], tolerance(x) + 2 * plain[i]); !result)
-        return result << " in " << names[i] << " on " << kernel << ", q " << call.q << ", v " << call.v;
+      const bool may_add = call.beta && rounds_factors(x);
+      if (may_add && plain.empty()) plain = plain_errors(r, call.q.dtype());
+      if (auto result = is_close(found[i], *results_of(r)[i], tolerance(x) + (may_add ? 2 * plain[i] : 0));
+          !result)
+        return result << " in " << names[i] << " on " << kernel_of(x) << ", q " << call.q << ", v " << call.v;
     }
     return testing::AssertionSuccess();
   }
@@ -165,6 +172,32 @@ TEST_P(Gated, TakesLengthsAroundAChunksEdge) {
       EXPECT_TRUE(trial.is_right());
     }
   });
+}
+
+// Many short sequences are not too few sums for the 16-bit kernels.
+TEST_P(Gated, TakesABatchOfThreeTokens) {
+  for_each_rule_and_dtype(device(), [&](Rule rule, DType dtype) {
+    GatedTrial trial(rule, {11, 2, 1, 3, 8, 8}, dtype, device());
+    trial.set_states();
+    EXPECT_TRUE(trial.is_right());
+  });
+}
+
+// With these seeds the terms of log_decay's gradient nearly cancel in every token, and 16-bit factors would
+// miss the bound.
+TEST_P(Gated, AFewSumsMayAllCancel) {
+  for (const char* tier : {"", "portable"}) {
+    const ScopedVariable first("HEED_ATTENTION", tier);
+    for (const auto& [seed, size, strongest] :
+         {std::tuple{361U, Size{1, 1, 1, 3, 64, 128}, 0.1F}, {1982U, Size{1, 1, 1, 1, 72, 8}, 0.01F}}) {
+      GatedTrial trial(Rule::decay, size, float_dtypes(device()).at(device() == Device::cpu ? 0 : 1),
+                       device(), Layout::bhtd, seed);
+      trial.call.scale = -0.5F;
+      trial.set_decay([&trial, most = strongest] { return -most * trial.uniform(); }, trial.out.dtype());
+      trial.set_states();
+      EXPECT_TRUE(trial.is_right()) << ", seed " << seed;
+    }
+  }
 }
 
 TEST_P(Gated, SanitizerCaseWithAnyHeadSize) {
@@ -407,6 +440,24 @@ TEST(GatedPlan, HopperTakesWholeTilesOfBf16) {
   for (const int64_t dim : {12, 136}) EXPECT_EQ(tier(DType::bf16, dim), "portable");
   EXPECT_EQ(tier(DType::f16, 64), "portable");
   EXPECT_EQ(tier(DType::bf16, 64, true), "portable");
+}
+
+TEST(GatedPlan, AResultOfFewValuesIsFoundInFp32) {
+  Pool pool(Pool::Mode::dry);
+  const AllocatorScope dry(pool);
+  const auto tiers = [](const Shape& shape, bool has_hopper) {
+    const Tensor x = Tensor::empty(shape, DType::bf16, Device::cuda);
+    const AttentionKernel kernel = gated::report({x, x, x}, {{"", 90, 132, 232448}, has_hopper});
+    return kernel.name + ' ' + kernel.backward;
+  };
+  for (const bool has_hopper : {false, true}) {
+    const std::string fast = has_hopper ? "hopper " : "portable ";
+    EXPECT_EQ(tiers({1, 1, 7, 8}, has_hopper), "split ");
+    EXPECT_EQ(tiers({1, 1, 1, 128}, has_hopper), fast + "split");  // Generating stays fast.
+    EXPECT_EQ(tiers({1, 1, 63, 128}, has_hopper), fast + "split");
+    EXPECT_EQ(tiers({1, 1, 64, 128}, has_hopper), fast);
+    EXPECT_EQ(tiers({8, 8, 1, 128}, has_hopper), fast);
+  }
 }
 
 TEST(GatedPlan, SegmentsCoverTheChunksAndCutOnlyWhatLeavesTheGpuIdle) {
