@@ -2,7 +2,7 @@
 // and backward each make one pass over memory. The other kernels take any call: they read a token once for
 // each tap, and the cache serves all but the first.
 #include "kernels/convolution.h"
-#include "kernels/gpu/mma.cuh"
+#include "kernels/gpu/raw_pack.cuh"
 #include "kernels/sum.h"
 
 namespace heed {
@@ -109,22 +109,13 @@ __global__ void __launch_bounds__(kThreads, 2)
 
 constexpr int kWindow = ConvolutionCall::kWindow, kSliders = 128;
 
-// As unpack(), in half the instructions.
-template <class T>
-HEED_DEVICE void widen(Pack& out, const Stored<T>& stored) {
-  const uint4 bits = reinterpret_cast<const uint4&>(stored);
-  const uint32_t pairs[] = {bits.x, bits.y, bits.z, bits.w};
-  unrolled<kPack / 2>(
-      [&](int i) { out[2 * i] = unpack_pair<T>(pairs[i]).x, out[2 * i + 1] = unpack_pair<T>(pairs[i]).y; });
-}
-
 // A row of threads owns a head for `run` tokens. It writes the result, or with kBackward dx and its run's
 // part of the weight's gradient. It starts a window early to fill it, and in backward goes on for another to
 // complete dx.
 template <class T, bool kBackward>
 __global__ void __launch_bounds__(kSliders, kBackward ? 3 : 4)
     slide(T* out, float* partial, const T* d_out, const Inputs<T> in, int run) {
-  __shared__ Stored<T> staged[2][kWindow][1 + kBackward][kSliders];  // Each thread has its own.
+  __shared__ RawPack<T> staged[2][kWindow][1 + kBackward][kSliders];  // Each thread has its own.
   const int self = threadIdx.y * blockDim.x + threadIdx.x, channels = in.channels(), taps = in.reach.taps;
   const int64_t part = row_index() / in.heads, first = part * run - kWindow;
   const int head = row_index() % in.heads, column = head * in.size + threadIdx.x * kPack;
@@ -138,8 +129,8 @@ __global__ void __launch_bounds__(kSliders, kBackward ? 3 : 4)
       const int count = top + n >= low && top + n < high ? kPack : 0;
       const int64_t own = corner + int64_t{top + n} * channels;
       auto& to = staged[top / kWindow % 2][n];
-      copy_async<16>(to[0][self].element, in.x + own, count);
-      if constexpr (kBackward) copy_async<16>(to[1][self].element, d_out + own, count);
+      copy_async<16>(reinterpret_cast<T*>(&to[0][self]), in.x + own, count);
+      if constexpr (kBackward) copy_async<16>(reinterpret_cast<T*>(&to[1][self]), d_out + own, count);
     });
     commit_copies();
   };
@@ -169,11 +160,11 @@ __global__ void __launch_bounds__(kSliders, kBackward ? 3 : 4)
       reach = position == 0 || documents[n] != document ? 1 : min(reach + 1, taps);
       position = position + 1 == length ? 0 : position + 1, document = documents[n];
       const auto& from = staged[top / kWindow % 2][n];
-      widen(x[n], from[0][self]);
+      RawPack<T>(from[0][self]).to(x[n]);
       if (top == 0) return;
 
       Pack sums = {}, gates, y, d = {};
-      if constexpr (kBackward) widen(d, from[1][self]);
+      if constexpr (kBackward) RawPack<T>(from[1][self]).to(d);
       const auto for_each_tap = [&](const auto& body) {
         unrolled<kWindow>([&](int back) {
           if (back == 0 || back < reach)

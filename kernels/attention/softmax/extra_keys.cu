@@ -4,7 +4,7 @@
 #include "kernels/attention/softmax/extra_keys.h"
 #include "kernels/attention/softmax/problem.h"
 #include "kernels/attention/strided.cuh"
-#include "kernels/gpu/mma.cuh"
+#include "kernels/gpu/raw_pack.cuh"
 
 namespace heed::flash {
 namespace {
@@ -12,22 +12,6 @@ namespace {
 constexpr int kKeys = 4;
 constexpr int kBlock = 128;
 constexpr int kResidentBlocks = 3;  // of backward
-
-// A pack as whole words. Given 16-bit elements, the compiler would rearrange them at once, and wait for each
-// load.
-template <class T>
-struct RawPack {
-  uint4 words[sizeof(T) / 2];
-
-  HEED_DEVICE void to(Pack& out) const {
-    const auto* pairs = reinterpret_cast<const uint32_t*>(words);
-    unrolled<kPack / 2>([&](int i) {
-      const float2 pair =
-          sizeof(T) == 2 ? unpack_pair<T>(pairs[i]) : reinterpret_cast<const float2*>(words)[i];
-      out[2 * i] = pair.x, out[2 * i + 1] = pair.y;
-    });
-  }
-};
 
 HEED_DEVICE float dot_of(const Pack& a, const Pack& b) {
   float dot = 0;

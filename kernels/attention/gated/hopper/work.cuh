@@ -9,6 +9,7 @@
 
 #include "kernels/attention/gated/problem.h"
 #include "kernels/attention/linear/segment.cuh"
+#include "kernels/attention/score.h"
 #include "kernels/gpu/hopper.cuh"
 
 namespace heed::gated::on_hopper {
@@ -16,7 +17,7 @@ namespace heed::gated::on_hopper {
 using namespace hopper;
 
 inline constexpr int kSide = Plan::kSide, kSteps = kSide / 16;
-inline constexpr float kLog2E = 1.44269504F, kForgotten = lightning::kForgotten * kLog2E;
+inline constexpr float kForgotten = lightning::kForgotten * kLog2E;
 
 template <int kColumns>
 using Sums = WarpTile<BFloat16, 16, kColumns>;
@@ -67,11 +68,6 @@ void with_variant(const Work& work, const Body& body) {
     work.p.beta ? body.template operator()<kSize, true>() : body.template operator()<kSize, false>();
   };
   work.plan.size == 64 ? of_size.template operator()<64>() : of_size.template operator()<128>();
-}
-
-HEED_DEVICE float power_of_two(float x) {
-  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
-  return x;
 }
 
 // The sum over the lanes up to this one.
