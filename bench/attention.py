@@ -41,6 +41,7 @@ REFUSALS = (
     "No viable backend",
     "not have been used in the graph",
     "not differentiable",
+    "on Hopper GPUs produces incorrect results",
 )
 REPLAY_BELOW_MS = 3
 

@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from bench.lightning import MOST_TOKENS, require_gpu
+from bench.lightning import LENGTHS, MOST_TOKENS, require_gpu, set_up_tuning
 from bench.softmax import Forward, Inputs
 
 BLOCK = 64  # tokens that the definition takes at a time
@@ -114,7 +114,9 @@ def _heed(x: Inputs) -> Forward:
 
 def _peer(module: str, kernel: str, x: Inputs) -> Forward:
     require_gpu(x)
-    os.environ["FLA_CACHE_RESULTS"] = "0"  # or it would take the tiles that it chose for another case
+    if module == "flash_qla" and x["q"].shape[3] != 128:
+        raise NotImplementedError("it needs heads of 128")
+    set_up_tuning()
     os.environ["FLA_FLASH_QLA"] = "0"  # or it would hand the call to the other peer
     attend = getattr(importlib.import_module(module), kernel)
     names = [name for name in ("q", "k", "v", "log_decay", "beta") if name in x]
@@ -129,6 +131,6 @@ CASES = {
     # These have equally many tokens, so their times and peaks show what the length does to a token's cost.
     **{
         f"g-{length // 1024}k": Gated(MOST_TOKENS // length, 8, 8, length, 128, has_peers=False)
-        for length in (4096, 65536, MOST_TOKENS)
+        for length in LENGTHS
     },
 }

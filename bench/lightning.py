@@ -14,6 +14,7 @@ from bench.softmax import Forward, Inputs
 
 BLOCK = 256  # tokens that the definition takes at a time
 MOST_TOKENS = 2**20
+LENGTHS = (4096, 16384, 65536, 262144, MOST_TOKENS)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -83,7 +84,7 @@ def _heed(x: Inputs) -> Forward:
 def _fla(kernel: str, x: Inputs) -> Forward:
     """It would copy any layout but [B, L, H, D], so the inputs are laid out that way beforehand."""
     require_gpu(x)
-    os.environ["FLA_CACHE_RESULTS"] = "0"  # or it would take the tiles that it chose for another case
+    set_up_tuning()
     from fla.ops import simple_gla
 
     for name in "qkv":
@@ -105,6 +106,14 @@ def require_gpu(x: Inputs) -> None:
         raise NotImplementedError("it needs a GPU")
 
 
+def set_up_tuning() -> None:
+    """flash-linear-attention tries about a hundred tilings for a call, by default for 125 ms each."""
+    from triton import runtime, testing
+
+    os.environ["FLA_CACHE_RESULTS"] = "0"  # or it would take the tiles that it chose for another case
+    runtime.Autotuner.do_bench = staticmethod(functools.partial(testing.do_bench, warmup=2, rep=10))
+
+
 CONTENDERS: dict[str, Callable[[Inputs], Forward]] = {
     "heed": _heed,
     "fla-chunk": functools.partial(_fla, "chunk_simple_gla"),
@@ -124,6 +133,6 @@ CASES = {
     # These have equally many tokens, so their times and peaks show what the length does to a token's cost.
     **{
         f"l-{length // 1024}k": Lightning(MOST_TOKENS // length, 8, length, 128, has_peers=False)
-        for length in (4096, 16384, 65536, 262144, MOST_TOKENS)
+        for length in LENGTHS
     },
 }
