@@ -2,11 +2,13 @@
 
 #include <fcntl.h>
 #include <sys/file.h>
+#include <sys/stat.h>
 #include <unistd.h>
 #include <zlib.h>
 
 #include <cerrno>
 #include <cstdlib>
+#include <optional>
 #include <system_error>
 
 #include "core/error.h"
@@ -78,15 +80,6 @@ TemporaryFile::TemporaryFile() : file_(std::tmpfile(), std::fclose) {
 
 std::string TemporaryFile::path() const { return path_of(fileno(file_.get())); }
 
-fs::path cache_folder() {
-  for (const auto& [variable, below] :
-       {std::pair{"HEED_CACHE", ""}, {"XDG_CACHE_HOME", "heed"}, {"HOME", ".cache/heed"}}) {
-    const char* value = std::getenv(variable);
-    if (value != nullptr && *value != '\0') return fs::path(value) / below;
-  }
-  return ".cache/heed";
-}
-
 void make_folder(const fs::path& folder) {
   std::error_code error;
   fs::create_directories(folder, error);
@@ -104,13 +97,17 @@ void sync_folder(const fs::path& folder) {
 fs::path draft_of(const fs::path& path) { return path.string() + ".new"; }
 
 AtomicFile::~AtomicFile() {
-  if (!is_committed_) unlink(path().c_str());
+  if (is_draft()) unlink(path().c_str());
+}
+
+bool AtomicFile::is_draft() const {
+  struct stat held = {}, named = {};
+  return fstat(descriptor(), &held) == 0 && stat(path().c_str(), &named) == 0 && held.st_ino == named.st_ino;
 }
 
 void AtomicFile::commit(bool syncs) {
   if (syncs) sync();
   fs::rename(path(), target_);
-  is_committed_ = true;
   if (syncs) sync_folder(target_.parent_path());
 }
 
@@ -118,6 +115,39 @@ void replace_file(const fs::path& path, std::string_view text, bool syncs) {
   AtomicFile file(path);
   file.write(text);
   file.commit(syncs);
+}
+
+fs::path cache_folder() {
+  for (const auto& [variable, below] :
+       {std::pair{"HEED_CACHE", ""}, {"XDG_CACHE_HOME", "heed"}, {"HOME", ".cache/heed"}}) {
+    const char* value = std::getenv(variable);
+    if (value != nullptr && *value != '\0') return fs::path(value) / below;
+  }
+  return ".cache/heed";
+}
+
+bool write_cache_file(const fs::path& path, const std::function<bool()>& is_whole,
+                      const std::function<void(OutputFile&)>& write, bool syncs, const char* advice) {
+  std::error_code ignored;
+  fs::create_directories(path.parent_path(), ignored);
+  std::optional<AtomicFile> file;
+  do {  // A writer that fails takes the draft that the others wait for with it.
+    try {
+      file.emplace(path, OutputFile::Mode::update, advice);
+    } catch (const Error&) {
+      return false;
+    }
+    file->wait_for_lock();
+    if (is_whole()) return true;
+  } while (!file->is_draft());
+  write(*file);
+  try {
+    file->commit(syncs);
+  } catch (const fs::filesystem_error&) {
+    // Without locks, two writers put the same bytes in the same draft, and only the first can commit it.
+    if (!is_whole()) throw;
+  }
+  return true;
 }
 
 HeldFolder::HeldFolder(fs::path folder, const char* mark)

@@ -64,8 +64,6 @@ class TemporaryFile {
   std::unique_ptr<FILE, int (*)(FILE*)> file_;
 };
 
-std::filesystem::path cache_folder();  // for tokenized text and decoded frames; it may not exist yet
-
 void make_folder(const std::filesystem::path& folder);  // with those above it
 
 // Makes the names in a folder durable.
@@ -83,14 +81,22 @@ class AtomicFile : public OutputFile {
   ~AtomicFile();
 
   void commit(bool syncs);
+  // False once this or another writer of the same draft has committed or removed it.
+  bool is_draft() const;
 
  private:
   std::filesystem::path target_;
-  bool is_committed_ = false;
 };
 
 // An AtomicFile, written in one go.
 void replace_file(const std::filesystem::path& path, std::string_view text, bool syncs = true);
+
+std::filesystem::path cache_folder();  // for tokenized text and decoded frames; it may not exist yet
+
+// Makes a file of the cache with `write`, which starts at offset 0 and must truncate. Processes take turns,
+// and one that then finds that the file `is_whole` writes nothing. False if the folder cannot be written.
+bool write_cache_file(const std::filesystem::path& path, const std::function<bool()>& is_whole,
+                      const std::function<void(OutputFile&)>& write, bool syncs, const char* advice);
 
 // A folder that one process writes for a long time. It is held open, so writes follow it when it is moved,
 // and never land in another folder that has taken its name.

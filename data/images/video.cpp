@@ -6,7 +6,6 @@
 #include <fstream>
 
 #include "core/log.h"
-#include "core/portable.h"
 #include "data/files/child_process.h"
 
 namespace heed {
@@ -108,44 +107,32 @@ void write_entry(OutputFile& file, const std::string& source, const Words& comma
       (seal_of(file.path()) + complaint_about(source, output.errors)).substr(0, kEntryHeaderBytes - 1));
 }
 
-// `options` are those that decide the result. The way in which processes share the work is cached_shard()'s.
+// Runs ffmpeg, or finds its output in the cache. `options` are those that decide the result.
 CacheEntry cached_output(const std::string& source, const Words& before, Words options,
                          const char* formats = kContainers) {
   CacheEntry entry = {.source_digest = file_digest(source)};
   const fs::path folder = cache_folder();
   entry.path = folder / message("frames-", std::hex, entry.source_digest, '-',
                                 std::hash<std::string>()(message(options)), ".bin");
-  // A failure is tried again, as it may have been that of one ffmpeg.
-  if (load(entry) && (entry.bytes > 0 || !has_ffmpeg())) return entry;
+  // A cached failure is tried again, as another version of ffmpeg may succeed.
+  const auto is_whole = [&] { return load(entry) && (entry.bytes > 0 || !has_ffmpeg()); };
+  if (is_whole()) return entry;
 
   options.insert(options.end(), {"-threads", "1", "-f", "image2pipe", "pipe:1"});
   const Words command = command_on(source, before, options, formats);
-  std::error_code ignored;
-  fs::create_directories(folder, ignored);
-  std::optional<AtomicFile> file;
   static std::once_flag said;
-  try {
-    file.emplace(entry.path, OutputFile::Mode::update,
-                 "; HEED_CACHE names another folder for decoded frames");
-  } catch (const Error&) {
+  const auto write = [&](OutputFile& file) {
+    std::call_once(said, note, "Decoding with ffmpeg, once for each file, into " + folder.string());
+    write_entry(file, source, command);
+  };
+  if (!write_cache_file(entry.path, is_whole, write, /*syncs=*/true,
+                        "; HEED_CACHE names another folder for decoded frames")) {
     std::call_once(said, warn,
                    "cannot write in " + folder.string() +
                        ", so nothing that ffmpeg decodes is kept; HEED_CACHE names another folder");
     entry.stand_in = std::make_shared<TemporaryFile>();
     OutputFile out(entry.path = entry.stand_in->path());
     write_entry(out, source, command);
-  }
-  if (file) {
-    file->wait_for_lock();
-    if (!load(entry) || (entry.bytes == 0 && fs::exists(file->path()))) {
-      std::call_once(said, note, "Decoding with ffmpeg, once for each file, into " + folder.string());
-      write_entry(*file, source, command);
-      try {
-        file->commit(/*syncs=*/true);
-      } catch (const fs::filesystem_error&) {
-        if (!load(entry)) throw;
-      }
-    }
   }
   if (!load(entry)) throw Error("cannot read " + entry.path);
   return entry;

@@ -59,18 +59,12 @@ std::optional<TokenRun> whole_shard(const fs::path& path, int64_t width) {
   return is_whole ? std::optional(ids) : std::nullopt;
 }
 
-// Without locks, two writers put the same bytes in the same draft, and only the first can commit it.
-void write_shard(AtomicFile& file, const fs::path& path, int64_t width, const MakeIds& make) {
+void write_shard(OutputFile& file, int64_t width, const MakeIds& make) {
   file.seek(kShardHeaderBytes);
   make([&](std::string_view ids) { file.write(ids); });
   file.truncate();
   file.seek(0);
   file.write(header_for(ids_in(MappedFile::open(file.path()), width)));
-  try {
-    file.commit(/*syncs=*/false);
-  } catch (const fs::filesystem_error&) {
-    if (!whole_shard(path, width)) throw;
-  }
 }
 
 }  // namespace
@@ -110,21 +104,16 @@ TokenRun cached_shard(const std::string& recipe, int64_t width, const MakeIds& m
   const fs::path path = folder / message("tokens-", std::hex, std::hash<std::string>()(recipe), ".bin");
   if (const std::optional<TokenRun> found = whole_shard(path, width)) return *found;
 
-  std::error_code ignored;
-  fs::create_directories(folder, ignored);
-  std::optional<AtomicFile> file;
-  try {
-    file.emplace(path, OutputFile::Mode::update, "; HEED_CACHE names another folder for tokenized text");
-  } catch (const Error&) {
-    warn(message("cannot write in ", folder.string(),
-                 ", so the tokens stay in memory; HEED_CACHE names another folder"));
-    std::string bytes(kShardHeaderBytes, '\0');
-    make([&](std::string_view ids) { bytes += ids; });
-    return ids_in({"the tokenized text", std::move(bytes)}, width);
-  }
-  file->wait_for_lock();
-  if (!whole_shard(path, width)) write_shard(*file, path, width, make);
-  return ids_in(MappedFile::open(path), width);
+  const auto is_whole = [&] { return whole_shard(path, width).has_value(); };
+  const auto write = [&](OutputFile& file) { write_shard(file, width, make); };
+  if (write_cache_file(path, is_whole, write, /*syncs=*/false,
+                       "; HEED_CACHE names another folder for tokenized text"))
+    return ids_in(MappedFile::open(path), width);
+  warn(message("cannot write in ", folder.string(),
+               ", so the tokens stay in memory; HEED_CACHE names another folder"));
+  std::string bytes(kShardHeaderBytes, '\0');
+  make([&](std::string_view ids) { bytes += ids; });
+  return ids_in({"the tokenized text", std::move(bytes)}, width);
 }
 
 }  // namespace heed

@@ -3,6 +3,7 @@
 #include <unistd.h>
 
 #include <csignal>
+#include <future>
 
 #include "data/files/child_process.h"
 #include "data/files/decoder.h"
@@ -92,6 +93,44 @@ TEST(AtomicFile, MayShareItsDraftWithAnotherWriter) {
   first.truncate();
   first.commit(/*syncs=*/false);
   EXPECT_EQ(folder.read("a"), "whole");
+}
+
+int64_t descriptors_of(const fs::path& file) {
+  std::error_code closed;
+  return std::ranges::count_if(fs::directory_iterator("/proc/self/fd"),
+                               [&](const fs::path& each) { return fs::equivalent(each, file, closed); });
+}
+
+TEST(CacheFile, IsWrittenOnceByThoseThatWaitEvenIfTheFirstWriterFails) {
+  for (const bool fails : {false, true}) {
+    const Scratch folder;
+    const fs::path target = folder.path() / "cache/a";
+    const auto make = [&](const std::function<void(OutputFile&)>& write) {
+      return write_cache_file(
+          target, [&] { return fs::exists(target); }, write, /*syncs=*/false, "");
+    };
+    std::atomic<int> writes = 0;
+    const auto write = [&](OutputFile& file) {
+      ++writes;
+      file.write("whole");
+    };
+    std::array<std::future<bool>, 3> others;
+    const auto write_first = [&](OutputFile& file) {
+      for (auto& other : others) other = std::async(std::launch::async, make, write);
+      while (descriptors_of(file.path()) <= std::ssize(others)) std::this_thread::yield();
+      if (fails) throw NoRoom("the disk is full");
+      write(file);
+    };
+    if (fails) {
+      EXPECT_THROW(make(write_first), NoRoom);
+    } else {
+      EXPECT_TRUE(make(write_first));
+    }
+    for (auto& other : others) EXPECT_TRUE(other.get());
+    EXPECT_EQ(writes, 1);
+    EXPECT_EQ(folder.read("cache/a"), "whole");
+    EXPECT_FALSE(fs::exists(draft_of(target)));
+  }
 }
 
 int exit_status_of(pid_t child) {
