@@ -29,7 +29,7 @@ Encoding encoding_of(std::string_view start) {
 
 }  // namespace
 
-Records::Records(std::string path, char delimiter)
+CsvReader::CsvReader(std::string path, char delimiter)
     : path_(std::move(path)), delimiter_(delimiter), file_(gzopen(path_.c_str(), "rbe"), gzclose) {
   if (!file_) refuse("cannot read ", path_, ": ", std::generic_category().message(errno));
   read_block();
@@ -44,7 +44,7 @@ Records::Records(std::string path, char delimiter)
   if (text_.starts_with("\xef\xbb\xbf")) position_ = 3;
 }
 
-bool Records::read_block() {
+bool CsvReader::read_block() {
   std::string block(kCsvBlock, '\0');
   block.resize(std::max(0, gzread(file_.get(), block.data(), kCsvBlock)));
   int status = Z_OK;
@@ -59,7 +59,7 @@ bool Records::read_block() {
   return true;
 }
 
-bool Records::next_line(std::string_view& line) {
+bool CsvReader::next_line(std::string_view& line) {
   size_t end = 0;
   while ((end = text_.find('\n', position_)) == kNowhere) {
     require(text_.size() - position_ <= kLongestRow, path_, ':', lines_ + 1, ": a row may have at most ",
@@ -75,7 +75,7 @@ bool Records::next_line(std::string_view& line) {
 }
 
 // A quote counts only at the start of a cell, where it may hold delimiters, line ends and doubled quotes.
-void Records::split_quoted(std::string_view line) {
+void CsvReader::split_quoted(std::string_view line) {
   unquoted_.clear();
   std::vector<size_t> ends;
   for (bool more = true; more;) {
@@ -108,7 +108,7 @@ void Records::split_quoted(std::string_view line) {
   }
 }
 
-bool Records::next() {
+bool CsvReader::next() {
   for (std::string_view line; next_line(line); ++blank_rows_) {
     first_line_ = lines_;
     starts_with_quote_ = line.starts_with('"');

@@ -16,11 +16,11 @@ namespace heed {
 
 // The rows of a delimited file, one at a time and in constant memory. It undoes gzip, UTF-16, a byte order
 // mark, any kind of line end, quotes and the spaces around a cell, and passes over blank rows.
-class Records {
+class CsvReader {
  public:
   static constexpr char kNoDelimiter = '\n';
 
-  Records(std::string path, char delimiter);
+  CsvReader(std::string path, char delimiter);
 
   // False at the end of the file. The cells last until the next call.
   bool next();

@@ -27,7 +27,8 @@ constexpr int64_t kSampledBlocks = 16;
 
 std::atomic<int64_t> mapped_files = 0;
 
-// Touching a mapped page that its file no longer has raises SIGBUS. Within a copy, that becomes a result.
+// Touching a mapped page that its file no longer has raises SIGBUS. Inside try_copy(), it returns false
+// instead.
 thread_local sigjmp_buf* volatile copy_in_progress = nullptr;
 struct sigaction previous_bus_action;
 

@@ -100,7 +100,7 @@ class JpegReader {
       uint8_t* row = &image_.pixels[jpeg_.output_scanline * image_.width * image_.channels];
       jpeg_read_scanlines(&jpeg_, &row, 1);
     }
-    if (jpeg_.out_color_space == JCS_CMYK) inks_to_light();
+    if (jpeg_.out_color_space == JCS_CMYK) cmyk_to_rgb();
     if (image_.channels != 1 && image_.channels != 3) damaged(name, "its colour space is unknown");
     return upright(std::move(image_), orientation());
   }
@@ -124,8 +124,8 @@ class JpegReader {
       ERREXIT(jpeg, JERR_NOTIMPL);
   }
 
-  // Adobe's programs store how much light each ink lets through, and others how much it stops.
-  void inks_to_light() {
+  // From CMYK to RGB. Adobe's programs store the inks inverted.
+  void cmyk_to_rgb() {
     std::vector<uint8_t>& pixels = image_.pixels;
     const int inverted = jpeg_.saw_Adobe_marker != 0 ? 0 : 255;
     const size_t count = pixels.size() / 4;
@@ -201,7 +201,7 @@ class PngReader {
     image_.pixels.resize(image_.height * row_bytes);
     for (int64_t row = 0; row < passes * image_.height; ++row)
       png_read_row(png_, &image_.pixels[row % image_.height * row_bytes], nullptr);
-    if (sample_bytes == 2) narrow(wide);
+    if (sample_bytes == 2) reduce_to_8_bits(wide);
     return upright(image_.channels % 2 == 0 ? on_white(image_) : std::move(image_), png_orientation(bytes));
   }
 
@@ -217,7 +217,7 @@ class PngReader {
     unread.remove_prefix(unread.copy(reinterpret_cast<char*>(out), count));
   }
 
-  void narrow(WideSamples& wide) {
+  void reduce_to_8_bits(WideSamples& wide) {
     constexpr PixelRange kWhole = {0, 65535};
     std::vector<uint8_t>& pixels = image_.pixels;
     const int64_t count = std::ssize(pixels) / 2, channels = image_.channels;

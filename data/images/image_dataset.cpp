@@ -58,10 +58,10 @@ void settle_size(ExampleFormat& format, Sources& sources, bool takes_sequences) 
 }
 
 // Refuses or leaves out what cannot be brought to the format.
-void fit(Sources& sources, const ExampleFormat& format, const std::string& key) {
+void check_format(Sources& sources, const ExampleFormat& format, const std::string& key) {
   constexpr int64_t kKeptVideoBytes = int64_t{1} << 30;
   const int64_t video_count = std::ranges::count(sources, Kind::video, &Source::kind);
-  const Reading& reading = format.reading;
+  const ReadOptions& reading = format.reading;
   const bool seeks = reading.rules == 1 && !reading.fps && !reading.keeps_shape && !reading.range;
   Tally videos, longer;
   for (Source& source : sources) {
@@ -72,7 +72,7 @@ void fit(Sources& sources, const ExampleFormat& format, const std::string& key) 
       require(shape.size() >= 2 && shape[1] == format.size[0] &&
                   count_of(shape) == shape[0] * shape[1] * format.channels,
               path, " has the shape ", shape, ", but sequences must be [examples, ", format.size[0], ", ",
-              format.channels, "]; for grey pictures, set data.size to [height, width]");
+              format.channels, "]; for grey images, set data.size to [height, width]");
       continue;
     }
     if (source.array) source.layout = layout_of(*source.array);
@@ -80,7 +80,7 @@ void fit(Sources& sources, const ExampleFormat& format, const std::string& key) 
       source.seeking_video = std::make_shared<SeekingVideo>(path, kKeptVideoBytes / video_count);
     const int64_t frames = source.length();
     require(frames == 1 || format.size.size() == 3, path, " holds clips of ", frames,
-            " frames, but data.size is for pictures; set it to [frames, height, width]");
+            " frames, but data.size is for images; set it to [frames, height, width]");
     if (frames > format.frames()) longer.add(source.name);
     if (source.kind == Kind::video && format.size.size() == 2) videos.add(path);
   }
@@ -97,7 +97,7 @@ void fit(Sources& sources, const ExampleFormat& format, const std::string& key) 
   warn(message(key, ": left out, as ", fault));
 }
 
-// Scoring reads frames of the very size, so that data.crop does not change the truth that a model is held to.
+// Scoring reads frames that were decoded at exactly data.size, so data.crop does not change its targets.
 void decode_video(Source& source, const ExampleFormat& format, double crop, int64_t threads) {
   constexpr double kLargestZoom = 3;  // The cache grows with its square.
   const auto at = [&](double zoom) {
@@ -112,7 +112,8 @@ void decode_video(Source& source, const ExampleFormat& format, double crop, int6
 
 // Stamps each source, decodes the videos, and leaves out the damaged ones among those and the first images.
 // To read all images could take hours.
-void inspect(Sources& sources, Split split, const std::string& key, double crop, ImageDataset& images) {
+void stamp_and_check(Sources& sources, Split split, const std::string& key, double crop,
+                     ImageDataset& images) {
   constexpr int64_t kBytesRead = int64_t{64} << 20, kVideosRead = 8, kSummedWhole = 1 << 26;
   constexpr size_t kMostStamps = 10'000;  // With more files, a folder gets one.
   struct Finding {
@@ -135,7 +136,7 @@ void inspect(Sources& sources, Split split, const std::string& key, double crop,
     findings[i].is_read =
         source.kind == Kind::video ? videos++ < kVideosRead || !source.seeking_video : bytes < kBytesRead;
     // Starting ffmpeg takes as long as decoding a megabyte.
-    const int64_t least = is_rare_image(source.files[0]) ? std::ssize(source.files) << 20 : 4096;
+    const int64_t least = is_ffmpeg_image(source.files[0]) ? std::ssize(source.files) << 20 : 4096;
     if (source.kind == Kind::images) bytes += std::max(findings[i].bytes, least);
   }
   parallel_for(std::ssize(sources), videos > 0 ? 1 : 4, [&](int64_t begin, int64_t end) {
@@ -180,8 +181,8 @@ void inspect(Sources& sources, Split split, const std::string& key, double crop,
     FileStamp& stamp = images.stamps.back();
     stamp.size += findings[i].bytes;
     stamp.checksum = checksum_with(checksum_with(stamp.checksum, findings[i].bytes), findings[i].checksum);
-    if (const Video* video = sources[i].video.get(); video != nullptr && !video->entry().complaint.empty())
-      partly_read.add(sources[i].files[0], " (", video->length(), " frames; ", video->entry().complaint, ')');
+    if (const Video* video = sources[i].video.get(); video != nullptr && !video->entry().damage.empty())
+      partly_read.add(sources[i].files[0], " (", video->length(), " frames; ", video->entry().damage, ')');
     if (findings[i].fault.empty()) {
       std::swap(sources[whole++], sources[i]);
       continue;
@@ -216,7 +217,8 @@ std::vector<Item> items_of(Sources sources, const std::string& key) {
   return items;
 }
 
-void label(std::vector<Item>& items, Split split, const ImageDatasetOptions& options, ClassNames& classes) {
+void attach_labels(std::vector<Item>& items, Split split, const ImageDatasetOptions& options,
+                   ClassNames& classes) {
   const std::string key = split == Split::train ? "data.labels" : key_of(split) + std::string("_labels");
   const std::string& given = options.labels[split];
   const std::string& table = given.empty() ? options.labels.train : given;
@@ -337,13 +339,13 @@ ImageDataset read_image_dataset(const ImageDatasetOptions& options) {
   ClassNames met;
   for (const Split split : kSplits) {
     if (found[split].empty()) continue;
-    fit(found[split], format, key(split));
+    check_format(found[split], format, key(split));
     const bool is_training = split == Split::train && !options.is_trained;
     if (!format.is_sequence()) settle_range(found[split], format, is_training);
-    inspect(found[split], split, key(split), is_training ? options.crop : 1, images);
+    stamp_and_check(found[split], split, key(split), is_training ? options.crop : 1, images);
     std::vector<Item>& items = images.items[split] = items_of(std::move(found[split]), key(split));
     if (!is_labelled) continue;
-    label(items, split, options, met);
+    attach_labels(items, split, options, met);
     if (format.classes.empty()) format.classes = sorted_classes(met);
     if (is_training && !options.labels.train.empty()) warn_of_joined(format.classes);
     images.stamps.push_back({split, "a label", std::ssize(items), renumber(items, met, format.classes)});

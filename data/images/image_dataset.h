@@ -50,7 +50,7 @@ struct ExampleFormat {
   std::vector<std::string> classes;
   std::vector<double> mean, deviation;  // of each feature of a sequence
   std::optional<PixelRange> range;      // of the training arrays, unless they hold bytes
-  Reading reading;                      // which the config keeps
+  ReadOptions reading;                  // which the config keeps
 
   bool is_sequence() const { return size.size() == 1; }
   int64_t frames() const { return size.size() == 3 ? size[0] : 1; }
@@ -89,17 +89,17 @@ struct ImageDataset {
 
 ImageDataset read_image_dataset(const ImageDatasetOptions& options);
 
-// Gives each array its range. With `is_training` the format gets that of the wider ones, and without it has
-// it.
+// Sets the pixel range of each array. With `is_training`, the range of those that are wider than 8 bits is
+// stored in the format. Otherwise they are read by the range that the format has.
 void settle_range(std::vector<Source>& sources, ExampleFormat& format, bool is_training);
 // Warns if the range of images of 16 bits clips them or leaves them dark.
-void check_wide_images(const std::string& key, int highest_sample, const Reading& reading);
+void check_wide_images(const std::string& key, int highest_sample, const ReadOptions& reading);
 
 // Takes the shares out of each class or, if the clips are too few for that, from the end of each.
 void hold_out(BySplit<std::vector<Item>>& items, const BySplit<double>& shares, const ExampleFormat& format);
 
-// The items that score each frame: a long clip's stretches in turn, or under data.rules 1 only its first. The
-// last is short, or for a classifier reaches back.
+// Cuts each long clip into stretches that cover all its frames; under data.rules 1 only the first is scored.
+// The last stretch may be short. For a classifier it overlaps the one before instead.
 std::vector<Item> stretches_of(const std::vector<Item>& items, const ExampleFormat& format);
 
 // What training does to an image, and to all frames of a clip alike.

@@ -46,8 +46,8 @@ size_t lines_led_by(std::string_view text, char delimiter) {
 std::vector<Cells> read_lines(const MappedFile& file) {
   std::vector<Cells> lines;
   const char delimiter = detect_delimiter(kDelimiters, std::bind_front(lines_led_by, file.part(0, 1 << 16)));
-  for (Records records(file.path(), delimiter); records.next();) {
-    Cells line(records.cells().begin(), records.cells().end());
+  for (CsvReader reader(file.path(), delimiter); reader.next();) {
+    Cells line(reader.cells().begin(), reader.cells().end());
     while (!line.empty() && line.back().empty()) line.pop_back();
     if (!line.empty() && !line[0].starts_with("# ") && line[0] != "sep=") lines.push_back(std::move(line));
   }
@@ -186,7 +186,7 @@ std::vector<Labels> labels_of_files(const std::string& path, const std::vector<s
                                     ClassNames& classes) {
   const MappedFile file = MappedFile::open(path);
   require(!file.is_gzip() && !Array::starts_one(file), path,
-          " is an array, but picture files take their labels from lines of 'file,label'");
+          " is an array, but image files take their labels from lines of 'file,label'");
   std::vector<Cells> lines = read_lines(file);
   put_files_first(lines, names.at(0));
   const auto keys_of = [](const fs::path& name) { return std::array{name, name.filename(), name.stem()}; };

@@ -38,7 +38,7 @@ PixelRange usual_range(const Extent& extent, const Array& array) {
       return {black, white};
   }
   refuse(array.contents().path(), " holds numbers from ", extent.least, " to ", extent.most,
-         ", but pictures span 0 to 255, 0 to 1 or -1 to 1; set data.range to the numbers that mean black and "
+         ", but images span 0 to 255, 0 to 1 or -1 to 1; set data.range to the numbers that mean black and "
          "white");
 }
 
@@ -63,7 +63,7 @@ std::optional<PixelRange> ExampleFormat::byte_range() const {
 }
 
 void settle_range(std::vector<Source>& sources, ExampleFormat& format, bool is_training) {
-  const Reading& reading = format.reading;
+  const ReadOptions& reading = format.reading;
   std::vector<std::pair<Source*, Extent>> arrays;
   Extent joint;
   const Array* widest = nullptr;
@@ -96,7 +96,7 @@ void settle_range(std::vector<Source>& sources, ExampleFormat& format, bool is_t
   if (misfits) warn(misfits.places() + kRangeAdvice);
 }
 
-void check_wide_images(const std::string& key, int highest_sample, const Reading& reading) {
+void check_wide_images(const std::string& key, int highest_sample, const ReadOptions& reading) {
   if (highest_sample < 0) return;
   const std::string fault =
       misfit(key + ", in its images of 16 bits,", {0, static_cast<double>(highest_sample)},

@@ -25,7 +25,7 @@ std::optional<Kind> kind_of(const FoundFile& file, bool in_folder, const std::fu
   if (is_among(ending, {".mp4", ".m4v", ".mov", ".mkv", ".webm", ".avi", ".mpg", ".mpeg", ".ts", ".mts",
                         ".flv", ".ogv", ".wmv", ".3gp", ".gif"}))
     return Kind::video;
-  if (is_rare_image(file.name) && converts()) return Kind::images;
+  if (is_ffmpeg_image(file.name) && converts()) return Kind::images;
   if (!in_folder && is_among(ending, {".npy", ".npz", ".gz"})) return Kind::array;
   if (!file.named) return std::nullopt;
   return Array::starts_one(MappedFile::open(file.path)) ? Kind::array : Kind::images;
@@ -45,7 +45,7 @@ void add_sources(std::vector<Source>& sources, const Search& search, int64_t fra
     const std::optional<Kind> kind = kind_of(file, in_folder, converts);
     if (!kind) {
       others.add(file.path);
-      lacks_ffmpeg |= is_rare_image(file.name);
+      lacks_ffmpeg |= is_ffmpeg_image(file.name);
       continue;
     }
     Source source = {*kind, std::move(file.name), {file.path}};
@@ -76,7 +76,8 @@ void add_sources(std::vector<Source>& sources, const Search& search, int64_t fra
   for (Source& source : added) source.folder_class = folder;
 }
 
-// It reads no more of a long clip than the frame. Channels that come before the frames lie apart.
+// Reads only this frame of a clip. If the channel axis comes before the frames, that is one read for each
+// channel.
 Image array_frame(const Source& source, int64_t row, int64_t frame) {
   auto [sizes, strides, range] = source.layout;
   const bool is_apart = sizes[0] > 1 && strides[3] > strides[0];
@@ -109,7 +110,7 @@ Image in_range(Image image, const std::optional<PixelRange>& range) {
 Image file_frame(const std::string& path, int64_t least_side, const FrameRequest& request) {
   std::string bytes = MappedFile::open(path).part(0, INT64_MAX);
   if (request.reading.rules > 1) {
-    if (std::optional<std::string> png = as_png(path, bytes, least_side)) bytes = std::move(*png);
+    if (std::optional<std::string> png = converted_to_png(path, bytes, least_side)) bytes = std::move(*png);
   }
   WideSamples wide = {request.reading.range};
   Image image = decode_image(path, bytes, least_side, &wide);
@@ -149,7 +150,7 @@ std::vector<Source> find_sources(const Search& search, int64_t frames_from, int6
   return sources;
 }
 
-bool is_rare_image(const std::string& name) {
+bool is_ffmpeg_image(const std::string& name) {
   return is_among(ending_of(name), {".webp", ".bmp", ".tif", ".tiff"});
 }
 
@@ -167,10 +168,9 @@ RowLayout layout_of(const Array& array) {
   if (rank == 4 && is_channels(0)) axes = {1, 2, 3, 0};
   if (rank == 4 && is_channels(1) && shape[0] != 3) axes = {0, 2, 3, 1};
   if (rank == 4 && shape[3] <= 4) axes = {0, 1, 2, 3};
-  require(
-      axes.has_value(), array.contents().path(), " has the shape ", array.shape(),
-      ", but pictures are [examples, height, width, channels] and clips [examples, frames, height, width, "
-      "channels], with at most 4 channels");
+  require(axes.has_value(), array.contents().path(), " has the shape ", array.shape(),
+          ", but images are [examples, height, width, channels] and clips [examples, frames, height, width, "
+          "channels], with at most 4 channels");
   const Shape strides = contiguous_strides(shape);
   RowLayout layout = {};
   for (size_t i = 0; i < axes->size(); ++i) {

@@ -34,7 +34,7 @@ struct Source {
 };
 
 // The settings by which files become pixels.
-struct Reading {
+struct ReadOptions {
   int64_t rules = kDataRules;
   bool keeps_shape = false;  // a frame is cropped to the shape that is asked for, and not stretched
   std::optional<double> fps;
@@ -45,7 +45,7 @@ struct Reading {
 inline constexpr int64_t kNoFrames = INT64_MAX;
 std::vector<Source> find_sources(const Search& search, int64_t frames_from, int64_t rules);
 
-bool is_rare_image(const std::string& name);  // by its ending: one that only ffmpeg reads
+bool is_ffmpeg_image(const std::string& name);  // by its ending: one that only ffmpeg reads
 
 // Refuses an array that holds no images. The range is left at that of bytes.
 RowLayout layout_of(const Array& array);
@@ -59,7 +59,7 @@ struct FrameRequest {
   View view;
   double pan = 0.5;  // where a crop that keeps the shape lies along the longer side, below 1
   int64_t first = 0, end = INT64_MAX;  // the frames that count as the clip
-  Reading reading;
+  ReadOptions reading;
   std::optional<PixelRange> byte_range;  // for images and videos of 8 bits
   int* highest_sample = nullptr;         // if set, it is raised to the highest of any image of 16 bits
 };

@@ -9,9 +9,10 @@
 namespace heed {
 namespace {
 
-// Each item's split. A class's first example trains, and the others go where they are owed. run.seed plays no
-// part, so that runs with different seeds compare.
-std::vector<Split> deal(const std::vector<Item>& all, const BySplit<double>& shares, int64_t rules) {
+// Each item's split. A class's first example trains, and each later one goes to a held-out split that is
+// behind its share. run.seed plays no part, so that runs with different seeds can be compared.
+std::vector<Split> stratified_splits(const std::vector<Item>& all, const BySplit<double>& shares,
+                                     int64_t rules) {
   std::vector<std::tuple<int32_t, uint64_t, size_t>> order(all.size());
   for (size_t i = 0; i < all.size(); ++i)
     order[i] = {all[i].labels.empty() ? -1 : all[i].labels[0],
@@ -62,7 +63,7 @@ bool cut_ends(BySplit<std::vector<Item>>& items, const std::vector<Item>& all, c
 void hold_out(BySplit<std::vector<Item>>& items, const BySplit<double>& shares, const ExampleFormat& format) {
   std::vector<Item> all = std::exchange(items.train, {});
   const int64_t rules = format.reading.rules;
-  const std::vector<Split> places = deal(all, shares, rules);
+  const std::vector<Split> places = stratified_splits(all, shares, rules);
   for (const Split split : {Split::validation, Split::test}) {
     if (shares[split] == 0 || std::ranges::count(places, split) > 0) continue;
     require(rules > 1 && cut_ends(items, all, shares, format.frames()), "data.path has ", all.size(),

@@ -14,7 +14,7 @@ namespace {
 namespace fs = std::filesystem;
 using Words = std::vector<std::string>;
 
-// A playlist that poses as a video is none of these, and so cannot open other files.
+// ffmpeg may read only these containers, so a playlist that is named like a video cannot open other files.
 constexpr const char* kContainers = "mov,matroska,avi,mpeg,mpegts,mpegvideo,flv,ogg,asf,gif";
 constexpr int64_t kEntryHeaderBytes = 256;
 
@@ -62,27 +62,27 @@ uint64_t file_digest(const std::string& path, int64_t offset = 0, int64_t most_b
   return digest;
 }
 
-// An entry's header is this, and then the complaint.
-std::string seal_of(const std::string& entry) {
+// An entry's header is this line, followed by CacheEntry::damage.
+std::string digest_line(const std::string& entry) {
   return message(file_digest(entry, kEntryHeaderBytes, 8), '\n');
 }
 
 bool load(CacheEntry& entry) {
   const std::string header = part_of(entry.path, 0, kEntryHeaderBytes);
-  if (std::ssize(header) < kEntryHeaderBytes || !header.starts_with(seal_of(entry.path))) return false;
+  if (std::ssize(header) < kEntryHeaderBytes || !header.starts_with(digest_line(entry.path))) return false;
   entry.bytes = static_cast<int64_t>(fs::file_size(entry.path)) - kEntryHeaderBytes;
-  entry.complaint = &header[header.find('\n') + 1];
+  entry.damage = &header[header.find('\n') + 1];
   return true;
 }
 
 // ffmpeg ends with success on a file that is cut short, and of a GIF or an MPEG-TS it may say nothing at all.
-std::string complaint_about(const std::string& path, const std::string& log) {
+std::string damage_in(const std::string& path, const std::string& log) {
   std::istringstream lines(log);
   for (std::string line; std::getline(lines, line);) {
     const bool is_fault = line.find("[error] ") != std::string::npos ||
                           line.find("[fatal] ") != std::string::npos ||
                           line.find("] Packet corrupt") != std::string::npos;
-    // Frames that come faster than the stated rate trouble only the writer, which keeps no times.
+    // ffmpeg reports timestamps that do not rise as an error, but heed uses no timestamps.
     if (is_fault && line.find("monotonically") == std::string::npos)
       return "ffmpeg says: " + line.substr(line.rfind("] ") + 2);
   }
@@ -103,8 +103,7 @@ void write_entry(OutputFile& file, const std::string& source, const Words& comma
   if (!output.has_succeeded) file.seek(kEntryHeaderBytes);
   file.truncate();
   file.seek(0);
-  file.write(
-      (seal_of(file.path()) + complaint_about(source, output.errors)).substr(0, kEntryHeaderBytes - 1));
+  file.write((digest_line(file.path()) + damage_in(source, output.errors)).substr(0, kEntryHeaderBytes - 1));
 }
 
 // Runs ffmpeg, or finds its output in the cache. `options` are those that decide the result.
@@ -130,8 +129,8 @@ CacheEntry cached_output(const std::string& source, const Words& before, Words o
     std::call_once(said, warn,
                    "cannot write in " + folder.string() +
                        ", so nothing that ffmpeg decodes is kept; HEED_CACHE names another folder");
-    entry.stand_in = std::make_shared<TemporaryFile>();
-    OutputFile out(entry.path = entry.stand_in->path());
+    entry.temporary = std::make_shared<TemporaryFile>();
+    OutputFile out(entry.path = entry.temporary->path());
     write_entry(out, source, command);
   }
   if (!load(entry)) throw Error("cannot read " + entry.path);
@@ -140,7 +139,7 @@ CacheEntry cached_output(const std::string& source, const Words& before, Words o
 
 [[noreturn]] void fail_to_decode(const std::string& path, const CacheEntry& entry) {
   throw Damaged(
-      message(path, " cannot be read: ", entry.complaint.empty() ? "it holds no frame" : entry.complaint));
+      message(path, " cannot be read: ", entry.damage.empty() ? "it holds no frame" : entry.damage));
 }
 
 }  // namespace
@@ -154,8 +153,8 @@ std::string CacheEntry::part(int64_t offset, int64_t count) const {
   return result;
 }
 
-// Passing frames through spares them ffmpeg's repeating and dropping to the stated rate. Each comes as a PPM,
-// whose header gives its size.
+// `-vsync passthrough` stops ffmpeg from repeating and dropping frames to meet the stated rate. Each frame
+// comes as a PPM, whose header gives its size.
 Video::Video(const std::string& path, const Options& options) {
   const auto& [height, width, keeps_shape, fps, threads] = options;
   const std::string filters = (fps ? message("fps=", *fps, ',') : "") +
@@ -178,7 +177,8 @@ Image Video::frame(int64_t index) const {
   return {height_, width_, 3, {pixels, pixels + count}};
 }
 
-std::optional<std::string> as_png(const std::string& path, std::string_view bytes, int64_t least_side) {
+std::optional<std::string> converted_to_png(const std::string& path, std::string_view bytes,
+                                            int64_t least_side) {
   using namespace std::string_view_literals;
   const char* format = bytes.starts_with("RIFF") && bytes.find("WEBP") == 8           ? "webp_pipe"
                        : bytes.starts_with("BM")                                      ? "bmp_pipe"
@@ -197,7 +197,7 @@ std::optional<std::string> as_png(const std::string& path, std::string_view byte
   } catch (const InputError& error) {
     throw Damaged(error.what());
   }
-  if (entry.bytes == 0 || !entry.complaint.empty()) fail_to_decode(path, entry);
+  if (entry.bytes == 0 || !entry.damage.empty()) fail_to_decode(path, entry);
   return entry.part(0, entry.bytes);
 }
 

@@ -16,10 +16,10 @@ bool has_ffmpeg();
 // ffmpeg.
 struct CacheEntry {
   std::string path;
-  int64_t bytes = 0;                        // 0 if ffmpeg could not read the file
-  std::string complaint;                    // the first sign that the file is damaged
-  uint64_t source_digest = 0;               // of the file's content
-  std::shared_ptr<TemporaryFile> stand_in;  // for a cache that cannot be written
+  int64_t bytes = 0;                         // 0 if ffmpeg could not read the file
+  std::string damage;                        // the first sign that the file is damaged
+  uint64_t source_digest = 0;                // of the file's content
+  std::shared_ptr<TemporaryFile> temporary;  // for a cache that cannot be written
 
   std::string part(int64_t offset, int64_t count) const;
 };
@@ -49,7 +49,8 @@ class Video {
 // A video as data.rules 1 reads it: at the rate and length that its header states, by a seek for each use.
 class SeekingVideo {
  public:
-  // `room` is for keeping its frames. It is fixed before any is read, so that no result depends on the order.
+  // `room` is the bytes that it may spend on keeping decoded frames. It is fixed before any frame is read, so
+  // that no result depends on the order of the reads.
   SeekingVideo(std::string path, int64_t room) : path_(std::move(path)), room_(room) {}
 
   int64_t length();  // in frames; 0 if the file does not say
@@ -69,7 +70,8 @@ class SeekingVideo {
 };
 
 // A WebP, BMP or TIFF as a PNG, which may be smaller, with no side below `least_side`. Empty for other bytes.
-std::optional<std::string> as_png(const std::string& path, std::string_view bytes, int64_t least_side);
+std::optional<std::string> converted_to_png(const std::string& path, std::string_view bytes,
+                                            int64_t least_side);
 
 // Frames a second, from the times of the frames themselves. Empty for a single frame.
 std::optional<double> mean_frame_rate(const std::string& video);

@@ -172,7 +172,7 @@ class Arranger {
   void walk(Moved& series) {
     Rows& rows = series.rows;
     const int64_t given = rows.size(), most = 20 * given + 10'000;
-    Runs new_rows;
+    RunLengthList new_rows;
     for (int64_t i = 0; i < given; ++i) {
       int late = i > 0 ? rows.step.lateness(series.times[i - 1], series.times[i]) : 0;
       for (; has_grid() && late > 0; late = rows.step.lateness(rows.times.back(), series.times[i])) {

@@ -6,7 +6,6 @@
 
 #include "core/error.h"
 #include "data/files/csv.h"
-#include "data/table/cells.h"
 #include "data/table/layout.h"
 
 namespace heed {
@@ -33,13 +32,13 @@ size_t distinct_cells(const Row& row) {
 // A fault ends the rows early. It may come from a wrong delimiter; if not, the full reading meets it again.
 std::vector<Row> first_rows(const std::string& path, char delimiter) {
   constexpr size_t kMostRows = 500, kMostBytes = 1 << 23;
-  Records records(path, delimiter);
+  CsvReader reader(path, delimiter);
   std::vector<Row> rows;
   try {
-    for (size_t bytes = 0; rows.size() < kMostRows && bytes < kMostBytes && records.next();) {
+    for (size_t bytes = 0; rows.size() < kMostRows && bytes < kMostBytes && reader.next();) {
       rows.push_back(
-          {records.line(), {records.cells().begin(), records.cells().end()}, records.starts_with_quote()});
-      for (const std::string_view cell : records.cells()) bytes += cell.size() + sizeof(std::string);
+          {reader.line(), {reader.cells().begin(), reader.cells().end()}, reader.starts_with_quote()});
+      for (const std::string_view cell : reader.cells()) bytes += cell.size() + sizeof(std::string);
     }
   } catch (const InputError&) {
     if (delimiter == ',' && std::ranges::none_of(rows, has_value)) throw;
@@ -50,13 +49,13 @@ std::vector<Row> first_rows(const std::string& path, char delimiter) {
 // How much of the text is numbers and dates under this delimiter.
 size_t bytes_of_values(const std::string& path, char delimiter) {
   const std::vector<Row> rows = first_rows(path, delimiter);
-  if (delimiter == Records::kNoDelimiter) {  // 1,5 is one number only under a header of one name.
+  if (delimiter == CsvReader::kNoDelimiter) {  // 1,5 is one number only under a header of one name.
     const auto first = std::ranges::find_if(rows, has_value);
     if (first == rows.begin() || first[-1].cells[0].find(',') != std::string::npos) return 0;
   }
   size_t bytes = 0;
   for (const Row& row : rows) {
-    if (row.cells.size() == 1 && delimiter != Records::kNoDelimiter) continue;
+    if (row.cells.size() == 1 && delimiter != CsvReader::kNoDelimiter) continue;
     for (const std::string& cell : row.cells) bytes += is_value(cell) ? cell.size() : 0;
   }
   return bytes;
@@ -129,8 +128,8 @@ size_t first_data_row(const std::vector<Row>& rows, const std::vector<Holds>& co
   return rows.size();
 }
 
-// Titles, group names and units have fewer different cells than the header. Where they have as many, the
-// units are right below it, and the rest above.
+// The header is the row with the most distinct cells. In a tie, a row right below another is taken for its
+// units, and any other earlier row for a title.
 Row choose_header(std::span<const Row> above, size_t columns) {
   const auto score = [](const Row& row) {
     return 2 * distinct_cells(row) + (std::ranges::any_of(row.cells, names_a_time) ? 1 : 0);
@@ -179,7 +178,7 @@ bool names_a_time(std::string_view name) {
 }
 
 TableHead read_head(const std::string& path, int64_t rules) {
-  const std::string candidates = {'\t', ';', '|', ',', Records::kNoDelimiter};
+  const std::string candidates = {'\t', ';', '|', ',', CsvReader::kNoDelimiter};
   TableHead head = {.delimiter = detect_delimiter(candidates, std::bind_front(bytes_of_values, path))};
   const std::vector<Row> rows = first_rows(path, head.delimiter);
   require(!rows.empty(), path, " is empty");

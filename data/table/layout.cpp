@@ -6,7 +6,6 @@
 #include "core/error.h"
 #include "core/log.h"
 #include "data/files/csv.h"
-#include "data/table/cells.h"
 
 namespace heed {
 namespace {
@@ -55,7 +54,8 @@ struct Evidence {
   }
 };
 
-std::vector<Evidence> gather(const std::string& path, const TableHead& head, const TableOptions& options) {
+std::vector<Evidence> gather_evidence(const std::string& path, const TableHead& head,
+                                      const TableOptions& options) {
   constexpr int64_t kEnough = 200;  // cells that say what a column holds
   std::vector<Evidence> columns(head.names.size());
   std::set<std::string> missing;
@@ -68,18 +68,18 @@ std::vector<Evidence> gather(const std::string& path, const TableHead& head, con
     return column.has_dates() && column.needs_order && !options.date_order &&
            column.only_day_first + column.only_month_first == 0;
   };
-  auto first_open = columns.begin();  // None opens again.
-  for (Records records(path, head.delimiter); first_open != columns.end() && records.next();
+  auto first_open = columns.begin();  // A column that is settled stays so.
+  for (CsvReader reader(path, head.delimiter); first_open != columns.end() && reader.next();
        first_open = std::find_if(first_open, columns.end(), is_open)) {
-    if (records.line() < head.data[0].line) continue;
-    for (size_t c = 0; c < std::min(columns.size(), records.cells().size()); ++c) {
+    if (reader.line() < head.data[0].line) continue;
+    for (size_t c = 0; c < std::min(columns.size(), reader.cells().size()); ++c) {
       Evidence& column = columns[c];
-      const std::string_view cell = records.cells()[c];
+      const std::string_view cell = reader.cells()[c];
       if (!is_open(column)) continue;
       if (column.cells() >= kEnough && std::ranges::all_of(cell, is_digit))
         continue;  // it would tell nothing new
       if (is_missing(cell) || (!missing.empty() && missing.contains(folded(cell)))) continue;
-      column.add(cell, records.line());
+      column.add(cell, reader.line());
       knows_decimal |=
           column.cells() >= kEnough && column.is_numeric() && column.only_point + column.only_comma > 0;
     }
@@ -359,11 +359,11 @@ size_t find_column(const std::vector<std::string>& names, const std::string& nam
          names.size() > kMostListed ? " and more" : "");
 }
 
-Layout survey(const std::string& path, const TableOptions& options) {
+Layout detect_layout(const std::string& path, const TableOptions& options) {
   Layout layout = {.head = read_head(path, options.rules)};
   const std::vector<bool> is_nameless = complete_names(path, layout.head, options.rules);
   const std::vector<std::string>& names = layout.head.names;
-  const std::vector<Evidence> columns = gather(path, layout.head, options);
+  const std::vector<Evidence> columns = gather_evidence(path, layout.head, options);
   const auto places = [&](const std::vector<std::string>& wanted, const std::string& key) {
     std::vector<size_t> found;
     for (const std::string& name : wanted) {

@@ -56,15 +56,15 @@ struct Layout {
 };
 
 // Reads as far into the file as it takes to settle everything.
-Layout survey(const std::string& path, const TableOptions& options);
+Layout detect_layout(const std::string& path, const TableOptions& options);
 
 // Where a table's rows came from.
 struct RowSources {
   static constexpr int64_t kLinesInFile = int64_t{1} << 40;
 
   std::vector<std::string> paths;
-  std::vector<Runs> places;          // for each row of each series: its file × kLinesInFile + its line
-  bool may_start_with_year = false;  // as in TimeFormat
+  std::vector<RunLengthList> places;  // for each row of each series: its file × kLinesInFile + its line
+  bool may_start_with_year = false;   // as in TimeFormat
 };
 
 // Puts each series in the order of its times and on their grid, and sets the steps. Returns what the user is

@@ -28,8 +28,9 @@ struct Gathered {
   std::vector<Numbering> labels;  // by column
 };
 
-// Follows a column for as long as each of its values fills one block of rows, as the ids of a long table do.
-struct Blocks {
+// A column that may name series. It `holds` while each of its values fills one block of rows, as the ids of a
+// long table do.
+struct IdCandidate {
   size_t column;
   bool is_likely_id;
   std::set<std::string, std::less<>> seen;
@@ -45,19 +46,20 @@ struct Blocks {
 };
 
 // Adds one file's rows to the table.
-class Reader {
+class FileReader {
  public:
-  Reader(const std::string& path, const TableOptions& options, Gathered& all)
+  FileReader(const std::string& path, const TableOptions& options, Gathered& all)
       : path_(path),
-        layout_(survey(path, options)),
-        records_(path, layout_.head.delimiter),
+        layout_(detect_layout(path, options)),
+        reader_(path, layout_.head.delimiter),
         all_(all),
         has_future_(!options.future.empty()) {
     for (const std::string& word : options.missing) {
       const std::optional<double> number = parse_number(word, '.');
       number ? missing_numbers_.push_back(*number) : missing_words_.push_back(folded(word));
     }
-    for (const auto& [column, is_likely] : layout_.possible_ids) blocks_.push_back({column, is_likely});
+    for (const auto& [column, is_likely] : layout_.possible_ids)
+      id_candidates_.push_back({column, is_likely});
     Table& table = all.table;
     if (table.stamps.empty()) describe_columns(options);
     require(layout_.time.has_value() != table.time_name.empty() &&
@@ -72,15 +74,15 @@ class Reader {
   }
 
   void read() {
-    while (records_.next()) {
-      if (records_.line() >= layout_.head.data[0].line) add_row(records_.cells());
+    while (reader_.next()) {
+      if (reader_.line() >= layout_.head.data[0].line) add_row(reader_.cells());
     }
     if (rows_ == 0) refuse(footer_fault_.empty() ? path_ + " has no rows of data" : footer_fault_);
     all_.table.stamps.push_back(
-        {Split::train, std::filesystem::path(path_).filename(), records_.bytes(), records_.checksum()});
+        {Split::train, std::filesystem::path(path_).filename(), reader_.bytes(), reader_.checksum()});
     if (skipped_) warn(message(path_, ": skipped what is not data, at ", skipped_.places()));
     constexpr int64_t kShortestSeries = 8;
-    for (const Blocks& each : blocks_) {
+    for (const IdCandidate& each : id_candidates_) {
       if (!each.holds || each.seen.size() < 2 || rows_ < kShortestSeries * std::ssize(each.seen)) continue;
       const std::string fault =
           message(path_, ": ", in_quotes(layout_.head.names[each.column]),
@@ -95,7 +97,7 @@ class Reader {
     const TableHead& head = layout_.head;
     std::string text = describe_form() + "; " + describe_times() + times;
     if (head.rows_above > 0) text += message("\nSkipped above the data: ", head.rows_above, " rows");
-    if (records_.blank_rows() > 0) text += message("\nSkipped as blank: ", records_.blank_rows(), " rows");
+    if (reader_.blank_rows() > 0) text += message("\nSkipped as blank: ", reader_.blank_rows(), " rows");
     constexpr size_t kMostListed = 20;
     for (size_t i = 0; i < std::min(layout_.left_out.size(), kMostListed); ++i)
       text += message(i == 0 ? "\nLeft out: " : ", ", in_quotes(layout_.left_out[i].first), " (",
@@ -122,7 +124,7 @@ class Reader {
 
   std::string at(size_t column) const {
     const std::vector<std::string>& names = layout_.head.names;
-    return message(path_, ": line ", records_.line(), ", column ", column + 1,
+    return message(path_, ": line ", reader_.line(), ", column ", column + 1,
                    column < names.size() ? " (" + in_quotes(names[column]) + ")" : "", ": ");
   }
 
@@ -166,7 +168,7 @@ class Reader {
   }
 
   void add_row(const Cells& cells) {
-    if (is_aside(cells)) return skipped_.add("line ", records_.line());
+    if (is_aside(cells)) return skipped_.add("line ", reader_.line());
     const std::optional<Time> time =
         layout_.time ? layout_.time->parse(cells, layout_.decimal) : std::nullopt;
     if (!time && may_be_footer(cells)) {
@@ -177,7 +179,7 @@ class Reader {
                                            " is not data, but more data follows; remove it";
       }
       require(footer_rows_ <= kLongestFooter, footer_fault_);
-      return skipped_.add("line ", records_.line(), " (", in_quotes(cells[0]), ')');
+      return skipped_.add("line ", reader_.line(), " (", in_quotes(cells[0]), ')');
     }
     require(footer_rows_ == 0, footer_fault_);
     const size_t fields = layout_.head.names.size();
@@ -187,12 +189,12 @@ class Reader {
              fields, " columns; correct the row");
     }
     if (layout_.time && !time) refuse(time_fault(cells));
-    for (Blocks& each : blocks_) each.add(cells[each.column]);
+    for (IdCandidate& each : id_candidates_) each.add(cells[each.column]);
     const size_t index = series_of(cells);
     Rows& series = all_.table.series[index];
     if (time) series.times.push_back(*time);
     all_.sources.places[index].push_back(std::ssize(all_.table.stamps) * RowSources::kLinesInFile +
-                                         records_.line());
+                                         reader_.line());
     for (size_t i = 0; i < layout_.numeric.size(); ++i) {
       series.values[i].push_back(all_.table.columns[i].is_category ? category(cells[layout_.numeric[i]], i)
                                                                    : value(cells, layout_.numeric[i]));
@@ -250,9 +252,9 @@ class Reader {
     const Row& header = layout_.head.header;
     const bool is_latin1 = std::ranges::any_of(
         header.cells, [](const std::string& cell) { return cell_text(cell).size() > cell.size(); });
-    return message(records_.is_utf16() ? "UTF-16, "
-                   : is_latin1         ? "Latin-1, "
-                                       : "",
+    return message(reader_.is_utf16() ? "UTF-16, "
+                   : is_latin1        ? "Latin-1, "
+                                      : "",
                    delimiters[layout_.head.delimiter],
                    layout_.decimal == ',' ? "decimal commas, " : "decimal points, ",
                    header.line > 0 ? message("names in line ", header.line) : "no header");
@@ -270,13 +272,13 @@ class Reader {
 
   std::string path_;
   Layout layout_;
-  Records records_;
+  CsvReader reader_;
   Gathered& all_;
   bool has_future_;
   std::string own_id_;  // of a file that is one of the series
   std::vector<double> missing_numbers_;
   std::vector<std::string> missing_words_;
-  std::vector<Blocks> blocks_;
+  std::vector<IdCandidate> id_candidates_;
   Tally skipped_;
   int64_t rows_ = 0, footer_rows_ = 0;
   std::string footer_fault_;  // what is wrong with the footer's first row, should more data follow
@@ -290,14 +292,14 @@ Table read_table(const std::vector<std::string>& paths, const TableOptions& opti
   table.path = paths.size() > 1 ? message(paths[0], " and ", paths.size() - 1, " more") : paths[0];
   TableOptions alike = options;
   alike.names_by_file |= paths.size() > 1;
-  Reader first(paths[0], alike, all);
+  FileReader first(paths[0], alike, all);
   first.read();
   alike.columns.clear();
   for (const Column& column : table.columns) alike.columns.push_back(column.name);
   alike.columns_wanted_by = "being read with " + paths[0];
   alike.likely_time = table.time_name;
   if (table.date_order) alike.likely_order = table.date_order;
-  for (const std::string& path : std::span(paths).subspan(1)) Reader(path, alike, all).read();
+  for (const std::string& path : std::span(paths).subspan(1)) FileReader(path, alike, all).read();
 
   int64_t rows = 0;
   for (const Rows& series : table.series) rows += series.size();

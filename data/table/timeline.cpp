@@ -56,7 +56,7 @@ std::vector<int64_t> usual_slots(std::span<const Time> times, Cycle cycle) {
 
 }  // namespace
 
-void Runs::push_back(int64_t value) {
+void RunLengthList::push_back(int64_t value) {
   if (!runs_.empty() && size_ == runs_.back().index + 1) {
     runs_.back().step = value - runs_.back().first;
   } else if (runs_.empty() ||
@@ -66,7 +66,7 @@ void Runs::push_back(int64_t value) {
   ++size_;
 }
 
-int64_t Runs::operator[](int64_t index) const {
+int64_t RunLengthList::operator[](int64_t index) const {
   const Run& run = std::ranges::upper_bound(runs_, index, {}, &Run::index)[-1];
   return run.first + run.step * (index - run.index);
 }

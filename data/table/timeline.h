@@ -16,7 +16,7 @@ inline std::chrono::sys_days day_of(const Time& time) {
 inline int64_t start_of(std::chrono::sys_days day) { return day.time_since_epoch().count() * kDay; }
 
 // A list of whole numbers in which an evenly spaced stretch takes constant memory.
-class Runs {
+class RunLengthList {
  public:
   void push_back(int64_t value);
   int64_t operator[](int64_t index) const;
@@ -40,7 +40,7 @@ class Times {
   bool empty() const { return size() == 0; }
 
  private:
-  Runs local_, offsets_;
+  RunLengthList local_, offsets_;
 };
 
 // What leads from one row's time to the next.
@@ -55,7 +55,7 @@ struct TimeStep {
   std::vector<int64_t> slots;
   Cycle cycle = Cycle::week;
 
-  // These three take times that ascend. `of` goes by the newest.
+  // These three take times that ascend. `of` infers the step from the newest 1,000.
   static TimeStep of(std::span<const Time> times, bool are_dates);
   void set_day(std::span<const Time> times);
   // Takes slots if some reproduce more of the dates than the step alone does, and not by chance.

@@ -82,7 +82,7 @@ class EncoderDecoderBody : public Forecaster::Body {
  private:
   ForecastShape shape_;
   int64_t start_rows_;
-  bool marks_future_;  // A token of all zeros would ask lightning nothing, and no gradient would start.
+  bool marks_future_;  // with ones: in linear attention a token of all zeros gets no output and no gradient
   Linear encoder_embed_;
   Transformer encoder_;
   Linear decoder_embed_;
@@ -115,7 +115,7 @@ class EncoderBody : public Forecaster::Body {
 
   Var operator()(const std::vector<Tensor>& batch, const Tensor& base, const Pass& pass) const override {
     const int64_t examples = base.size(0), origin = past_ * patch_, end = origin + shape_.horizon;
-    const Tensor roughness = fact_of(batch, ForecastFact::roughness);
+    const Tensor roughness = stat_of(batch, TargetStat::roughness);
     // Rows of zeros fill the first and the last patch.
     const Tensor given =
         Tensor::zeros({examples, tokens_ * patch_, shape_.features}, DType::f32, base.device());

@@ -68,7 +68,7 @@ Score Forecaster::score(const std::vector<Tensor>& batch, const Pass& pass) cons
     terms = (has_median ? pinball : pinball + terms) *
             (1.0F / static_cast<float>(miss.size(1) + (has_median ? 0 : 1)));
   }
-  if (options_.kind == ForecasterKind::encoder) terms = terms * fact_of(batch, ForecastFact::loss_weight);
+  if (options_.kind == ForecasterKind::encoder) terms = terms * stat_of(batch, TargetStat::loss_weight);
   Score result = {sum(terms), sum_to(map(MapOp::sign, weight), {})};
   if (pass.is_training()) return result;
   result.sums = sums_of(batch, made);
@@ -78,8 +78,8 @@ Score Forecaster::score(const std::vector<Tensor>& batch, const Pass& pass) cons
 
 Tensor Forecaster::sums_of(const std::vector<Tensor>& batch, const Forecast& made) const {
   const Tensor &future = batch[kFuture], &weight = batch[kWeight];
-  const Tensor floor = fact_of(batch, ForecastFact::floor), unit = fact_of(batch, ForecastFact::unit),
-               mase_weight = fact_of(batch, ForecastFact::mase_weight);
+  const Tensor floor = stat_of(batch, TargetStat::floor), unit = stat_of(batch, TargetStat::unit),
+               mase_weight = stat_of(batch, TargetStat::mase_weight);
   const int64_t examples = future.size(0), targets = shape_.targets;
   const auto stacked = [&](const Var& x) { return reshape(x, {1, examples, targets, -1}); };
   const Var known = stacked(map(MapOp::sign, weight));
@@ -94,7 +94,7 @@ Tensor Forecaster::sums_of(const std::vector<Tensor>& batch, const Forecast& mad
                        counts * map(MapOp::sign, mase_weight)},
                       0);
   if (targets < shape_.columns)
-    by_column = by_column * map(MapOp::equal, fact_of(batch, ForecastFact::column), *columns_);
+    by_column = by_column * map(MapOp::equal, stat_of(batch, TargetStat::column), *columns_);
   const Var by_lead =
       reshape(cat({errors, errors * unit, known}, 0), {ForecastSums::kLeadRows, -1, shape_.horizon});
 
@@ -107,8 +107,7 @@ Tensor Forecaster::sums_of(const std::vector<Tensor>& batch, const Forecast& mad
 
 Var Forecaster::misses_of(const std::vector<Tensor>& batch, const Forecast& made) const {
   constexpr float kFar = 1e30F;
-  const Tensor &future = batch[kFuture], &weight = batch[kWeight],
-               floor = fact_of(batch, ForecastFact::floor);
+  const Tensor &future = batch[kFuture], &weight = batch[kWeight], floor = stat_of(batch, TargetStat::floor);
   // The floor lifts a quantile too. So a value that is not above it is never above a quantile, and one below
   // it is always below.
   const Tensor is_upper = affine(*sides_, 0.5F, 0.5F), is_lower = affine(*sides_, -0.5F, 0.5F);

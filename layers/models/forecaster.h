@@ -28,11 +28,12 @@ enum ForecastField : uint8_t {
   kFuture,    // [targets, horizon]  value − μ, or 0 where it is not known
   kWeight,    // [targets, horizon]  σ, or 0 likewise
   kSeasonal,  // [targets, horizon]  the seasonal-naive forecast − μ
-  kFacts,     // [targets, ForecastFact::count]
+  kStats,     // [targets, TargetStat::count]
   kFeatures,  // [context + horizon, features], if there are any
 };
 
-enum class ForecastFact : uint8_t {
+// What an example holds for each of its targets.
+enum class TargetStat : uint8_t {
   column,       // which of all the targets this is
   unit,         // of this series, as a multiple of its column's
   mase_weight,  // 1 over MASE's scale, or 0 without one
@@ -46,8 +47,8 @@ struct ForecastShape {
   int64_t context = 0, horizon = 0;
   int64_t series = 0, targets = 0;  // of an example; the targets are the first series
   int64_t columns = 0;              // all the targets, of which the encoder's example has one
-  // Of each row. The encoder's start with the normalised value, and its change over a season divided by the
-  // roughness. Both take the horizon's values to be μ.
+  // Features of each row. The encoder's first two are the normalised value, and its change over a season
+  // divided by the roughness. Over the horizon, both are computed as if the value were μ.
   int64_t features = 0;
   int64_t linear_rows = 0;  // the newest rows of history, which the linear path reads; 0 without one
 };
@@ -108,8 +109,8 @@ class Forecaster : public Model {
 };
 
 // [examples, targets, 1]
-inline Tensor fact_of(const std::vector<Tensor>& batch, ForecastFact fact) {
-  return batch.at(kFacts).slice(2, static_cast<int>(fact), static_cast<int>(fact) + 1);
+inline Tensor stat_of(const std::vector<Tensor>& batch, TargetStat statistic) {
+  return batch.at(kStats).slice(2, static_cast<int>(statistic), static_cast<int>(statistic) + 1);
 }
 
 std::unique_ptr<Forecaster::Body> make_forecast_body(Parameters& parameters, const TransformerOptions& model,

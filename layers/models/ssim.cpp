@@ -30,8 +30,8 @@ Ssim::Ssim(Parameters& parameters, int64_t height, int64_t width)
     : down_(&parameters.add_constant(windows_along(height))),
       across_(&parameters.add_constant(windows_along(width))) {}
 
-// It is written with the images' sum and difference. That takes four filters for five, and rounding in a
-// variance cannot part two images that are alike.
+// The usual formula, rewritten in x + y and x − y. That takes four filters in place of five, and rounding in
+// the variances cannot lower the score of two equal images.
 Var Ssim::operator()(const Var& x, const Var& y) const {
   constexpr float kMeanFloor = 0.01F * 0.01F, kVarianceFloor = 0.03F * 0.03F;  // for pixels from 0 to 1
   const auto moments = [&](const Var& images) {

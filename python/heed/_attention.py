@@ -1,5 +1,4 @@
 from collections.abc import Callable
-from numbers import Real
 from typing import Any
 
 import torch
@@ -9,8 +8,12 @@ from heed import _ops
 from heed._arguments import (
     FLOATS,
     INTEGERS,
+    as_bias,
+    as_rows,
+    as_softcap,
+    check_floats,
+    check_numbers,
     check_optional,
-    check_tensor,
     dropout_state,
     is_whole,
     refusal,
@@ -18,7 +21,6 @@ from heed._arguments import (
 )
 
 _LARGEST_HEAD = 256
-_AUTOCAST_TAKES_DEVICE = hasattr(torch, "get_autocast_dtype")  # from PyTorch 2.4
 
 
 def attention(
@@ -117,25 +119,6 @@ def alibi_slopes(heads: int, *, device: torch.device | str | None = None) -> Ten
     return torch.tensor([2 ** (-4 * step / power) for step in steps], dtype=torch.float32, device=device)
 
 
-def as_rows(x: Tensor, dtype: torch.dtype) -> Tensor:
-    x = x if x.dim() == 4 else x.flatten(2, -2)
-    return x if x.dtype == dtype else x.to(dtype)
-
-
-def as_bias(x: Tensor | None, dtype: torch.dtype) -> Tensor | None:
-    return x if x is None or x.dtype == dtype else x.float()
-
-
-def as_softcap(softcap: Any) -> Any:
-    """As the kernels take it, with 0 for none."""
-    if softcap is None:
-        return 0.0
-    is_number = isinstance(softcap, (float, Real)) and not isinstance(softcap, bool)
-    if not is_number or not 1e-37 < softcap < 1e38:
-        raise refusal("softcap", "be a positive, finite number, or None", repr(softcap))
-    return softcap
-
-
 def _weights(attend: Callable[[Tensor], Tensor], k: Tensor) -> Tensor:
     """The output for an identity v, a head's width of columns at a time. Each block is a view of `band`."""
     batch, heads, keys, _ = k.shape
@@ -150,42 +133,6 @@ def _weights(attend: Callable[[Tensor], Tensor], k: Tensor) -> Tensor:
     return torch.cat([attend(block.expand(batch, heads, -1, -1)) for block in blocks], -1)
 
 
-def check_floats(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    bias: Tensor | None,
-    relative_bias: Tensor | None,
-    sinks: Tensor | None = None,
-) -> torch.dtype:
-    """Returns the dtype of the result."""
-    check_tensor("q", q, FLOATS, q)
-    device_type = q.device.type
-    if device_type not in ("cpu", "cuda", "meta"):
-        raise refusal("q", "be on the CPU or a CUDA device", q.device)
-    autocast = _autocast_dtype(device_type)
-    check_tensor("k", k, FLOATS if autocast else (q.dtype,), q)
-    check_tensor("v", v, FLOATS if autocast else (q.dtype,), q)
-    for name, x in (("q", q), ("k", k), ("v", v)):
-        if x.dim() < 4:
-            raise refusal(name, "be [batch, heads, *grid, dim]", list(x.shape))
-    if (k.dim() > 4 or v.dim() > 4) and k.shape[2:-1] != v.shape[2:-1]:
-        raise refusal("v", f"have the grid of k, {list(k.shape[2:-1])}", list(v.shape))
-    for name, term in (("bias", bias), ("relative_bias", relative_bias), ("sinks", sinks)):
-        check_optional(name, term, FLOATS if autocast else (q.dtype, torch.float32), q)
-    return autocast or q.dtype
-
-
-def _autocast_dtype(device_type: str) -> torch.dtype | None:
-    if device_type == "meta":
-        return None
-    if _AUTOCAST_TAKES_DEVICE:
-        return torch.get_autocast_dtype(device_type) if torch.is_autocast_enabled(device_type) else None
-    if device_type == "cpu":
-        return torch.get_autocast_cpu_dtype() if torch.is_autocast_cpu_enabled() else None
-    return torch.get_autocast_gpu_dtype() if torch.is_autocast_enabled() else None
-
-
 def _window_sides(window: Any) -> tuple[int, int]:
     """(left, right) as the kernels take them, with -1 for no limit."""
     if window is None:
@@ -197,12 +144,3 @@ def _window_sides(window: Any) -> tuple[int, int]:
         )
     left, right = (-1 if side is None or side >= 2**62 else whole(side) for side in window)
     return left, right
-
-
-def check_numbers(scale: float | None, dropout: float, seed: int | None) -> None:
-    if scale is not None and not isinstance(scale, (float, Real)):
-        raise refusal("scale", "be a number", repr(scale))
-    if not isinstance(dropout, (float, Real)) or not 0 <= dropout < 1:
-        raise refusal("dropout", "be at least 0 and below 1", repr(dropout))
-    if seed is not None and not (is_whole(seed) and -(2**63) <= seed < 2**64):
-        raise refusal("seed", "be a whole number of 64 bits", repr(seed))

@@ -9,8 +9,7 @@ import torch
 from torch import Tensor
 
 from heed import _library
-from heed._arguments import FLOATS, INTEGERS, check_optional, check_tensor, refusal
-from heed._attention import as_rows, check_floats
+from heed._arguments import FLOATS, INTEGERS, as_rows, check_floats, check_optional, check_tensor, refusal
 from heed._ops import define, define_backward, empty_rows, register_autograd
 
 # The fields of heed_lightning_call, in its order. The first five have gradients.

@@ -9,8 +9,19 @@ import torch
 from torch import Tensor
 
 from heed import _library
-from heed._arguments import FLOATS, check_tensor, dropout_state, is_whole, refusal, whole
-from heed._attention import as_bias, as_softcap, attention, check_floats, check_numbers
+from heed._arguments import (
+    FLOATS,
+    as_bias,
+    as_softcap,
+    check_floats,
+    check_numbers,
+    check_tensor,
+    dropout_state,
+    is_whole,
+    refusal,
+    whole,
+)
+from heed._attention import attention
 from heed._ops import define, define_softmax, register_autograd, settled, spread
 
 PerAxis = int | Sequence[int]

@@ -406,9 +406,9 @@ TEST_F(Tables, FutureColumnsOfTextAreCategories) {
   EXPECT_TRUE(refuses(text, {"line 4", "data.categories"}, {.future = {"code"}}));
 }
 
-TEST(Runs, GiveBackWhatWasAdded) {
+TEST(RunLengthList, GiveBackWhatWasAdded) {
   std::mt19937 random(1);
-  Runs runs;
+  RunLengthList runs;
   std::vector<int64_t> plain = {0};
   for (int64_t step = 0; plain.size() < 500; plain.push_back(plain.back() + step))
     step = random() % 3 == 0 ? static_cast<int64_t>(random() % 5) - 2 : step;

@@ -18,7 +18,7 @@ namespace {
 
 using Reads = TaskRequest::Reads;
 
-// What both start from.
+// The model that a command names: a run, a checkpoint or a Hugging Face folder.
 struct TrainedModel {
   // Refuses overrides that would make it another model. Another attention is let through: loading the weights
   // shows whether they fit it.

@@ -167,7 +167,7 @@ void sort_runs(std::vector<StudyRun>& runs) {
 void score_again(Study& study, const Words& overrides) {
   for (const StudyRow& row : rows_of(study)) {
     for (const StudyRun* run : row.shown.runs) {
-      if (run->summary.is_null()) continue;
+      if (!run->has_finished()) continue;
       note(run->name + ':');
       study.runs[run - study.runs.data()].by_context =
           scores_by_context({.target = run->name, .overrides = overrides});

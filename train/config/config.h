@@ -107,9 +107,9 @@ struct TaskRequest;
 // Starts a message with where the first of these keys was set, as "run.yaml:3: ".
 using Origin = std::function<std::string(std::initializer_list<const char*> keys)>;
 
-// Other defaults, as YAML by the key's full name. A recipe is asked twice, the second time with the config
-// that its first answer gave, so a default may follow from other keys. One that the config does not take is
-// unused.
+// Other defaults, as YAML by the key's full name. A recipe is called twice. The second call gets the config
+// that the first one's defaults gave, so a default may follow from other keys. A default for a key that the
+// config does not take is ignored.
 using RecipeDefaults = std::map<std::string, std::string>;
 using Recipe = std::function<RecipeDefaults(const Config&)>;
 

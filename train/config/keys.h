@@ -27,10 +27,9 @@ Settings read_settings(const std::filesystem::path& file);
 Settings read_overrides(const std::vector<std::string>& overrides);
 Settings overlay(Settings base, const Settings& top);  // `base` with each key that `top` sets replaced
 
-// A setting may name no key at all. Only once the task is known can the message say which of `keys` was
-// meant.
+// Refuses a setting that no task, optimizer or kind of attention knows, and suggests the nearest of `keys`.
 void refuse_unknown_keys(const Settings& settings, const Keys& keys);
-// The one of `words` that `typed` is probably a slip for, or nothing.
+// The one of `words` that `typed` is probably a typo for, or an empty string.
 std::string near_miss(const std::string& typed, const std::vector<std::string>& words);
 inline std::string suggestion(const std::string& word) {
   return word.empty() ? "" : "; did you mean " + word + '?';

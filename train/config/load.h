@@ -44,7 +44,7 @@ std::vector<ConfigDifference> run_differences(const Config& before, const Config
 // The keys that are set to another value than the config's recipe gives them, which is their `before`.
 std::vector<ConfigDifference> departures_from_recipe(const Config& config);
 
-// The one of `words`, which is not empty, that is the fewest typing slips away from `word`.
+// The one of `words`, which must not be empty, with the least edit distance from `word`.
 std::string nearest_word(std::string_view word, const std::vector<std::string>& words);
 
 // Keeps the characters that need no quotes in a shell, and joins their runs by underscores.

@@ -84,7 +84,8 @@ std::vector<ConfigDifference> run_differences(const Config& before, const Config
     if (twin == new_keys.end() || (!is_attention && !counts(key))) continue;
     const Value was = is_attention ? attention_value(before.model.attention, counts) : key.write();
     const Value is = is_attention ? attention_value(after.model.attention, counts) : twin->write();
-    // A checkpoint holds its own copy of a file that defines the model, so no other path can mean that one.
+    // Data files may move. A file that defines the model, such as a tokenizer, may not be overridden at
+    // inference, as the checkpoint's own copy is used.
     if (holds_paths(key, was) && holds_paths(key, is) && traits != kStructural) continue;
     if (key.name == "model.from" && has_source_moved(before, after)) continue;
     if (flow_yaml(was) != flow_yaml(is)) differences.push_back({key.name, flow_yaml(was), flow_yaml(is)});

@@ -68,7 +68,7 @@ bool is_only_an_anchor(const Value& item) {
 Settings read_file(const fs::path& file, std::vector<fs::path> extenders) {
   const Value root = read_yaml_file(file);
   if (root.kind != Kind::map && root.kind != Kind::null) {
-    refuse(root.origin(), ": a config is made of `key: value` lines, such as `task: language`");
+    refuse(root.origin(), ": a config is made of `key: value` lines, such as `task: ", default_task(), '`');
   }
   Settings settings;
   for (const Value& item : root.items) {
@@ -112,8 +112,8 @@ Settings read_override(const std::string& argument) {
   return settings;
 }
 
-// Edits that turn one into the other: a letter added, dropped, changed, or swapped with its neighbour.
-size_t typing_distance(const std::string& a, const std::string& b) {
+// The Damerau-Levenshtein distance: letters added, dropped, changed, or swapped with a neighbour.
+size_t edit_distance(const std::string& a, const std::string& b) {
   std::vector<size_t> before, last, row(b.size() + 1);
   std::iota(row.begin(), row.end(), 0);
   for (size_t i = 1; i <= a.size(); ++i) {
@@ -132,7 +132,8 @@ size_t typing_distance(const std::string& a, const std::string& b) {
 
 std::string near_miss(const std::string& typed, const std::vector<std::string>& words) {
   if (words.empty()) return "";
-  // As other programs name things. A slip would suggest cpu for gpu, and kv_heads for num_heads.
+  // Other programs' names come first: edit distance alone would suggest cpu for gpu, and kv_heads for
+  // num_heads.
   std::string lower = lowercase(shown(typed));
   for (const auto& [theirs, ours] : {std::pair("gpu", "cuda"),
                                      {"rope", "rotary"},
@@ -146,7 +147,7 @@ std::string near_miss(const std::string& typed, const std::vector<std::string>& 
     if (last_part(lower).starts_with(theirs)) lower.replace(lower.rfind('.') + 1, std::strlen(theirs), ours);
   }
   const std::string nearest = nearest_word(lower, words);
-  return typing_distance(lower, nearest) <= std::max<size_t>(1, last_part(lower).size() / 3) ? nearest : "";
+  return edit_distance(lower, nearest) <= std::max<size_t>(1, last_part(lower).size() / 3) ? nearest : "";
 }
 
 void refuse_unknown_keys(const Settings& settings, const Keys& keys) {
@@ -154,7 +155,7 @@ void refuse_unknown_keys(const Settings& settings, const Keys& keys) {
       std::ranges::find_if(settings, [](const auto& setting) { return !is_key(setting.first); });
   if (unknown == settings.end()) return;
   const auto& [name, value] = *unknown;
-  // A word may be a slip for a section, for a key, or for a key without its section.
+  // A word may be a typo for a section, for a key, or for a key without its section.
   std::vector<std::string> words = {"extends"};
   for (const KnownKey& known : known_keys()) {
     const std::string& key = known.name;
@@ -222,7 +223,7 @@ std::string nearest_word(std::string_view word, const std::vector<std::string>& 
   constexpr size_t kMaxCompared = 100;
   const std::string typed = lowercase(std::string(word.substr(0, kMaxCompared)));
   return *std::ranges::min_element(
-      words, {}, [&](const std::string& known) { return config::typing_distance(typed, known); });
+      words, {}, [&](const std::string& known) { return config::edit_distance(typed, known); });
 }
 
 }  // namespace heed

@@ -248,7 +248,7 @@ class Chart {
     y_.settle(lines_.log_y);
   }
 
-  // Dots get their own values, if they are few.
+  // A chart of dots has a tick at each x value, if there are few.
   std::vector<double> ticks_of_dots() const {
     std::set<double> values;
     for (const Series& series : series_)

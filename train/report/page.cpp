@@ -172,7 +172,7 @@ std::string draw(const Matrix& matrix) {
 std::string draw(const Image& image) {
   require(image.height > 0 && image.width > 0 && (image.channels == 1 || image.channels == 3) &&
               image.height * image.width * image.channels == std::ssize(image.pixels),
-          "a picture of ", image.height, " by ", image.width, " by ", image.channels, " has ",
+          "an image of ", image.height, " by ", image.width, " by ", image.channels, " has ",
           image.pixels.size(), " values");
   const int64_t step = ceil_div(std::max(image.height, image.width), kLongestSide);
   if (step == 1) return img_element(image);

@@ -15,21 +15,21 @@ namespace {
 
 using Words = std::vector<std::string>;
 
-// Bits a byte order runs as the loss does, and stay comparable between tokenizers.
+// Bits per byte rank runs as the loss does, and are also comparable between tokenizers.
 std::string ranking_metric(const Study& study) {
   const char* bits = "/validation/bits_per_byte";
   const auto lacks_bits = [&](const StudyRun& run) {
-    return !run.summary.is_null() && std::isnan(run.number(bits));
+    return run.has_finished() && std::isnan(run.number(bits));
   };
   return std::ranges::any_of(study.runs, lacks_bits) ? "/validation/loss" : bits;
 }
 
-Statistics score_of(const Seeds& seeds, const std::string& metric) {
+Statistics score_of(const SeedGroup& seeds, const std::string& metric) {
   return seeds.over([&](const StudyRun& run) { return run.number(metric); });
 }
 
 // Lower is better. A value at which one seed diverged must not win by the others.
-std::tuple<bool, bool, double> rank_of(const Seeds& seeds, const std::string& metric) {
+std::tuple<bool, bool, double> rank_of(const SeedGroup& seeds, const std::string& metric) {
   const double mean = score_of(seeds, metric).mean;
   return {std::isnan(mean), seeds.finished() < std::ssize(seeds.runs), std::isnan(mean) ? 0 : mean};
 }
@@ -69,12 +69,38 @@ std::string listed(Words words) {
   return words.empty() ? last : fmt::format("{} and {}", fmt::join(words, "; "), last);
 }
 
+void add_same_model_notes(const std::vector<StudyRow>& rows, Words& notes) {
+  Words spellings;
+  for (const StudyRow& row : rows) {
+    const StudyRun& run = row.tried[0].first();
+    spellings.push_back(run.config ? plain_spelling(run) : "");
+  }
+  std::set<size_t> named;
+  for (size_t i = 0; i < rows.size(); ++i) {
+    Words same = {rows[i].label};
+    bool is_certain = true;
+    for (size_t j = i + 1; j < rows.size() && !named.contains(i); ++j) {
+      const bool is_spelt_alike = !spellings[i].empty() && spellings[i] == spellings[j];
+      if (!is_spelt_alike && !have_same_losses(rows[i].shown.first(), rows[j].shown.first())) continue;
+      same.push_back(rows[j].label);
+      named.insert(j);
+      is_certain &= is_spelt_alike;
+    }
+    if (same.size() == 1) continue;
+    notes.push_back(
+        listed(same) +
+        (is_certain ? " are the same model" : " have the same losses, and so seem to be the same model") +
+        ": only their time, memory and rounding can differ.");
+  }
+}
+
 void add_edge_notes(const Study& study, const std::vector<StudyRow>& rows, size_t key, Words& notes) {
   std::map<std::pair<std::string, bool>, Words> at_edge;  // by the value, and whether it is the lowest
   for (const StudyRow& row : rows) {
     std::vector<double> tried;
     tried.reserve(row.tried.size());
-    for (const Seeds& seeds : row.tried) tried.push_back(number_in(seeds.first().values[key]).value_or(NAN));
+    for (const SeedGroup& seeds : row.tried)
+      tried.push_back(number_in(seeds.first().values[key]).value_or(NAN));
     const std::string& best = row.shown.first().values[key];
     const Statistics range = statistics_of(tried);
     const bool is_edge =
@@ -125,6 +151,14 @@ std::string Study::label(const StudyRun& run, const std::function<bool(size_t)>&
   return fmt::format("{}", fmt::join(parts, ", "));
 }
 
+std::set<int64_t> Study::contexts() const {
+  std::set<int64_t> all;
+  for (const StudyRun& run : runs) {
+    for (const auto& scores : run.by_context) all.insert(scores.first);
+  }
+  return all;
+}
+
 std::optional<double> number_in(const std::string& value) {
   const std::optional<double> number =
       config::Value{.kind = config::Value::Kind::plain, .text = value}.number();
@@ -142,14 +176,12 @@ Statistics statistics_of(std::vector<double> values) {
           std::ranges::max(values)};
 }
 
-int64_t Seeds::finished() const {
-  return std::ranges::count_if(runs, [](const StudyRun* run) { return !run->summary.is_null(); });
-}
+int64_t SeedGroup::finished() const { return std::ranges::count_if(runs, &StudyRun::has_finished); }
 
-Statistics Seeds::over(const std::function<double(const StudyRun&)>& number) const {
+Statistics SeedGroup::over(const std::function<double(const StudyRun&)>& number) const {
   std::vector<double> values;
   for (const StudyRun* run : runs) {
-    if (!run->summary.is_null()) values.push_back(number(*run));
+    if (run->has_finished()) values.push_back(number(*run));
   }
   return statistics_of(values);
 }
@@ -162,50 +194,25 @@ std::vector<StudyRow> rows_of(const Study& study) {
     for (const size_t key : study.tuned) own[key].clear();
     const auto [place, is_new] = places.emplace(own, rows.size());
     if (is_new) rows.push_back({study.label(run, [&](size_t key) { return !study.tuned.contains(key); })});
-    std::vector<Seeds>& tried = rows[place->second].tried;
+    std::vector<SeedGroup>& tried = rows[place->second].tried;
     const auto same =
-        std::ranges::find(tried, run.values, [](const Seeds& seeds) { return seeds.first().values; });
+        std::ranges::find(tried, run.values, [](const SeedGroup& seeds) { return seeds.first().values; });
     (same == tried.end() ? tried.emplace_back() : *same).runs.push_back(&run);
   }
   const std::string metric = ranking_metric(study);
   for (StudyRow& row : rows)
-    row.shown = std::ranges::min(row.tried, {}, [&](const Seeds& seeds) { return rank_of(seeds, metric); });
+    row.shown =
+        std::ranges::min(row.tried, {}, [&](const SeedGroup& seeds) { return rank_of(seeds, metric); });
   const auto best =
       std::ranges::min_element(rows, {}, [&](const StudyRow& row) { return rank_of(row.shown, metric); });
   if (rows.size() > 1) best->is_best = std::isfinite(score_of(best->shown, metric).mean);
   return rows;
 }
 
-Words same_model_notes(const std::vector<StudyRow>& rows) {
-  Words spellings, notes;
-  for (const StudyRow& row : rows) {
-    const StudyRun& run = row.tried[0].first();
-    spellings.push_back(run.config ? plain_spelling(run) : "");
-  }
-  std::set<size_t> named;
-  for (size_t i = 0; i < rows.size(); ++i) {
-    Words same = {rows[i].label};
-    bool is_certain = true;
-    for (size_t j = i + 1; j < rows.size() && !named.contains(i); ++j) {
-      const bool is_spelt_alike = !spellings[i].empty() && spellings[i] == spellings[j];
-      if (!is_spelt_alike && !have_same_losses(rows[i].shown.first(), rows[j].shown.first())) continue;
-      same.push_back(rows[j].label);
-      named.insert(j);
-      is_certain &= is_spelt_alike;
-    }
-    if (same.size() == 1) continue;
-    notes.push_back(
-        listed(same) +
-        (is_certain ? " are the same model" : " have the same losses, and so seem to be the same model") +
-        ": only their time, memory and rounding can differ.");
-  }
-  return notes;
-}
-
 Words notes_on(const Study& study) {
   const std::vector<StudyRow> rows = rows_of(study);
   Words notes = study.notes;
-  std::ranges::copy(same_model_notes(rows), std::back_inserter(notes));
+  add_same_model_notes(rows, notes);
   for (const size_t key : study.tuned) add_edge_notes(study, rows, key, notes);
   add_tie_note(rows, ranking_metric(study), notes);
   return notes;

@@ -19,8 +19,9 @@ struct StudyRun {  // NOLINT(bugprone-exception-escape): a null JSON value canno
   History history;
   std::map<int64_t, nlohmann::ordered_json> by_context;  // its metrics, if it was scored again
 
+  bool has_finished() const { return !summary.is_null(); }
   const char* status() const {
-    return !error.empty() ? "failed" : summary.is_null() ? "unfinished" : "finished";
+    return !error.empty() ? "failed" : has_finished() ? "finished" : "unfinished";
   }
   double number(const std::string& path) const;  // of the summary, such as /validation/loss; or NaN
 };
@@ -33,6 +34,7 @@ struct Study {
 
   // Such as "flash, layers 4": the run's values of the keys that `counts`.
   std::string label(const StudyRun& run, const std::function<bool(size_t)>& counts) const;
+  std::set<int64_t> contexts() const;  // at which runs were scored again
 };
 
 // Of the finite ones among some numbers. Without any, all are NaN; with one, the sample's deviation is.
@@ -42,7 +44,7 @@ struct Statistics {
 Statistics statistics_of(std::vector<double> values);
 
 // Runs that differ only in their seed.
-struct Seeds {
+struct SeedGroup {
   std::vector<const StudyRun*> runs;
 
   const StudyRun& first() const { return *runs.front(); }
@@ -52,16 +54,15 @@ struct Seeds {
 
 struct StudyRow {
   std::string label;
-  std::vector<Seeds> tried;  // with each value of the tuned keys
-  Seeds shown;               // the best of those
+  std::vector<SeedGroup> tried;  // with each value of the tuned keys
+  SeedGroup shown;               // the best of those
   bool is_best = false;
 };
 
 // They point into the study.
 std::vector<StudyRow> rows_of(const Study& study);
 
-// What a reader should know before trusting the table. Rows that are the same model are known from the start.
-std::vector<std::string> same_model_notes(const std::vector<StudyRow>& rows);
+// What a reader should know before trusting the table.
 std::vector<std::string> notes_on(const Study& study);
 
 std::optional<double> number_in(const std::string& value);  // of a key, as it was typed

@@ -30,7 +30,7 @@ Series mean_curve(const StudyRow& row, Curve History::*split, Member x, Member y
   std::vector<const Curve*> curves;
   for (const StudyRun* run : row.shown.runs) {
     const Curve& curve = run->history.*split;
-    if ((!run->summary.is_null() || row.shown.finished() == 0) && !curve.points().empty())
+    if ((run->has_finished() || row.shown.finished() == 0) && !curve.points().empty())
       curves.push_back(&curve);
   }
   Series series = {row.label};
@@ -52,9 +52,9 @@ Series mean_curve(const StudyRow& row, Curve History::*split, Member x, Member y
 // With a series for each value of the other keys. Empty unless the key's values are numbers.
 Lines loss_by_value(const Study& study, const std::vector<StudyRow>& rows, size_t key) {
   std::vector<std::string> names;
-  std::map<std::string, std::map<double, const Seeds*>> points;
+  std::map<std::string, std::map<double, const SeedGroup*>> points;
   for (const StudyRow& row : rows) {
-    for (const Seeds& seeds : row.tried) {
+    for (const SeedGroup& seeds : row.tried) {
       const std::optional<double> value = number_in(seeds.first().values[key]);
       if (!value) continue;
       const std::string name = study.label(seeds.first(), [key](size_t other) { return other != key; });
@@ -81,7 +81,7 @@ Lines loss_by_position(const std::vector<StudyRow>& rows, std::optional<int64_t>
   for (const StudyRow& row : rows) {
     std::map<double, std::vector<double>> losses;
     for (const StudyRun* run : row.shown.runs) {
-      if (run->summary.is_null()) continue;
+      if (!run->has_finished()) continue;
       const Series own = positions_in(context ? run->by_context.at(*context)
                                               : run->summary.value("validation", nlohmann::ordered_json()));
       for (size_t i = 0; i < own.x.size(); ++i) losses[own.x[i]].push_back(own.y[i]);
@@ -98,12 +98,10 @@ std::vector<Figure> charts_of(const Study& study) {
   // A loss that climbs far above where any run began would flatten the others.
   double first_loss = 0;
   std::set<std::string> units;
-  std::set<int64_t> contexts;
   for (const StudyRun& run : study.runs) {
     if (run.history.train.points().empty()) continue;
     first_loss = std::max(first_loss, std::abs(run.history.train.points()[0].loss));
     units.insert(run.history.unit);
-    for (const auto& scores : run.by_context) contexts.insert(scores.first);
   }
   const bool has_counted = units.size() == 1 && !units.contains("");  // as heed 0.1 did not
   const std::string unit = has_counted ? *units.begin() : "step";
@@ -131,7 +129,7 @@ std::vector<Figure> charts_of(const Study& study) {
   for (size_t key = 0; key < study.keys.size(); ++key)
     add("Validation loss by " + study.keys[key], loss_by_value(study, rows, key), 2);
   add("Loss by position", loss_by_position(rows, {}));
-  for (const int64_t context : contexts)
+  for (const int64_t context : study.contexts())
     add(message("Loss by position at context ", context), loss_by_position(rows, context));
   add_curves("Training loss by " + unit, &History::train, amount, &LogPoint::loss,
              {.y_label = "training loss", .log_x = true, .log_y = true});

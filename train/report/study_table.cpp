@@ -56,13 +56,11 @@ std::vector<Measure> measures_of(const Study& study) {
                           member_at((nlohmann::ordered_json::json_pointer() / split / name).to_string())});
     }
   }
-  std::set<int64_t> contexts;
   std::string unit;
   for (const StudyRun& run : study.runs) {
-    for (const auto& scores : run.by_context) contexts.insert(scores.first);
     if (unit.empty()) unit = run.history.unit;
   }
-  for (const int64_t context : contexts) {
+  for (const int64_t context : study.contexts()) {
     measures.push_back(
         {message("loss at ", context), message("loss_at_", context),
          [context](const StudyRun& run) { return run.by_context.at(context).at("loss").get<double>(); }});
@@ -103,7 +101,7 @@ TextTable study_table(const Study& study) {
   TextTable table = {key_cells(study, study.keys)};
   table[0].emplace_back("runs");
   for (const StudyRow& row : rows) {
-    const Seeds& seeds = row.shown;
+    const SeedGroup& seeds = row.shown;
     table.push_back(key_cells(study, seeds.first().values, seeds.finished() > 0));
     table.back().push_back(seeds.finished() > 0 ? message(seeds.finished(), " of ", seeds.runs.size())
                                                 : seeds.first().status());
@@ -145,7 +143,7 @@ std::string study_csv(const Study& study) {
   std::string text = line(cells);
   const auto exact = [](double value) { return std::isnan(value) ? "" : fmt::format("{}", value); };
   for (const StudyRow& row : rows_of(study)) {
-    const Seeds& seeds = row.shown;
+    const SeedGroup& seeds = row.shown;
     cells = key_cells(study, seeds.first().values, seeds.finished() > 0);
     cells.insert(cells.end(),
                  {row.is_best ? "true" : "false", message(seeds.runs.size()), message(seeds.finished())});

@@ -135,7 +135,7 @@ ImageTask::ImageTask(Config config, const TaskRequest& request, bool has_classes
   const Augmentation& augmentation = options().augmentation;
   require(!format().is_sequence() ||
               (augmentation.crop == 1 && augmentation.shift == 0 && !augmentation.flip && !options().range),
-          "data.crop, data.shift, data.flip and data.range are for pictures, but the data are sequences; "
+          "data.crop, data.shift, data.flip and data.range are for images, but the data are sequences; "
           "remove them, or set data.size to [height, width]");
   for (const Split split : kSplits) {
     const std::vector<Item>& items = images_.items[split];

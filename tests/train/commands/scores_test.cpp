@@ -9,7 +9,7 @@ namespace {
 
 std::vector<Words> rows_of(const Sandbox& box, const std::string& name) {
   std::vector<Words> rows;
-  for (Records file(box.path() / name, ','); file.next();)
+  for (CsvReader file(box.path() / name, ','); file.next();)
     rows.emplace_back(file.cells().begin(), file.cells().end());
   return rows;
 }

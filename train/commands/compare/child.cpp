@@ -52,7 +52,7 @@ Ending ending_of(int state, const std::string& error) {
 
 }  // namespace
 
-Child::Child(const std::vector<std::string>& words, std::string label) : label_(std::move(label)) {
+RunProcess::RunProcess(const std::vector<std::string>& words, std::string label) : label_(std::move(label)) {
   const std::array errors = make_pipe(false), messages = make_pipe(false);
   id_ = fork_with_answer(errors[1], [&](std::string& answer) {
     dup2(open("/dev/null", O_WRONLY | O_CLOEXEC), STDOUT_FILENO);
@@ -67,7 +67,7 @@ Child::Child(const std::vector<std::string>& words, std::string label) : label_(
   messages_ = messages[0];
 }
 
-void Child::pass_on_messages() {
+void RunProcess::pass_on_messages() {
   unfinished_line_ += drain_pipe(dup(messages_));
   size_t begin = 0;
   for (size_t end = 0; (end = unfinished_line_.find('\n', begin)) != std::string::npos; begin = end + 1)
@@ -75,7 +75,7 @@ void Child::pass_on_messages() {
   unfinished_line_.erase(0, begin);
 }
 
-std::optional<Ending> Child::poll() {
+std::optional<Ending> RunProcess::poll() {
   int state = 0;
   const bool has_ended = waitpid(id_, &state, WNOHANG) != 0;
   pass_on_messages();

@@ -117,7 +117,7 @@ class Comparison {
   struct Job {
     size_t run;
     fs::file_time_type seen;  // when its report last changed
-    Child child;
+    RunProcess child;
   };
 
   // The comparison's folder may be moved at any time.
@@ -140,7 +140,7 @@ class Comparison {
     if (is_marked(run)) words.emplace_back("--overwrite");
     if (is_marked(run) && !arguments_.overwrite)
       note("An earlier --overwrite did not reach it, so it starts anew");
-    return {run, last_report(run), Child(words, has_company ? runs_[run].name : "")};
+    return {run, last_report(run), RunProcess(words, has_company ? runs_[run].name : "")};
   }
 
   // The comparison's report follows the run's. Returns whether the run goes on.
@@ -165,7 +165,7 @@ class Comparison {
     StudyRun& run = runs_[index];
     const fs::path path = path_of(index);
     run.history = {};
-    if (ending.status != kRefused) run.history.read(path);  // which may else hold another run
+    if (ending.status != kRefused) run.history.read(path);  // After a refusal it may hold another run.
     if (ending.status == 0 && fs::exists(path / kSummaryFile)) {
       run.summary = stored_json(MappedFile::open(path / kSummaryFile).bytes());
     } else if (StopRequests::signal() == 0) {
@@ -173,9 +173,10 @@ class Comparison {
     }
     if (ending.status == kRefused && newly_marked_.contains(index)) fs::remove(path / kOverwriteMark);
     if (ending.status != 0 && StopRequests::signal() != 0 && has_finished(index))
-      return;  // it is not in again
+      return;  // The stop came before this finished run was read again.
     if (ending.status != 0) status_ = ending.status == kRefused && status_ != kFailed ? kRefused : kFailed;
-    // Earlier results are replaced only when the finished runs are in again, and not by refusals alone.
+    // Earlier results are replaced only once every finished run has been read again, and never by refusals
+    // alone.
     awaited_.erase(index);
     may_save_ |= ending.status != kRefused;
     if (may_save_ && awaited_.empty()) save();

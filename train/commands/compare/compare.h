@@ -34,15 +34,15 @@ ComparisonPlan plan_comparison(const Arguments& arguments);
 // Gives each run the model.mlp_width at which it has as many parameters as the first, and notes each change.
 void equalize_parameters(const std::filesystem::path& config, ComparisonPlan& plan);
 
-// child.cpp works in processes of their own, which die with this one. A comparison's own process must use
-// neither a GPU nor threads, as a fork has no use of them afterwards.
+// child.cpp forks processes, which die with this one. A comparison's own process must use neither a GPU nor
+// threads, because a fork could not use them afterwards.
 
 // Runs a command line, so that a crash or a GPU's lasting error ends only that one. Its standard output is
 // dropped, and a request to stop is passed on.
-class Child {
+class RunProcess {
  public:
   // With a label, each line of its messages starts with that.
-  Child(const std::vector<std::string>& words, std::string label);
+  RunProcess(const std::vector<std::string>& words, std::string label);
 
   // To be called every few milliseconds, until it gives a result.
   std::optional<Ending> poll();

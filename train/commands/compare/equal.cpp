@@ -30,7 +30,8 @@ int64_t count_parameters(const std::filesystem::path& file, const Words& overrid
   return parameters.count();
 }
 
-// Half of the tolerance keeps any two rows within all of it. A rounder width is faster on a GPU.
+// Each row stays within half the tolerance of the target, so any two are within all of it. A rounder width is
+// faster on a GPU.
 int64_t width_for(int64_t width, double missing, double per_unit, double target) {
   const double exact = static_cast<double>(width) + missing / per_unit;
   for (const int64_t multiple : {64, 32, 16, 8}) {

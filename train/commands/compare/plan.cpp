@@ -18,7 +18,7 @@ using Words = std::vector<std::string>;
 constexpr size_t kMostRuns = 256;
 
 // An override with several values.
-struct Listing {
+struct Sweep {
   std::string key;
   Words values;
 
@@ -28,53 +28,53 @@ struct Listing {
 
 struct SortedOverrides {
   Words fixed;
-  std::vector<Listing> compared;
+  std::vector<Sweep> compared;
   Words seeds = {""};
 };
 
-void check_listing(const Listing& listing) {
-  require(!listing.is("run.dir"), "run.dir names the comparison's one folder, and cannot list values");
-  for (const std::string& value : listing.values) {
-    require(!value.empty(), listing.key, " lists an empty value; remove the comma, or write null");
-    require(std::ranges::count(listing.values, value) == 1, listing.key, " lists ", shown(value), " twice");
+void check_sweep(const Sweep& sweep) {
+  require(!sweep.is("run.dir"), "run.dir names the comparison's one folder, and cannot list values");
+  for (const std::string& value : sweep.values) {
+    require(!value.empty(), sweep.key, " lists an empty value; remove the comma, or write null");
+    require(std::ranges::count(sweep.values, value) == 1, sweep.key, " lists ", shown(value), " twice");
   }
 }
 
 SortedOverrides sort_overrides(const Words& overrides) {
   SortedOverrides sorted;
-  std::vector<Listing> listings;
+  std::vector<Sweep> sweeps;
   for (const std::string& word : overrides) {
     const size_t equals = word.find('=');
-    const Listing listing = {word.substr(0, equals), split_values(word.substr(equals + 1))};
-    if (listing.values.size() == 1 || word.substr(equals + 1) == ",") {
+    const Sweep sweep = {word.substr(0, equals), split_values(word.substr(equals + 1))};
+    if (sweep.values.size() == 1 || word.substr(equals + 1) == ",") {
       sorted.fixed.push_back(word);
     } else {
-      listings.push_back(listing);
+      sweeps.push_back(sweep);
     }
   }
-  require(!listings.empty(), "compare needs a key with values between commas, such as ",
+  require(!sweeps.empty(), "compare needs a key with values between commas, such as ",
           "model.attention=full,flash or 'model.attention=flash,{kind: flash, window: 32}'");
   size_t runs = 1;
-  for (const Listing& listing : listings) {
-    require((runs *= listing.values.size()) <= kMostRuns, "a comparison takes at most ", kMostRuns, " runs");
-    check_listing(listing);
-    require(std::ranges::count_if(listings, [&](const Listing& other) { return other.is(listing.key); }) == 1,
-            full_name_of(listing.key), " lists values twice; join the lists");
-    if (listing.is("run.seed") && listings.size() > 1) {
-      sorted.seeds = listing.values;
+  for (const Sweep& sweep : sweeps) {
+    require((runs *= sweep.values.size()) <= kMostRuns, "a comparison takes at most ", kMostRuns, " runs");
+    check_sweep(sweep);
+    require(std::ranges::count_if(sweeps, [&](const Sweep& other) { return other.is(sweep.key); }) == 1,
+            full_name_of(sweep.key), " lists values twice; join the lists");
+    if (sweep.is("run.seed") && sweeps.size() > 1) {
+      sorted.seeds = sweep.values;
     } else {
-      sorted.compared.push_back(listing);
+      sorted.compared.push_back(sweep);
     }
   }
   return sorted;
 }
 
 // The last key changes fastest.
-std::vector<Words> combinations(const std::vector<Listing>& listings) {
+std::vector<Words> combinations(const std::vector<Sweep>& sweeps) {
   std::vector<Words> all = {{}};
-  for (const Listing& listing : listings) {
+  for (const Sweep& sweep : sweeps) {
     for (const Words& start : std::exchange(all, {})) {
-      for (const std::string& value : listing.values) all.emplace_back(start).push_back(value);
+      for (const std::string& value : sweep.values) all.emplace_back(start).push_back(value);
     }
   }
   return all;
@@ -108,7 +108,7 @@ fs::path folder_of(const Arguments& arguments, const SortedOverrides& sorted, co
   if (config::overlay(config::read_settings(file), config::read_overrides(valid)).contains("run.dir"))
     return folder;
   std::string suffix = "-compare";
-  for (const Listing& listing : sorted.compared) suffix += '-' + listing.last_part();
+  for (const Sweep& sweep : sorted.compared) suffix += '-' + sweep.last_part();
   if (arguments.equal_parameters) suffix += "-equal";
   try {
     return load_config(file, sorted.fixed).run.dir + suffix;
@@ -158,13 +158,12 @@ ComparisonPlan plan_comparison(const Arguments& arguments) {
   const SortedOverrides sorted = sort_overrides(arguments.overrides);
   ComparisonPlan plan;
   Study& study = plan.study;
-  for (const Listing& listing : sorted.compared) study.keys.push_back(listing.key);
+  for (const Sweep& sweep : sorted.compared) study.keys.push_back(sweep.key);
   for (const std::string& key : arguments.best_over) {
-    const auto listing =
-        std::ranges::find_if(sorted.compared, [&](const Listing& each) { return each.is(key); });
-    require(listing != sorted.compared.end() && !listing->is("run.seed"), "--best-over ", shown(key),
+    const auto sweep = std::ranges::find_if(sorted.compared, [&](const Sweep& each) { return each.is(key); });
+    require(sweep != sorted.compared.end() && !sweep->is("run.seed"), "--best-over ", shown(key),
             " must name a key that lists values, other than run.seed");
-    study.tuned.insert(listing - sorted.compared.begin());
+    study.tuned.insert(sweep - sorted.compared.begin());
   }
   for (const std::string& seed : sorted.seeds) {
     for (const Words& values : combinations(sorted.compared))

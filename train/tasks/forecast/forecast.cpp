@@ -145,7 +145,7 @@ class ForecastTask : public Task {
         scores.json(is_validating && options_.calibration.empty() ? scores.best_calibration() : calibration_);
     if (fit_.penalty && config_.from.empty()) result["linear_penalty"] = *fit_.penalty;
     if (is_validating) return result;
-    for (const std::string& loss : scores.losses())
+    for (const std::string& loss : scores.lost_baselines())
       is_training_ ? note("On the test rows, " + loss) : warn(loss);
     return result;
   }
@@ -154,7 +154,9 @@ class ForecastTask : public Task {
 
   std::string unit() const override { return "values"; }
 
-  ResultsCsv results_csv(Split split) const override { return with(*series_).backtest(*windows_[split]); }
+  ResultsCsv results_csv(Split split) const override {
+    return writer_for(*series_).backtest(*windows_[split]);
+  }
 
   void predict(const LoadedModel& loaded, const std::string& input, std::ostream& out) const override {
     const auto shows_weights = [](const AttentionOptions& layer) {
@@ -175,7 +177,7 @@ class ForecastTask : public Task {
            " ends in rows without values, and the forecast starts after them; to forecast them, remove them");
     const SeriesSet series(std::move(table), schema_, options_, Use::predicting);
     std::vector<std::string> faults;
-    const std::vector<Window> windows = with(series).next_windows(faults);
+    const std::vector<Window> windows = writer_for(series).next_windows(faults);
     if (windows.empty())
       refuse(faults[0], faults.size() > 1 ? ". No other series can be forecast either" : "");
     constexpr size_t kMostListed = 20;
@@ -189,7 +191,7 @@ class ForecastTask : public Task {
     if (std::ranges::any_of(series.members(), goes_on))
       warn(message("more rows await a forecast than the model's horizon of ", schema_.horizon,
                    "; the later ones get none"));
-    with(series).write_next(loaded, windows, schema_.horizon, out, options_.weights_file);
+    writer_for(series).write_next(loaded, windows, schema_.horizon, out, options_.weights_file);
   }
 
   void predict_into(const LoadedModel& loaded, const std::string& input,
@@ -205,16 +207,16 @@ class ForecastTask : public Task {
   void sample(const LoadedModel& loaded, std::ostream& out) const override {
     constexpr int64_t kShown = 5;
     std::vector<std::string> faults;
-    std::vector<Window> windows = with(*series_).next_windows(faults);
+    std::vector<Window> windows = writer_for(*series_).next_windows(faults);
     if (windows.empty()) return;
     std::erase_if(windows,
                   [first = windows[0].series](const Window& window) { return window.series != first; });
-    with(*series_).write_next(loaded, windows, std::min(kShown, schema_.horizon), out);
+    writer_for(*series_).write_next(loaded, windows, std::min(kShown, schema_.horizon), out);
   }
 
   std::vector<Figure> figures(const LoadedModel& loaded, const Evaluation& validation) const override {
     std::vector<Figure> result =
-        with(*series_).figures(loaded, windows_.validation ? *windows_.validation : *windows_.train);
+        writer_for(*series_).figures(loaded, windows_.validation ? *windows_.validation : *windows_.train);
     if (validation.count > 0)
       std::ranges::move(ForecastScores(validation, schema_, options_).figures(), std::back_inserter(result));
     return result;
@@ -232,7 +234,7 @@ class ForecastTask : public Task {
   std::vector<std::string> data_files() const {
     return files_of({"data.path", config_.data.paths, config_.data.download, config_.run.dir});
   }
-  Forecasting with(const SeriesSet& series) const { return {series, options_, calibration_}; }
+  ForecastWriter writer_for(const SeriesSet& series) const { return {series, options_, calibration_}; }
 
   // Factors for other quantiles than this model's are of no use.
   void take_calibration(const ordered_json& from) const {

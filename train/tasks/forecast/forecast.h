@@ -12,9 +12,9 @@ RecipeDefaults forecast_defaults(const Config& config);
 config::Keys forecast_keys(Config& config);
 void check_forecast(const Config& config, const Origin& at);
 
-// linear_fit.cpp: the ridge regression, shared by all targets, from the newest `rows` of a history to its
-// future, both less the history's mean. Unless it is given, `validation`, which may be null, chooses the
-// penalty.
+// linear_fit.cpp fits one ridge regression for all targets. It maps the newest `rows` of a history to its
+// future, with the history's mean subtracted from both. If no penalty is given, it is chosen on `validation`,
+// which may be null.
 struct LinearFit {
   std::vector<float> weights;  // [horizon, rows]
   std::optional<double> penalty;
@@ -31,7 +31,7 @@ class ForecastScores {
   // For each quantile, the factor on its distance from the median with which it misses as often as it should.
   std::vector<double> best_calibration() const;
   nlohmann::ordered_json json(const std::vector<double>& calibration) const;
-  std::vector<std::string> losses() const;  // a sentence for each baseline that beats the model
+  std::vector<std::string> lost_baselines() const;  // a sentence for each baseline that beats the model
   std::vector<Figure> figures() const;
 
  private:
@@ -50,7 +50,7 @@ class ForecastScores {
 };
 
 // results.cpp runs a trained model, and writes its forecasts in the user's units.
-struct Forecasting {
+struct ForecastWriter {
   const SeriesSet& series;
   const ForecastOptions& options;
   const std::vector<double>& calibration;

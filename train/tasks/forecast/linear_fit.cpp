@@ -88,7 +88,7 @@ struct Equations {
   }
 };
 
-// By the loss of the model.
+// Absolute or squared, as the model's loss is.
 double error_on(const ForecastWindows& windows, const Tensor& weight) {
   double total = 0;
   for_each_chunk(windows, weight.size(1), 4'000'000'000, [&](const Chunk& chunk) {

@@ -101,7 +101,7 @@ ordered_json ForecastScores::json(const std::vector<double>& calibration) const 
   return result;
 }
 
-std::vector<std::string> ForecastScores::losses() const {
+std::vector<std::string> ForecastScores::lost_baselines() const {
   constexpr double kTie = 1e-4;  // The first step's model is the linear path, but for rounding.
   const auto mae = [&](Method method) {
     return total(row_of(Sums::absolute, method), 0, schema_.targets) /

@@ -24,16 +24,17 @@ void uncross(std::span<double> values, const std::vector<double>& levels) {
   }
 }
 
-Ahead in_own_unit(const Forecasting& with, const Window& window, const float* point, const float* offsets) {
-  const int64_t horizon = with.series.schema().horizon;
-  const Scale level = with.series.level(window, 0), scale = with.series.values(window, 0).scale;
-  const bool has_floor = with.series.has_floor(window, 0);
+Ahead in_own_unit(const ForecastWriter& writer, const Window& window, const float* point,
+                  const float* offsets) {
+  const int64_t horizon = writer.series.schema().horizon;
+  const Scale level = writer.series.level(window, 0), scale = writer.series.values(window, 0).scale;
+  const bool has_floor = writer.series.has_floor(window, 0);
   Ahead ahead(horizon);
   for (int64_t i = 0; i < horizon; ++i) {
     ahead[i] = {point[i]};
-    for (size_t q = 0; q < with.calibration.size(); ++q)
-      ahead[i].push_back(point[i] + with.calibration[q] * offsets[q * horizon + i]);
-    uncross(std::span(ahead[i]).subspan(1), with.options.model.quantiles);
+    for (size_t q = 0; q < writer.calibration.size(); ++q)
+      ahead[i].push_back(point[i] + writer.calibration[q] * offsets[q * horizon + i]);
+    uncross(std::span(ahead[i]).subspan(1), writer.options.model.quantiles);
     for (double& value : ahead[i]) {
       if (!std::isfinite(value)) throw Error("the forecast is not finite; try run.precision=fp32");
       value = scale.mean + scale.deviation * (level.mean + level.deviation * value);
@@ -44,7 +45,7 @@ Ahead in_own_unit(const Forecasting& with, const Window& window, const float* po
 }
 
 // Calls `take` for each target of each window of a pass, with a window of that target alone.
-void take_pass(const Forecasting& with, std::span<const Window> windows, const Tensor& point,
+void take_pass(const ForecastWriter& writer, std::span<const Window> windows, const Tensor& point,
                const Tensor& offset, const TakeForecast& take) {
   const int64_t targets = point.size(1), horizon = point.size(2);
   const std::vector<float> points = contiguous(point).to_vector<float>();
@@ -52,18 +53,19 @@ void take_pass(const Forecasting& with, std::span<const Window> windows, const T
   for (int64_t i = 0; i < std::ssize(windows) * targets; ++i) {
     Window window = windows[i / targets];
     window.target += i % targets;
-    take(window, in_own_unit(with, window, &points[i * horizon],
-                             offsets.data() + i * horizon * std::ssize(with.calibration)));
+    take(window, in_own_unit(writer, window, &points[i * horizon],
+                             offsets.data() + i * horizon * std::ssize(writer.calibration)));
   }
 }
 
-void for_each_forecast(const Forecasting& with, const LoadedModel& loaded, std::span<const Window> windows,
-                       const TakeForecast& take, const std::optional<std::string>& weights_file = {}) {
+void for_each_forecast(const ForecastWriter& writer, const LoadedModel& loaded,
+                       std::span<const Window> windows, const TakeForecast& take,
+                       const std::optional<std::string>& weights_file = {}) {
   for (int64_t first = 0; first < std::ssize(windows); first += loaded.pass_size) {
     const int64_t examples = std::min(loaded.pass_size, std::ssize(windows) - first);
-    Batch batch = empty_batch(with.series.fields(), examples, Device::cpu);
+    Batch batch = empty_batch(writer.series.fields(), examples, Device::cpu);
     for (int64_t i = 0; i < examples; ++i)
-      with.series.read(windows[first + i], Split::test, example_in(batch, i));
+      writer.series.read(windows[first + i], Split::test, example_in(batch, i));
     for (Tensor& field : batch) field = field.to(loaded.device);
     NamedTensors weights;
     const Pass pass = {.examples = examples,
@@ -74,7 +76,7 @@ void for_each_forecast(const Forecasting& with, const LoadedModel& loaded, std::
       write_output(*weights_file, Output::weights,
                    [&](OutputFile& file) { write_safetensors(file, weights); });
     }
-    take_pass(with, windows.subspan(first, examples), made.point.value, made.offsets.value, take);
+    take_pass(writer, windows.subspan(first, examples), made.point.value, made.offsets.value, take);
   }
 }
 
@@ -98,7 +100,7 @@ std::vector<std::string> time_texts(const SeriesSet& series, const Window& windo
   return texts;
 }
 
-// Seven digits of the variation, however large the level is.
+// Keeps seven significant digits of a series' variation, however large its mean is.
 std::string cells_of(const std::vector<double>& values, const Scale& scale) {
   const double digits = 7 + std::log10(1 + std::abs(scale.mean) / scale.deviation);
   std::string text;
@@ -145,7 +147,7 @@ std::string fault_of(const SeriesSet& series, const Window& window) {
 
 }  // namespace
 
-std::vector<Window> Forecasting::next_windows(std::vector<std::string>& left_out) const {
+std::vector<Window> ForecastWriter::next_windows(std::vector<std::string>& left_out) const {
   const ForecastShape shape = series.schema().shape();
   std::vector<Window> windows;
   for (int64_t s = 0; s < std::ssize(series.members()); ++s) {
@@ -160,8 +162,8 @@ std::vector<Window> Forecasting::next_windows(std::vector<std::string>& left_out
   return windows;
 }
 
-void Forecasting::write_next(const LoadedModel& loaded, const std::vector<Window>& windows, int64_t rows,
-                             std::ostream& out, const std::optional<std::string>& weights_file) const {
+void ForecastWriter::write_next(const LoadedModel& loaded, const std::vector<Window>& windows, int64_t rows,
+                                std::ostream& out, const std::optional<std::string>& weights_file) const {
   const Table& table = series.table();
   const Schema& schema = series.schema();
   const bool has_id = !table.id_name.empty();
@@ -185,7 +187,7 @@ void Forecasting::write_next(const LoadedModel& loaded, const std::vector<Window
   for_each_forecast(*this, loaded, windows, take, weights_file);
 }
 
-ResultsCsv Forecasting::backtest(const ForecastWindows& windows) const {
+ResultsCsv ForecastWriter::backtest(const ForecastWindows& windows) const {
   std::string header = "id,cutoff,time,target,truth,forecast";
   for (const double level : options.model.quantiles) header += fmt::format(",q{}", level);
   const auto lines_of = [*this, &windows, done = int64_t{0}](const Batch& batch,
@@ -202,7 +204,7 @@ ResultsCsv Forecasting::backtest(const ForecastWindows& windows) const {
 }
 
 // A few windows from all over the split, the last among them.
-std::vector<Figure> Forecasting::figures(const LoadedModel& loaded, const ForecastWindows& windows) const {
+std::vector<Figure> ForecastWriter::figures(const LoadedModel& loaded, const ForecastWindows& windows) const {
   constexpr int64_t kMostDrawn = 4;
   const Schema& schema = series.schema();
   const int64_t count = std::min(windows.size(), std::max<int64_t>(1, kMostDrawn / schema.shape().targets));

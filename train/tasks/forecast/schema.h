@@ -56,8 +56,7 @@ struct Schema {
   static constexpr int64_t kOwnFeatures = 4;  // the encoder's: value, change, whether known, and roughness
 
   std::vector<std::string> columns;
-  std::vector<size_t>
-      inputs;  // the columns that the model reads: its targets, past covariates and future ones
+  std::vector<size_t> inputs;  // the columns that the model reads: targets, past and future covariates
   int64_t targets = 0, futures = 0;
   std::map<std::string, std::vector<std::string>> categories;  // by the column's name, and sorted
   // By column, of the training rows. Of several series, those of the one that varies most.
@@ -87,7 +86,8 @@ struct Schema {
   ForecastShape shape() const;  // but for the linear path
   // The rows of a series up to its last known target. Those after it are to be forecast.
   int64_t known_rows(const Rows& rows, const ForecastOptions& options) const;
-  // Those that the splits share. As released, the older kinds take one series' last empty rows for gaps.
+  // The rows that are divided among the splits. As in heed 0.1, `patch` and `encoder_decoder` count the empty
+  // rows at the end of a lone series as gaps.
   int64_t split_rows(const Rows& rows, const ForecastOptions& options) const {
     return is_encoder || options.table.has_id() ? known_rows(rows, options) : rows.size();
   }

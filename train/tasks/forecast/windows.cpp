@@ -10,8 +10,8 @@
 namespace heed {
 namespace {
 
-constexpr double kFarthestFeature =
-    10;  // deviations; a covariate that was constant in training has no true scale
+// In deviations. Covariates are clipped to it, as one that was constant in training has no true scale.
+constexpr double kFarthestFeature = 10;
 
 bool is_gap(double value) { return std::isnan(value); }
 
@@ -42,8 +42,8 @@ Scale level_of(const std::vector<double>& history) {
   return {mean, std::sqrt(squares / count + kLeastVariance)};
 }
 
-float& fact(const Example& out, int64_t target, ForecastFact which) {
-  return out[kFacts].data<float>()[target * out[kFacts].size(1) + static_cast<int>(which)];
+float& statistic(const Example& out, int64_t target, TargetStat which) {
+  return out[kStats].data<float>()[target * out[kStats].size(1) + static_cast<int>(which)];
 }
 
 // The encoder's first features, which come from the history alone.
@@ -55,7 +55,7 @@ void write_own_features(const SeriesSet::Values& values, int64_t origin, int64_t
   float changes = 0;
   for (int64_t i = lag; i < context; ++i) changes += std::abs(history[i] - history[i - lag]);
   const float roughness = std::max(0.01F, changes / static_cast<float>(std::max<int64_t>(1, context - lag)));
-  fact(out, 0, ForecastFact::roughness) = roughness;
+  statistic(out, 0, TargetStat::roughness) = roughness;
   float* row = out[kFeatures].data<float>();
   for (int64_t i = 0; i < rows; ++i, row += features) {
     const bool is_past = i < context;
@@ -75,7 +75,7 @@ std::vector<Field> fields_of(const ForecastShape& shape) {
                             ahead,
                             ahead,
                             ahead,
-                            {{shape.targets, static_cast<int>(ForecastFact::count)}, DType::f32}};
+                            {{shape.targets, static_cast<int>(TargetStat::count)}, DType::f32}};
   if (shape.features > 0) all.push_back({{shape.context + shape.horizon, shape.features}, DType::f32});
   return all;
 }
@@ -189,7 +189,7 @@ bool SeriesSet::has_floor(const Window& window, int64_t target) const {
   return schema_.is_encoder && own.scale.is_unsigned && own.first_negative >= window.origin;
 }
 
-// The encoder's loss is MASE's kind: a series counts by how far it beats its own seasonal-naive forecast.
+// The encoder's loss is scaled as MASE is: by the error of the series' own seasonal-naive forecast.
 double SeriesSet::loss_weight(const Values& values) const {
   constexpr double kLeastError = 0.005;
   const double error = values.naive_error.train > 0 ? values.naive_error.train : values.naive_error.test;
@@ -227,18 +227,18 @@ void SeriesSet::write_target(const Window& window, int64_t target, const Scale& 
     weight[i] = known ? static_cast<float>(level.deviation) : 0;
     seasonal[i] = centred(own.standard(origin - season + i % season));
   }
-  const auto set = [&](ForecastFact which, double value) {
-    fact(out, target, which) = static_cast<float>(value);
+  const auto set = [&](TargetStat which, double value) {
+    statistic(out, target, which) = static_cast<float>(value);
   };
   constexpr double kNoFloor = -1e30, kLeastScale = 1e-9;
-  set(ForecastFact::column, static_cast<double>(window.target + target));
-  set(ForecastFact::unit,
+  set(TargetStat::column, static_cast<double>(window.target + target));
+  set(TargetStat::unit,
       own.scale.deviation / schema_.scales[schema_.inputs[window.target + target]].deviation);
-  set(ForecastFact::mase_weight, own.naive_error[split] > kLeastScale ? 1 / own.naive_error[split] : 0);
-  set(ForecastFact::loss_weight, loss_weight(own));
-  set(ForecastFact::floor,
+  set(TargetStat::mase_weight, own.naive_error[split] > kLeastScale ? 1 / own.naive_error[split] : 0);
+  set(TargetStat::loss_weight, loss_weight(own));
+  set(TargetStat::floor,
       has_floor(window, target) ? centred(-own.scale.mean / own.scale.deviation) : kNoFloor);
-  set(ForecastFact::roughness, 1);
+  set(TargetStat::roughness, 1);
 }
 
 // A past covariate is centred on its history, and is 0 over the horizon.
@@ -333,7 +333,8 @@ ForecastWindows::ForecastWindows(const SeriesSet& series, Split split, int64_t m
 }
 
 Window ForecastWindows::window(int64_t index) const {
-  // A random one of each stretch, as a fixed stride could keep in step with the season.
+  // A subsample takes a random window from each stretch, as a fixed stride could keep in step with the
+  // season.
   const int64_t all = codes_.size(), begin = index * (all / size_) + index * (all % size_) / size_;
   const int64_t code =
       codes_[size_ == all
@@ -346,7 +347,7 @@ Window ForecastWindows::window(int64_t index) const {
 
 void ForecastWindows::pad(const Example& out) const {
   Dataset::pad(out);
-  fact(out, 0, ForecastFact::roughness) = 1;  // The encoder divides by it.
+  statistic(out, 0, TargetStat::roughness) = 1;  // The encoder divides by it.
 }
 
 }  // namespace heed

@@ -1,8 +1,6 @@
 // A table's series as a forecaster sees them: standardised, without gaps, and cut into windows.
 #pragma once
 
-#include <memory>
-
 #include "core/log.h"
 #include "train/tasks/forecast/schema.h"
 
@@ -59,8 +57,8 @@ class SeriesSet {
   }
   Scale level(const Window& window, int64_t target) const;  // μ and σ
   bool has_floor(const Window& window, int64_t target) const;
-  // Less μ, and weighted as the loss is: the end of its history, and its future with a 1 for each known
-  // value.
+  // For the linear fit: the end of the history and the future, each minus μ and weighted as in the loss.
+  // `known` gets a 1 for each future value that is not missing.
   void read_centred(int64_t target, const Window& window, std::span<float> past, std::span<float> future,
                     std::span<float> known) const;
 
@@ -102,7 +100,7 @@ class ForecastWindows : public Dataset {
  private:
   const SeriesSet& series_;
   Split split_;
-  Runs codes_;  // (series × targets + target) × stride_ + origin
+  RunLengthList codes_;  // (series × targets + target) × stride_ + origin
   int64_t stride_ = 1, size_ = 0;
   Tally too_short_;
 };
