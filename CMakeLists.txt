@@ -1,5 +1,5 @@
 cmake_minimum_required(VERSION 3.25)
-project(heed VERSION 0.1.0 LANGUAGES CXX)
+project(heed VERSION 0.2.0 LANGUAGES CXX)
 
 option(HEED_CUDA "Use the CUDA toolkit if there is one" ON)
 option(HEED_TRAINER "Build the trainer; without it libheed.so is built alone, and needs no package" ON)

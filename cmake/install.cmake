@@ -45,12 +45,13 @@ if(TARGET heed)
   install(FILES python/heed.h DESTINATION ${CMAKE_INSTALL_INCLUDEDIR}/heed)
 endif()
 install(DIRECTORY docs examples TYPE DOC)
-install(FILES README.md LICENSE TYPE DOC)
+install(FILES README.md CHANGELOG.md LICENSE TYPE DOC)
 
 get_property(dependencies GLOBAL PROPERTY PACKAGES_FOUND)
 list(REMOVE_ITEM dependencies GTest Python3)
 configure_file(cmake/heed-config.cmake.in heed-config.cmake @ONLY)
-write_basic_package_version_file(heed-config-version.cmake COMPATIBILITY SameMinorVersion)
+# Each 0.x keeps the interface of the earlier ones, so it satisfies a request for them.
+write_basic_package_version_file(heed-config-version.cmake COMPATIBILITY SameMajorVersion)
 install(FILES ${PROJECT_BINARY_DIR}/heed-config.cmake ${PROJECT_BINARY_DIR}/heed-config-version.cmake
   DESTINATION ${config_folder})
 install(EXPORT heed NAMESPACE heed:: FILE heed-targets.cmake DESTINATION ${config_folder})

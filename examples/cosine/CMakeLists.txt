@@ -4,6 +4,6 @@
 cmake_minimum_required(VERSION 3.25)
 project(cosine LANGUAGES CXX)
 
-find_package(heed 0.1 REQUIRED)
+find_package(heed 0.2 REQUIRED)
 add_executable(train-cosine cosine.cpp)
 target_link_libraries(train-cosine PRIVATE heed::train)

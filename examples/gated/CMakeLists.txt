@@ -4,6 +4,6 @@
 cmake_minimum_required(VERSION 3.25)
 project(gated LANGUAGES CXX)
 
-find_package(heed 0.1 REQUIRED)
+find_package(heed 0.2 REQUIRED)
 add_executable(train-gated gated.cpp)
 target_link_libraries(train-gated PRIVATE heed::train)

@@ -4,6 +4,6 @@
 cmake_minimum_required(VERSION 3.25)
 project(median LANGUAGES CXX)
 
-find_package(heed 0.1 REQUIRED)
+find_package(heed 0.2 REQUIRED)
 add_executable(train-median median.cpp)
 target_link_libraries(train-median PRIVATE heed::train)
