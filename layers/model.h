@@ -47,6 +47,7 @@ struct Pass {
   NamedTensors* attention_weights = nullptr;
   bool recompute = false;        // as TransformerOptions::recompute, for a model that was built without it
   const Fp8Amax* fp8 = nullptr;  // if set, the blocks multiply in fp8
+  int64_t pieces = 1;            // in so many a block's MLP goes through the tokens; over 1 it recomputes
 
   bool is_training() const { return static_cast<bool>(random_state); }
 

@@ -7,6 +7,7 @@
 #include "kernels/generate.h"
 #include "kernels/map.h"
 #include "layers/ops/general.h"
+#include "layers/pieces.h"
 
 namespace heed {
 namespace {
@@ -89,12 +90,39 @@ Block::Block(Parameters& parameters, const std::string& name, const TransformerO
   down_.set_parts(parameters, model, model.mlp_width, {model.width});
 }
 
+std::vector<Var> Block::mix(Normalized input, const Var& source, const Tensor& rotary,
+                            const Pass& pass) const {
+  const Var mixed = attention_.mix(input.out, {}, rotary, pass);
+  if (!cross_) return {input.sum, mixed};
+  input = cross_->normalize({input.sum, attention_.output(mixed, pass)}, pass);
+  return {input.sum, cross_->mix(input.out, source, {}, pass)};
+}
+
+std::vector<Var> Block::finish(const std::vector<Var>& mixed, const Pass& pass) const {
+  const Normalized input =
+      mlp_norm_({mixed[0], (cross_ ? *cross_ : attention_).output(mixed[1], pass)}, pass);
+  return {input.sum, mlp(input.out, up_, activation_, down_, pass)};
+}
+
 Residual Block::operator()(const Residual& x, const Var& source, const Tensor& rotary,
                            const Pass& pass) const {
-  Residual attended = attention_(x, {}, rotary, pass);
-  if (cross_) attended = (*cross_)(attended, source, {}, pass);
-  const Normalized input = mlp_norm_(std::exchange(attended, {}), pass);
-  return {input.sum, mlp(input.out, up_, activation_, down_, pass)};
+  auto [sum, out] = attention_.normalize(x, pass);
+  // The norm's backward keeps the sum, from which its result follows, so a recomputed block keeps no more.
+  const Segment head = [this, rotary, pass,
+                        normal = std::make_shared<Var>(std::move(out))](const auto& inputs) {
+    if (!normal->value) {
+      const Tape pause(Tape::Mode::paused);
+      normal->value = attention_.normalize({.branch = inputs[0]}, Pass()).out.value;
+    }
+    std::vector<Var> mixed = mix({inputs[0], *normal}, inputs[1], rotary, pass);
+    normal->value = {};
+    return mixed;
+  };
+  const RowWise tail = std::bind_front(&Block::finish, this);
+  const std::vector<Var> y = pass.recompute || pass.pieces > 1
+                                 ? recompute_in_pieces(head, tail, {sum, source}, pass)
+                                 : tail(head({sum, source}), pass);
+  return {y[0], y[1]};
 }
 
 Transformer::Transformer(Parameters& parameters, const TransformerOptions& model, const Shape& grid,
@@ -149,19 +177,14 @@ Var Transformer::operator()(const Var& tokens, const Pass& pass, const Var& sour
     x.branch = cat({x.branch, expand(*class_token_, {tokens.size(0), 1, options_.width})}, 1);
   // Its pass drops nothing: the first block's norm does that to the result.
   if (embedding_norm_) x.branch = (*embedding_norm_)(x, Pass()).out;
+  Pass of_blocks = pass;
+  of_blocks.recompute = pass.recompute || options_.recompute;
   std::map<int64_t, Tensor> tables;  // by the pairs that turn
   for (const Block& block : blocks_) {
     const int64_t pairs =
         options_.rotary_pairs(options_.attention[(&block - blocks_.data()) % options_.attention.size()]);
     if (!tables.contains(pairs)) tables[pairs] = rotary_table(x.branch, grid_, first, pairs, options_);
-    const auto run = [&block, rotary = tables[pairs], pass](const std::vector<Var>& inputs) {
-      const Residual y = block({inputs[0], inputs[1]}, inputs[2], rotary, pass);
-      return std::vector{y.stream, y.branch};
-    };
-    const std::vector<Var> y = options_.recompute || pass.recompute
-                                   ? recompute(run, {x.stream, x.branch, source})
-                                   : run({x.stream, x.branch, source});
-    x = {y[0], y[1]};
+    x = block(x, source, tables[pairs], of_blocks);
   }
   return last_norm_(x, pass).out;
 }

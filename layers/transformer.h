@@ -19,6 +19,11 @@ class Block {
   std::optional<int64_t> carried_tokens() const { return attention_.carried_tokens(); }
 
  private:
+  // From the first norm up to the last output projection: the stream, and that projection's input.
+  std::vector<Var> mix(Normalized input, const Var& source, const Tensor& rotary, const Pass& pass) const;
+  // The rest, which treats each token alone: the stream and the branch.
+  std::vector<Var> finish(const std::vector<Var>& mixed, const Pass& pass) const;
+
   ActivationKind activation_;
   // In the order of use, which is then the order in the flat buffers.
   AttentionSublayer attention_;

@@ -99,12 +99,15 @@ AttentionInput AttentionSublayer::project(const Var& x, const Var& source, const
   return input;
 }
 
+Var AttentionSublayer::mix(const Var& x, const Var& source, const Tensor& rotary, const Pass& pass) const {
+  if (pass.reports != nullptr) pass.reports->push_back({name_, options_, note_, {"general ops"}});
+  return (*attention_)(project(x, source, rotary, pass), pass);
+}
+
 Residual AttentionSublayer::operator()(const Residual& x, const Var& source, const Tensor& rotary,
                                        const Pass& pass) const {
-  const Normalized input = norm_(x, pass);
-  if (pass.reports != nullptr) pass.reports->push_back({name_, options_, note_, {"general ops"}});
-  const Var mixed = (*attention_)(project(input.out, source, rotary, pass), pass);
-  return {input.sum, crosses_ ? out_(mixed) : out_(mixed, pass)};
+  const Normalized input = normalize(x, pass);
+  return {input.sum, output(mix(input.out, source, rotary, pass), pass)};
 }
 
 }  // namespace heed

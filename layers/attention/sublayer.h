@@ -19,6 +19,10 @@ class AttentionSublayer {
 
   // `source` is that other sequence: [batch, any length, width].
   Residual operator()(const Residual& x, const Var& source, const Tensor& rotary, const Pass& pass) const;
+  // Its three steps. Only in the second do tokens meet.
+  Normalized normalize(const Residual& x, const Pass& pass) const { return norm_(x, pass); }
+  Var mix(const Var& x, const Var& source, const Tensor& rotary, const Pass& pass) const;
+  Var output(const Var& mixed, const Pass& pass) const { return crosses_ ? out_(mixed) : out_(mixed, pass); }
   std::optional<int64_t> carried_tokens() const { return attention_->carried_tokens(); }
 
  private:

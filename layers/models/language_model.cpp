@@ -1,6 +1,7 @@
 #include "layers/models/language_model.h"
 
 #include <algorithm>
+#include <bit>
 
 #include "kernels/map.h"
 #include "kernels/matmul.h"
@@ -37,8 +38,8 @@ Tensor LanguageModel::next_logits(const Tensor& tokens, const Tensor& documents,
   const Tape pause(Tape::Mode::paused);
   // Every new length costs a GPU's libraries a plan, and tokens that come later change no prediction.
   const int64_t length = tokens.size(1);
-  const int64_t step =
-      tokens.device() == Device::cpu || carried != nullptr ? 1 : std::max<int64_t>(256, context_ / 8);
+  const auto coarse = static_cast<int64_t>(std::bit_ceil<uint64_t>(std::max<int64_t>(length, 1024)) / 4);
+  const int64_t step = tokens.device() == Device::cpu || carried != nullptr ? 1 : coarse;
   const auto padded = [&](const Tensor& ids, float padding) {
     Tensor longer = full({ids.size(0), std::clamp(context_, length, round_up(length, step))}, padding,
                          DType::i32, ids.device());
@@ -46,8 +47,10 @@ Tensor LanguageModel::next_logits(const Tensor& tokens, const Tensor& documents,
     return longer;
   };
   constexpr float kLastDocument = 0x1p30F;
+  constexpr int64_t kTokensInAPiece = 1 << 16;
   const Pass pass = {.documents = documents ? padded(documents, kLastDocument) : Tensor(),
-                     .carried = carried};
+                     .carried = carried,
+                     .pieces = ceil_div(length, kTokensInAPiece)};
   const Tensor last = body_(embedding(*tokens_, padded(tokens, 0)), pass).value.select(1, length - 1);
   Tensor logits = Tensor::empty({tokens.size(0), head_->size(0)}, DType::f32, tokens.device());
   launch(Matmul{.out = logits, .a = last, .b = head_->value.transpose(0, 1)});

@@ -8,7 +8,7 @@ namespace heed::test {
 namespace {
 
 constexpr int64_t kVocabulary = 11;
-constexpr int64_t kLength = 19;
+constexpr int64_t kLength = 19, kLongLength = 75;
 
 struct Outcome {
   double loss;
@@ -21,8 +21,8 @@ struct Subject {
   Device device;
 
   Subject(const TransformerOptions& options, Device where, DType dtype = DType::f32,
-          const std::function<bool(const Parameter&)>& is_frozen = {})
-      : model(parameters, options, kVocabulary, kLength), device(where) {
+          const std::function<bool(const Parameter&)>& is_frozen = {}, int64_t context = kLength)
+      : model(parameters, options, kVocabulary, context), device(where) {
     if (is_frozen) parameters.freeze(is_frozen);
     parameters.allocate(device, dtype, 0);
     // Away from the start, where biases are 0 and attention is uniform, which would hide faults.
@@ -180,6 +180,41 @@ TEST_P(Language, RecomputingChangesNoBit) {
   numerics().deterministic = false;
 }
 
+// Three examples of 75 tokens, which start at the fifth of their batch: the pieces straddle them, and the
+// last one is short.
+Outcome train_in_pieces(const Subject& subject, int64_t pieces) {
+  std::mt19937 random(7);
+  std::vector<int32_t> tokens(6 * kLongLength);
+  for (int32_t& token : tokens) token = static_cast<int32_t>(random() % kVocabulary);
+  const Tensor both = Tensor::from(tokens, {2, 3, kLongLength}, subject.device);
+  Tape tape;
+  const Score result =
+      subject.model.score({both.select(0, 0), both.select(0, 1)},
+                          {.random_state = Tensor::from<int64_t>({1, 2, 4}, {3}, subject.device),
+                           .examples = 3,
+
+                           .pieces = pieces});
+  tape.backward(result.loss, full({}, 1, DType::f32, subject.device));
+  return {values_of(result.loss.value)[0], values_of(subject.parameters.gradients())};
+}
+
+TEST_P(Language, PiecesChangeOnlyRounding) {
+  for (const DType dtype : float_dtypes(device())) {
+    const double tolerance = dtype == DType::f32 ? 1e-5 : rounding_tolerance(dtype);
+    for (TransformerOptions options : variants()) {
+      options.dropout = 0.25;
+      const auto is_frozen = [&](const Parameter& one) { return options.lora && !is_adapter(one.name); };
+      const Outcome whole = train_in_pieces(Subject(options, device(), dtype, is_frozen, kLongLength), 1);
+      for (const int64_t pieces : {2, 64}) {
+        const Outcome cut =
+            train_in_pieces(Subject(options, device(), dtype, is_frozen, kLongLength), pieces);
+        EXPECT_NEAR(cut.loss, whole.loss, tolerance * whole.loss);
+        EXPECT_TRUE(is_close(cut.gradients, whole.gradients, 8 * tolerance)) << dtype << pieces;
+      }
+    }
+  }
+}
+
 TEST_P(Language, HalfPrecisionFollowsFp32) {
   if (device() == Device::cpu) GTEST_SKIP() << "the CPU computes in fp32";
   for (const DType dtype : {DType::bf16, DType::f16}) {
@@ -225,6 +260,15 @@ TEST_P(Language, GoesOnFromWhatItCarried) {
           is_close(values_of(logits), values_of(subject.model.next_logits(tokens.slice(1, 0, end))), 1e-4));
     }
   }
+}
+
+// Only differences of positions count, and an angle in fp32 would be off by hundredths there.
+TEST_P(Language, RopeIsAsExactAfterMillionsOfTokens) {
+  const Subject subject(variants()[1], device());
+  const Tensor tokens = Tensor::from<int32_t>({3, 1, 4, 1, 5, 9, 2}, {1, 7}, device());
+  Carried late = {.position = 4'000'003};
+  EXPECT_TRUE(
+      is_close(subject.model.next_logits(tokens, {}, &late), values_of(subject.model.next_logits(tokens))));
 }
 
 TEST_P(Language, ZeroInitZeroesWhatWritesToTheStreamAndAnUntiedHead) {

@@ -153,10 +153,11 @@ int train_in(const ProcessGroup& group, const Arguments& typed) {
   const MemoryPlan& plan = loop.engine().plan();
   int64_t trained = plan.parameters;
   for (const auto& entry : loop.engine().frozen_weights()) trained -= entry.second.count();
-  note(fmt::format("Training {}{} parameters on {}: {} steps of {} examples, {} in a pass{}\nRun folder: {}",
-                   trained < plan.parameters ? message(trained, " of ") : "", plan.parameters,
-                   hardware.description, config.train.steps, config.train.batch, plan.pass_size,
-                   plan.recompute ? ", recomputed" : "", config.run.dir));
+  note(fmt::format(
+      "Training {}{} parameters on {}: {} steps of {} examples, {} in a pass{}{}\nRun folder: {}",
+      trained < plan.parameters ? message(trained, " of ") : "", plan.parameters, hardware.description,
+      config.train.steps, config.train.batch, plan.pass_size, plan.recompute ? ", recomputed" : "",
+      plan.pieces > 1 ? message(" in ", plan.pieces, " pieces") : "", config.run.dir));
   announce_departures(config);
   warn_of_long_validations(config.train, task->dataset(Split::validation));
 
@@ -257,6 +258,7 @@ int check_command(const Arguments& arguments) {
                                       {"precision", hardware.precision},
                                       {"micro_batch", plan.pass_size},
                                       {"recompute", plan.recompute},
+                                      {"pieces", plan.pieces},
                                       {"memory_bytes", plan.bytes},
                                       {"attention", attention},
                                       {"export", export_outlook(config, from)}});

@@ -76,6 +76,7 @@ struct TrainConfig {
   std::optional<double> epochs;
   int64_t batch = 16;
   std::optional<int64_t> micro_batch;  // empty: as many as fit
+  int64_t pieces = 1;                  // see Pass; it has no key, as the memory plan finds it
   int64_t validate_every = 250;
   int64_t checkpoint_every = 250;
   int64_t log_every = 10;

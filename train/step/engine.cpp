@@ -57,6 +57,7 @@ Engine::~Engine() {
 
 TrainStep Engine::lasting_step(const Hardware& hardware, const ModelSpec& spec, Purpose purpose) {
   config_.model.recompute = plan_.recompute;
+  config_.train.pieces = plan_.pieces;
   const AllocatorScope scope(lasting_);
   return {config_, hardware, spec, purpose};
 }

@@ -12,13 +12,14 @@ namespace heed {
 struct MemoryPlan {
   int64_t pass_size = 0;  // examples
   bool recompute = false;
+  int64_t pieces = 1;  // see Pass
   int64_t bytes = 0;
   int64_t parameters = 0;
   std::vector<AttentionReport> attention;  // one for each layer
 };
 
-// Shrinks the pass, and then recomputes, until dry runs, which allocate nothing, show that it fits the free
-// memory and run.memory. Refuses what cannot fit.
+// Shrinks the pass, then recomputes, and then cuts the tokens into pieces, until dry runs, which allocate
+// nothing, show that it fits the free memory and run.memory. Refuses what cannot fit.
 MemoryPlan plan_memory(const Config& config, const Hardware& hardware, const ModelSpec& spec,
                        Purpose purpose);
 

@@ -16,6 +16,7 @@ constexpr int64_t kMostCpuPassBytes = int64_t{1} << 30;
 constexpr int64_t kLibraryBytes = int64_t{512} << 20;  // what libraries and graphs take of a GPU
 constexpr int64_t kBlasWorkspaceBytes = int64_t{32} << 20;
 constexpr int64_t kBatchesHeld = 8;  // two for each split, and for the example that is tried before a save
+constexpr int64_t kMostPieces = 64;  // More would save next to nothing.
 
 struct Measurement {
   MemoryPlan plan;
@@ -28,8 +29,10 @@ Measurement measure(const Config& config, const Hardware& hardware, const ModelS
   Pool lasting(Pool::Mode::dry);
   const AllocatorScope for_step(lasting);
   TrainStep step(config, hardware, spec, purpose);
-  MemoryPlan plan = {
-      .pass_size = pass_size, .recompute = config.model.recompute, .parameters = step.parameters().count()};
+  MemoryPlan plan = {.pass_size = pass_size,
+                     .recompute = config.model.recompute,
+                     .pieces = config.train.pieces,
+                     .parameters = step.parameters().count()};
 
   Pool passing(Pool::Mode::dry);
   const AllocatorScope for_pass(passing);
@@ -72,6 +75,10 @@ MemoryPlan plan_memory(const Config& config, const Hardware& hardware, const Mod
   int64_t needed = at(smallest).needed;
   if (needed > room && !config.train.micro_batch) {
     tried.model.recompute = true;
+    needed = std::min(needed, at(smallest).needed);
+  }
+  while (needed > room && tried.model.recompute && tried.train.pieces < kMostPieces) {
+    tried.train.pieces *= 2;
     needed = std::min(needed, at(smallest).needed);
   }
   if (needed > room) {

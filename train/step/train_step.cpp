@@ -50,6 +50,7 @@ void freeze(Parameters& parameters, const Config& config) {
 TrainStep::TrainStep(const Config& config, const Hardware& hardware, const ModelSpec& spec, Purpose purpose)
     : model_(spec.build_model(parameters_)),
       recompute_(config.model.recompute),
+      pieces_(config.train.pieces),
       group_(hardware.group),
       side_streams_(hardware.overlaps_matmuls) {
   const Device device = hardware.device;
@@ -91,7 +92,8 @@ void TrainStep::train_pass(const Batch& batch, std::vector<AttentionReport>* rep
                                             .examples = examples,
                                             .reports = reports != nullptr ? &of_both_directions : nullptr,
                                             .recompute = recompute_,
-                                            .fp8 = uses_fp8_ ? &*fp8_amax_ : nullptr});
+                                            .fp8 = uses_fp8_ ? &*fp8_amax_ : nullptr,
+                                            .pieces = pieces_});
   if (reports != nullptr) *reports = of_both_directions;
   const auto backward = [&] {
     add_to(guard_.number(&StepNumbers::loss_sum), score.loss.value);
@@ -123,7 +125,7 @@ void TrainStep::last_pass(const Batch& batch) {
 Score TrainStep::evaluation_pass(const Tensor& totals, const Batch& batch,
                                  std::vector<AttentionReport>* reports) const {
   const Tape pause(Tape::Mode::paused);
-  Score score = model_->score(batch, {.examples = batch[0].size(0), .reports = reports});
+  Score score = model_->score(batch, {.examples = batch[0].size(0), .reports = reports, .pieces = pieces_});
   copy(totals.select(0, 0), score.loss.value);
   copy(totals.select(0, 1), score.count);
   if (totals.size(0) > 2) copy(totals.slice(0, 2, totals.size(0)), score.sums);

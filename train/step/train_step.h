@@ -49,6 +49,7 @@ class TrainStep {
   Parameters parameters_;
   std::unique_ptr<Model> model_;
   bool recompute_;
+  int64_t pieces_;
   ProcessGroup group_;
   // The rest is only for training.
   StepGuard guard_;

@@ -162,6 +162,26 @@ TEST_P(Text, ASpecialTokenSpellsNoBytes) {
               scores["loss"].get<double>() * 29 / 28 / std::numbers::ln2, 1e-9);
 }
 
+TEST_P(Text, ALongExampleThatDoesNotFitGoesInPiecesAndChangesNoResult) {
+  box.write("corpus.txt", generated_text(5000));
+  const Words settings = {"tiny.yaml",     "context=1001",     "layers=2",
+                          "mlp_width=512", "batch=2",          "steps=3",
+                          "separator=' '", "positions=rotary", "attention=[delta, {window: 9}]"};
+  const auto plan = [&](const Words& more) { return box.result(Words{"check"} + settings + more); };
+  const json whole = plan({"micro_batch=1", "recompute=true"});
+  EXPECT_EQ(whole["pieces"], 1);
+  const int64_t cap = whole["memory_bytes"];  // which leaves no tenth to spare
+  const json cut = plan({message("memory=", cap)});
+  EXPECT_GT(cut["pieces"], 1);
+  EXPECT_EQ(cut["recompute"], true);
+
+  box.result(settings + Words{"run.dir=whole"});
+  const Outcome outcome = box.run(settings + Words{message("memory=", cap)});
+  ASSERT_TRUE(ends_with(outcome, 0, {"recomputed in", "pieces"}));
+  EXPECT_LE(json::parse(outcome.out)["peak_memory_bytes"], cap);
+  EXPECT_TRUE(box.are_alike("run", "whole"));
+}
+
 HEED_ON_EACH_DEVICE(Text);
 
 }  // namespace

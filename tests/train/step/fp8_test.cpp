@@ -171,6 +171,21 @@ TEST_P(Fp8Training, ResumingAndRecomputingChangeNoBit) {
   expect_identical(train(config_, hardware(true), 6), straight);
 }
 
+// In the first step the scales are still being found, piece by piece, so that step is taken whole.
+TEST_P(Fp8Training, PiecesChangeOnlyRounding) {
+  config_.train.batch = 14;
+  config_.model.recompute = true;
+  const Trained start = train(config_, hardware(true), 1), whole = train(config_, hardware(true), 2, start);
+  config_.train.pieces = 4;
+  const Trained cut = train(config_, hardware(true), 2, start);
+  EXPECT_TRUE(is_close(cut.losses, whole.losses, 1e-4));
+  for (const auto& [name, tensor] : whole.state) {
+    if (!name.starts_with("first_moment") && !name.starts_with("fp8_peaks.blocks")) continue;
+    EXPECT_LT(relative_error(cut.state.at(name), tensor), device() == Device::cpu ? 1e-4 : 0.01) << name;
+  }
+  EXPECT_TRUE(is_close(train(config_, hardware(true), 2).losses, whole.losses, 1e-3));
+}
+
 TEST_P(Fp8Training, ACheckpointMovesToADeviceWithoutFp8AndBack) {
   const Trained away = train(config_, hardware(false), 4, train(config_, hardware(true), 2));
   EXPECT_EQ(values_of(away.state.at("fp8_peaks.blocks.0.mlp.up.weight")), Values(3, 0));
