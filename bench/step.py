@@ -1,6 +1,7 @@
 """Times heed's training step beside PyTorch's, on the same model: python3 -m bench.step [--cpu]"""
 
 import array
+import contextlib
 import functools
 import json
 import math
@@ -11,7 +12,8 @@ import struct
 import subprocess
 import sys
 import tempfile
-from dataclasses import dataclass, replace
+import time
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -32,6 +34,9 @@ class Case:
     device: str = "cuda"
     peers: tuple[str, ...] = ("compiled", "eager")
     precision: str = "bf16"  # heed's, on a GPU
+    keys: dict[str, Any] = field(default_factory=dict)  # further ones for heed
+    pairs: float = 1  # the share of the layers' causal pairs of tokens that softmax attention visits
+    fills_gpu: bool = False  # then one contender runs at a time, and heed gets what an 80 GB card has
 
     def needed_work(self) -> dict[str, tuple[float, float]]:
         """Operations at bf16's rate, and bytes: a product's input is written once and read twice."""
@@ -44,12 +49,13 @@ class Case:
         kv_heads, mlp_width = s.qwen or (s.heads, forecast.mlp_width if forecast else 4 * s.width)
         length = (s.context - forecast.patch) // forecast.stride + 2 if forecast else s.context
         tokens = s.batch * length * (forecast.series if forecast else 1)
-        columns = 2 * s.width * (s.heads + kv_heads) // s.heads + (3 if s.qwen else 2) * mlp_width
+        head_size = self.keys.get("model.head_size", s.width // s.heads)
+        columns = 2 * head_size * (s.heads + kv_heads) + (3 if s.qwen else 2) * mlp_width
         in_blocks, in_head = (
             s.layers * s.width * columns,
             s.width * (forecast.horizon if forecast else s.vocabulary),
         )
-        attention = 7 * s.layers * s.width * length * (2 if forecast else 1)
+        attention = 7 * s.layers * s.heads * head_size * length * (2 if forecast else self.pairs)
         operations = tokens * ((3 if self.precision == "fp8" else 6) * in_blocks + 6 * in_head + attention)
         inputs = (
             tokens * s.layers * (3 * s.width + mlp_width) * {"fp8": 1, "bf16": 2, "tf32": 4}[self.precision]
@@ -138,7 +144,54 @@ CASES |= {
     f"{name}-fp8": replace(CASES[name], description=f"{name} with heed in fp8", precision="fp8")
     for name in ("t1", "t4")
 }
-WARM_UP_STEPS = 5
+# These come last, when the other cases' processes have left the GPU.
+CASES |= {
+    "t7": Case(
+        "the shape of Llama 3.2 3B, 4 × 2048 tokens",
+        "qwen2.5-0.5b.yaml",
+        Setting(
+            28,
+            3072,
+            24,
+            128256,
+            batch=4,
+            context=2048,
+            linear_bias=False,
+            qwen=(8, 8192),
+            qkv_bias=False,
+            compiles_blocks=True,
+        ),
+        steps=12,
+        peers=("compiled",),
+        fills_gpu=True,
+    ),
+    **{
+        name: Case(
+            f"GPT-2 124M's shape with delta and windowed layers, {2**20 // context} × {context} tokens",
+            "long-context.yaml",
+            Setting(
+                layers=12, width=768, heads=12, vocabulary=50304, batch=2**20 // context, context=context
+            ),
+            steps=4,
+            peers=(),
+            pairs=2 * 1024 / context / 4,  # Every fourth layer has a window of 1,024.
+            fills_gpu=True,
+        )
+        for name, context in (("long1", 8192), ("long2", 2**20))
+    },
+    "long3": Case(
+        "the shape of Qwen3-0.6B, 1 × 131072 tokens",
+        "qwen2.5-0.5b.yaml",
+        Setting(
+            28, 1024, 16, 151936, batch=1, context=2**17, linear_bias=False, qwen=(8, 3072), qkv_bias=False
+        ),
+        steps=3,
+        peers=(),
+        keys={"model.head_size": 128, "model.qk_norm": True},
+        fills_gpu=True,
+    ),
+}
+WARM_UP_STEPS = 5  # or half of a shorter run
 ADAMW_BYTES = 28  # of a parameter: it reads four numbers and writes three
 
 
@@ -183,6 +236,40 @@ def table_keys(forecast: Forecast, folder: str) -> dict[str, object]:
     }
 
 
+def logged_steps(run: Path) -> list[dict[str, Any]]:
+    log = run / "metrics.jsonl"
+    whole_lines = log.read_text().split("\n")[:-1] if log.exists() else []
+    return [line for line in map(json.loads, whole_lines) if line["split"] == "train"]
+
+
+def run_trainer(command: list[str], run: Path, enough_steps: float, seconds: float) -> Result | None:
+    """Runs until it ends or has logged enough steps, and returns what went wrong."""
+    deadline, environment = time.monotonic() + seconds, {**os.environ, "HEED_THREADS": str(usable_cores())}
+    with subprocess.Popen(
+        command,
+        stdout=subprocess.DEVNULL,
+        stderr=subprocess.PIPE,
+        text=True,
+        errors="replace",
+        env=environment,
+    ) as trainer:
+        try:
+            while len(logged_steps(run)) < enough_steps:
+                if time.monotonic() > deadline:
+                    return problem("failed", "out of time")
+                with contextlib.suppress(subprocess.TimeoutExpired):
+                    errors = trainer.communicate(timeout=0.5)[1]
+                    if trainer.returncode == 0:
+                        break
+                    print(errors[-2000:], file=sys.stderr)
+                    return problem(
+                        "failed", f"status {trainer.returncode}: " + " ".join(errors.splitlines()[-2:])
+                    )
+        finally:
+            trainer.kill()
+    return None
+
+
 def time_heed(case: Case, device: str, train: Path, overrides: list[str], patience: float) -> Result:
     setting = case.setting
     with tempfile.TemporaryDirectory() as folder:
@@ -211,28 +298,39 @@ def time_heed(case: Case, device: str, train: Path, overrides: list[str], patien
                 "model.lora": setting.lora.rank,
                 "model.recompute": setting.lora.recompute,
             }
+        if setting.qwen:
+            kv_heads, mlp_width = setting.qwen
+            keys |= {
+                "model.kv_heads": kv_heads,
+                "model.mlp_width": mlp_width,
+                "model.qkv_bias": setting.qkv_bias,
+            }
+        if case.fills_gpu:  # The run is cut short, as saving it could take far longer than its steps.
+            keys |= {"run.memory": "76GiB", "train.steps": 2 * case.steps}
+        keys |= case.keys
         chosen = {override.partition("=")[0] for override in overrides}
         arguments = [f"{key}={json.dumps(value)}" for key, value in keys.items() if key not in chosen]
-        done = subprocess.run(
-            [train, record.ROOT / "configs" / case.config, *arguments, *overrides],
-            capture_output=True,
-            text=True,
-            errors="replace",
-            env={**os.environ, "HEED_THREADS": str(usable_cores())},
-            timeout=0.9 * patience,  # so that the trainer is stopped before this process is
-            check=False,
+        command = [str(record.ROOT / "configs" / case.config), *arguments, *overrides]
+        # The trainer is stopped before this process is.
+        failure = run_trainer(
+            [str(train), *command], run, case.steps if case.fills_gpu else math.inf, 0.9 * patience
         )
-        if done.returncode != 0:
-            print(done.stderr[-2000:], file=sys.stderr)
-            return problem("failed", f"status {done.returncode}: " + " ".join(done.stderr.splitlines()[-2:]))
-        lines = [json.loads(line) for line in (run / "metrics.jsonl").read_text().splitlines()]
-        steps = [line for line in lines if line["split"] == "train"]
-        summary = json.loads((run / "summary.json").read_text())
+        if failure:
+            return failure
+        steps = logged_steps(run)
+        if case.fills_gpu:
+            plan = json.loads(
+                subprocess.run([train, "check", *command], capture_output=True, check=True).stdout
+            )
+            facts = {"peak_bytes": plan["memory_bytes"]}
+            facts |= {key: plan[key] for key in ("parameters", "micro_batch", "recompute", "pieces")}
+        else:
+            summary = json.loads((run / "summary.json").read_text())
+            facts = {"peak_bytes": summary["peak_memory_bytes"], "parameters": summary["parameters"]}
     return check_losses([step["loss"] for step in steps], setting) or {
         "status": "ok",
-        "ms": statistics.median(step["step_ms"] for step in steps[WARM_UP_STEPS:]),
-        "peak_bytes": summary["peak_memory_bytes"],
-        "parameters": summary["parameters"],
+        "ms": statistics.median(step["step_ms"] for step in steps[min(WARM_UP_STEPS, len(steps) // 2) :]),
+        **facts,
         "first_loss": steps[0]["loss"],
     }
 
@@ -289,7 +387,7 @@ def main() -> int:
         jobs.append(Job(name, "heed", "heed", run_heed))
         for peer in case.peers if options.peers is None else options.peers:
             measure = functools.partial(time_twin, case, device, peer)
-            warm = functools.partial(warm_up, case, device, peer)
+            warm = None if case.fills_gpu else functools.partial(warm_up, case, device, peer)
             jobs.append(Job(name, peer, f"{case.setting} {peer}", measure, warm))  # one twin for fp8 and bf16
     results = record.measure("step", cases, jobs, options)
     print(tables.step(tables.rows_of(results)))

@@ -39,6 +39,8 @@ class Setting:
     dropout: float = 0.0
     linear_bias: bool = True
     qwen: tuple[int, int] | None = None  # the key heads and the MLP's width, for a Qwen2 in place of a GPT-2
+    qkv_bias: bool = True  # without it, that Qwen2 is a Llama
+    compiles_blocks: bool = False  # one compiled block serves every layer, which spares minutes of compiling
     forecast: Forecast | None = None  # for a patch forecaster, which runs in tf32
     lora: Lora | None = None  # for a frozen Qwen3 with adapters
 
@@ -107,11 +109,11 @@ class Forecaster(nn.Module):
 
 
 class QwenBlock(nn.Module):
-    def __init__(self, width: int, heads: int, kv_heads: int, mlp_width: int) -> None:
+    def __init__(self, width: int, heads: int, kv_heads: int, mlp_width: int, qkv_bias: bool) -> None:
         super().__init__()
         self.head_counts = [heads, kv_heads, kv_heads]
         self.attention_norm, self.mlp_norm = (nn.RMSNorm(width, 1e-6) for _ in range(2))
-        self.qkv = nn.Linear(width, sum(self.head_counts) * width // heads)
+        self.qkv = nn.Linear(width, sum(self.head_counts) * width // heads, qkv_bias)
         self.projection = nn.Linear(width, width, bias=False)
         self.up = nn.Linear(width, 2 * mlp_width, bias=False)
         self.down = nn.Linear(mlp_width, width, bias=False)
@@ -133,26 +135,35 @@ class QwenBlock(nn.Module):
 
 
 class Qwen(nn.Module):
-    def __init__(self, setting: Setting, kv_heads: int, mlp_width: int) -> None:
+    def __init__(self, setting: Setting, kv_heads: int, mlp_width: int, compiles_blocks: bool) -> None:
         super().__init__()
         width, size = setting.width, setting.width // setting.heads
         angles = torch.outer(torch.arange(setting.context), 1e6 ** -(torch.arange(0, size, 2) / size))
         self.cos, self.sin = angles.cos(), angles.sin()
         self.embedding = nn.Parameter(torch.empty(setting.vocabulary, width))
         self.blocks = nn.ModuleList(
-            QwenBlock(width, setting.heads, kv_heads, mlp_width) for _ in range(setting.layers)
+            QwenBlock(width, setting.heads, kv_heads, mlp_width, setting.qkv_bias)
+            for _ in range(setting.layers)
         )
         self.norm = nn.RMSNorm(width, 1e-6)
         for parameter in self.parameters():
             if parameter.dim() == 2:
                 nn.init.normal_(parameter, std=0.02)
+        self.run_loss: Callable[[Tensor, Tensor], Tensor] = self.loss
+        if compiles_blocks:
+            self.run_loss = torch.compile(self.loss, dynamic=False)
+            for block in self.blocks:
+                block.compile(dynamic=False)
+
+    def loss(self, x: Tensor, targets: Tensor) -> Tensor:
+        logits = functional.linear(self.norm(x), self.embedding)
+        return functional.cross_entropy(logits.flatten(0, 1), targets.flatten())
 
     def forward(self, tokens: Tensor, targets: Tensor) -> Tensor:
         x = functional.embedding(tokens, self.embedding)
         for block in self.blocks:
             x = block(x, self.cos, self.sin)
-        logits = functional.linear(self.norm(x), self.embedding)
-        return functional.cross_entropy(logits.flatten(0, 1), targets.flatten())
+        return self.run_loss(x, targets)
 
 
 def model_and_batch(setting: Setting, compiled: bool = False) -> tuple[nn.Module, list[Tensor]]:
@@ -166,8 +177,10 @@ def model_and_batch(setting: Setting, compiled: bool = False) -> tuple[nn.Module
         model = lora.Model(
             setting.layers, setting.width, setting.heads, setting.vocabulary, setting.lora, compiled
         )
+    elif setting.qwen:
+        model = Qwen(setting, *setting.qwen, compiled and setting.compiles_blocks)
     else:
-        model = Qwen(setting, *setting.qwen) if setting.qwen else LanguageModel(setting)
+        model = LanguageModel(setting)
     return model, [torch.randint(setting.vocabulary, (setting.batch, setting.context)) for _ in range(2)]
 
 
@@ -180,7 +193,7 @@ def training_step(setting: Setting, device: str, compiled: bool) -> tuple[Callab
         model, batch = model_and_batch(setting, compiled)
     parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
     optimizer = torch.optim.AdamW(parameters, lr=1e-4, fused=True, capturable=on_gpu)
-    forward = torch.compile(model) if compiled and not setting.lora else model
+    forward = torch.compile(model) if compiled and not (setting.lora or setting.compiles_blocks) else model
 
     def step() -> Tensor:
         with (

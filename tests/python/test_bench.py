@@ -117,7 +117,7 @@ def test_floors_on_an_h100(name, floor):
     assert max(operations / 721e9, traffic / 3.03e9) == pytest.approx(floor, rel=0.02)
 
 
-@pytest.mark.parametrize("name", ["t1", "t4"])
+@pytest.mark.parametrize("name", ["t1", "t4", "t7"])
 def test_a_steps_floor_counts_the_twins_products(name):
     from torch.utils.flop_counter import FlopCounterMode
 
