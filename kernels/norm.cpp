@@ -55,9 +55,12 @@ void AddNorm::cpu() const {
       float* y = floats(out) + row * width;
       if (mask.is_active()) drop(x, std::exchange(added, x), width, mask, row * width);
 
+#pragma omp simd
+      for (int64_t i = 0; i < width; ++i) x[i] = before != nullptr ? before[i] + added[i] : added[i];
+      // In a loop of its own, so that a sum that is normalised again gives the same bits.
       float total = 0;
 #pragma omp simd reduction(+ : total)
-      for (int64_t i = 0; i < width; ++i) total += x[i] = before != nullptr ? before[i] + added[i] : added[i];
+      for (int64_t i = 0; i < width; ++i) total += x[i];
       const float mean = kind == NormKind::layer ? total / static_cast<float>(width) : 0;
       float squares = 0;
 #pragma omp simd reduction(+ : squares)
