@@ -22,7 +22,7 @@ void for_each_piece(int64_t rows, const Pass& pass, const std::function<void(con
   const int64_t size = round_up(ceil_div(rows, pass.pieces), kRowMultiple);
   // Dropout counts in examples. A piece counts in runs of rows that divide both it and an example, and the
   // longest such runs keep that count within what fp32 holds exactly.
-  const int64_t of_example = rows / pass.examples, run = std::gcd(of_example, size);
+  const int64_t of_example = rows / pass.examples, run = std::gcd(of_example, std::gcd(size, rows));
   const int64_t runs_in_example = of_example / run;
   for (int64_t begin = 0; begin < rows; begin += size) {
     Piece piece = {begin, std::min(begin + size, rows), pass};

@@ -127,9 +127,8 @@ def test_a_steps_floor_counts_the_twins_products(name):
         model(*batch).backward()
     counts = {str(op): count for op, count in counter.get_flop_counts()["Global"].items()}
     causal_attention = 7 * setting.layers * setting.batch * setting.context**2 * setting.width
-    assert (
-        step.CASES[name].needed_work()["ms"][0] == counts["aten.mm"] + counts["aten.addmm"] + causal_attention
-    )
+    products = counts["aten.mm"] + counts.get("aten.addmm", 0)
+    assert step.CASES[name].needed_work()["ms"][0] == products + causal_attention
 
 
 @pytest.mark.parametrize(("loss", "is_right"), [(4.2, True), (0.0, False), (9.0, False), (math.nan, False)])
