@@ -20,7 +20,7 @@ Fp8Amax::Fp8Amax(const Parameters& parameters) {
     if (weight.rank() == 2 && weight.size(0) % kFp8Multiple == 0 && weight.size(1) % kFp8Multiple == 0)
       rows_.emplace(name, std::ssize(rows_));
   }
-  expected_ = Tensor::zeros({std::ssize(rows_), 3}, DType::f32, parameters.master().device());
+  expected_ = Tensor::zeros({std::ssize(rows_), 3}, DType::f32, parameters.working().device());
   seen_ = Tensor::zeros(expected_.shape(), DType::f32, expected_.device());
 }
 

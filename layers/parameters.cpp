@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <numeric>
+#include <utility>
 
 #include "core/allocator.h"
 #include "core/stream.h"
@@ -34,7 +35,7 @@ void initialize(const Tensor& out, const Parameter& parameter, uint64_t seed) {
 }  // namespace
 
 const Var& Parameters::add(const std::string& name, const Shape& shape, Init init, std::optional<Role> role) {
-  require(!master_, "parameter ", name, " was added after the others were allocated");
+  require(!working_, "parameter ", name, " was added after the others were allocated");
   require(names_.insert(name).second, "two parameters are named ", name);
   const Role usual = shape.size() >= 2 && !init.pattern ? Role::matrix : Role::vector;
   return all_.emplace_back(Parameter{name, shape, std::move(init), role.value_or(usual)}).var;
@@ -48,7 +49,7 @@ void Parameters::mark_stacked(const std::string& name, const Shape& rows) {
 }
 
 void Parameters::freeze(const std::function<bool(const Parameter&)>& which) {
-  require(!master_, "parameters were frozen after they were allocated");
+  require(!working_, "parameters were frozen after they were allocated");
   for (Parameter& parameter : all_) parameter.is_frozen |= which(parameter);
 }
 
@@ -74,8 +75,10 @@ void Parameters::allocate(Device device, DType dtype, std::optional<uint64_t> se
   refresh_working_copy();
 }
 
-void Parameters::allocate_gradients() {
-  gradients_ = Tensor::zeros(master_.shape(), DType::f32, master_.device());
+void Parameters::allocate_gradients(bool gives_up_master) {
+  gradients_ = gives_up_master && working_.dtype() != DType::f32
+                   ? std::exchange(master_, {})
+                   : Tensor::zeros(master_.shape(), DType::f32, master_.device());
   for (Parameter& parameter : all_) {
     if (parameter.is_frozen) continue;
     parameter.var = Var::with_gradient(parameter.var.value);
@@ -85,7 +88,7 @@ void Parameters::allocate_gradients() {
 }
 
 void Parameters::refresh_working_copy() const {
-  if (working_.dtype() != DType::f32) copy(working_.slice(0, 0, master_.count()), master_);
+  if (master_ && working_.dtype() != DType::f32) copy(working_.slice(0, 0, master_.count()), master_);
 }
 
 int64_t Parameters::count() const {
@@ -95,7 +98,8 @@ int64_t Parameters::count() const {
 }
 
 Tensor Parameters::decay_flags() const {
-  Tensor flags = Tensor::zeros({master_.count() / kDecayGroup}, DType::u8, master_.device());
+  const int64_t trained = (master_ ? master_ : gradients_).count();
+  Tensor flags = Tensor::zeros({trained / kDecayGroup}, DType::u8, working_.device());
   for (const Parameter& parameter : all_) {
     if (!parameter.decays() || parameter.is_frozen) continue;
     fill(flags.slice(0, parameter.offset / kDecayGroup, ceil_div(parameter.end(), kDecayGroup)),
@@ -113,7 +117,7 @@ NamedTensors Parameters::views(const Tensor& buffer, const std::string& prefix) 
 }
 
 NamedTensors Parameters::weights() const {
-  NamedTensors named = views(master_);
+  NamedTensors named = master_ ? views(master_) : NamedTensors();
   named.merge(views(working_));
   return named;
 }

@@ -57,7 +57,9 @@ class Parameters {
   // Starting values follow from the seed and each name, so other layers do not change them. Without a
   // seed they are 0, which saves the time of drawing weights that are about to be loaded.
   void allocate(Device device, DType dtype, std::optional<uint64_t> seed);
-  void allocate_gradients();
+  // With `gives_up_master`, and in 16 bits, the master weights' buffer becomes the gradients', and master()
+  // undefined. Whoever keeps them from then on takes them from there, and clears it.
+  void allocate_gradients(bool gives_up_master = false);
   void refresh_working_copy() const;  // after the master weights were written
 
   const std::deque<Parameter>& all() const { return all_; }
@@ -65,12 +67,11 @@ class Parameters {
   const Tensor& master() const { return master_; }    // fp32
   const Tensor& working() const { return working_; }  // what layers compute with; in fp32 it holds `master`
   const Tensor& gradients() const { return gradients_; }  // fp32
-  Tensor frozen() const { return working_.slice(0, master_.count(), working_.count()); }
   Tensor decay_flags() const;  // uint8, as kernels/adamw.h takes them: each group's Role
 
   // The part that each parameter has in a buffer that is laid out like these, under `prefix` and its name.
   NamedTensors views(const Tensor& buffer, const std::string& prefix = "") const;
-  NamedTensors weights() const;  // each parameter's most exact copy
+  NamedTensors weights() const;  // each parameter's most exact copy here
 
  private:
   std::deque<Parameter> all_;

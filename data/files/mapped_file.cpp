@@ -145,6 +145,7 @@ MappedFile MappedFile::open(const std::string& path) {
   result.path_ = path;
   result.bytes_ = map(path, fileno(file.get()), status.st_size);
   result.size_ = status.st_size;
+  result.is_mapped_ = true;
   return result;
 }
 
@@ -165,6 +166,10 @@ std::string MappedFile::part(int64_t offset, int64_t bytes) const {
   std::string result(std::clamp<int64_t>(size_ - offset, 0, bytes), '\0');
   read(offset, std::ssize(result), result.data());
   return result;
+}
+
+void MappedFile::release_pages() const {
+  if (is_mapped_) madvise(const_cast<char*>(bytes_.get()), size_, MADV_DONTNEED);
 }
 
 uint32_t MappedFile::checksum(int64_t whole_up_to) const {

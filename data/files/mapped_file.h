@@ -23,6 +23,8 @@ class MappedFile {
   void read(int64_t offset, int64_t bytes, void* out) const;
   // Shorter than `bytes` where the file ends first.
   std::string part(int64_t offset, int64_t bytes) const;
+  // Gives back the memory of the pages that were read so far. They stay readable.
+  void release_pages() const;
 
   // The CRC-32 of everything, or of evenly spread blocks if there are more than `whole_up_to` bytes.
   uint32_t checksum(int64_t whole_up_to) const;
@@ -38,6 +40,7 @@ class MappedFile {
   std::string path_;
   std::shared_ptr<const char> bytes_;
   int64_t size_ = 0;
+  bool is_mapped_ = false;
 };
 
 }  // namespace heed

@@ -5,6 +5,7 @@
 #include <bit>
 #include <cstring>
 
+#include "core/stream.h"
 #include "data/files/json.h"
 
 namespace heed {
@@ -19,6 +20,8 @@ constexpr std::array<std::string_view, 6> kDTypeNames = {"F32", "BF16", "F16", "
 constexpr uint64_t kLengthBytes = 8;
 constexpr uint64_t kMaxHeaderBytes = 100'000'000;  // the format's own limit
 constexpr int64_t kMaxElements = int64_t{1} << 48;
+constexpr int64_t kMostUnsynced = int64_t{1}
+                                  << 30;  // so that no one sync takes long enough to look like a hang
 
 bool is_list_of_sizes(const json& list) {
   return list.is_array() && std::all_of(list.begin(), list.end(), [](const json& size) {
@@ -54,19 +57,37 @@ Tensor read_entry(json& entry, std::string_view data, const std::string& where) 
 
 }  // namespace
 
-void write_safetensors(OutputFile& file, const NamedTensors& tensors, bool is_for_pytorch) {
+StreamedTensors streamed(const NamedTensors& tensors, const std::function<void(bool writes)>& prepare) {
+  StreamedTensors all;
+  for (const auto& [name, tensor] : tensors) {
+    const auto read = [prepare, whole = tensor] {
+      if (prepare) prepare(false);
+      return whole.to(Device::cpu);
+    };
+    const auto write = [prepare, whole = tensor](const Tensor& values) {
+      if (prepare) prepare(true);
+      whole.copy_from(values);
+      synchronize(whole.device());
+    };
+    all[name] = {tensor.shape(), tensor.dtype(), read, write};
+  }
+  return all;
+}
+
+void write_safetensors(OutputFile& file, const StreamedTensors& tensors, bool is_for_pytorch) {
   // With the widest elements first, every tensor is aligned.
-  std::vector<std::pair<std::string, Tensor>> ordered(tensors.begin(), tensors.end());
-  std::ranges::stable_sort(ordered, {}, [](const auto& entry) { return -size_of(entry.second.dtype()); });
+  std::vector<std::pair<std::string, StreamedTensor>> ordered(tensors.begin(), tensors.end());
+  std::ranges::stable_sort(ordered, {}, [](const auto& entry) { return -size_of(entry.second.dtype); });
 
   json entries = json::object();
   if (is_for_pytorch) entries["__metadata__"] = {{"format", "pt"}};
   int64_t offset = 0;
   for (const auto& [name, tensor] : ordered) {
-    entries[name] = {{"dtype", kDTypeNames.at(static_cast<size_t>(tensor.dtype()))},
-                     {"shape", tensor.shape()},
-                     {"data_offsets", {offset, offset + tensor.bytes()}}};
-    offset += tensor.bytes();
+    const int64_t bytes = count_of(tensor.shape) * size_of(tensor.dtype);
+    entries[name] = {{"dtype", kDTypeNames.at(static_cast<size_t>(tensor.dtype))},
+                     {"shape", tensor.shape},
+                     {"data_offsets", {offset, offset + bytes}}};
+    offset += bytes;
   }
   std::string header = entries.dump();
   while (header.size() % kLengthBytes != 0) header += ' ';
@@ -74,9 +95,10 @@ void write_safetensors(OutputFile& file, const NamedTensors& tensors, bool is_fo
   const uint64_t length = header.size();
   file.write({reinterpret_cast<const char*>(&length), kLengthBytes});
   file.write(header);
-  for (const auto& [name, tensor] : ordered) {
-    const Tensor host = tensor.to(Device::cpu);
+  for (int64_t synced = 0; const auto& [name, tensor] : ordered) {
+    const Tensor host = tensor.read();
     file.write({static_cast<const char*>(host.raw()), static_cast<size_t>(host.bytes())});
+    if (file.bytes_written() - synced > kMostUnsynced) file.sync(), synced = file.bytes_written();
   }
 }
 

@@ -2,6 +2,7 @@
 
 #include <cstdlib>
 
+#include "kernels/gpu/absent.h"
 #include "kernels/gpu/device.h"
 
 namespace heed {
@@ -11,6 +12,8 @@ TierTarget TierTarget::current() {
   const std::string_view first = found == nullptr ? "" : found;
   require(first.empty() || first == "hopper" || first == "cudnn" || first == "portable" || first == "plain",
           "HEED_ATTENTION must be hopper, cudnn, portable or plain, got '", first, "'");
+  if (plans_for_absent_gpu())
+    return {.gpu = absent_gpu(), .has_hopper = true, .first = first, .asks_cudnn = false};
   TierTarget target = {.gpu = gpu_info(), .first = first};
   if constexpr (kHasCuda) {
     target.gpu.arch = usable_arch();

@@ -1,5 +1,6 @@
 #include "kernels/fused/fused.h"
 
+#include "kernels/gpu/absent.h"
 #include "kernels/map.h"
 #include "kernels/softmax.h"
 
@@ -38,7 +39,9 @@ template struct MatmulThen<Matmul, ActivateBackward>;
 template struct MatmulThen<Fp8Matmul, Quantize>;
 
 bool MatmulCrossEntropy::is_fused() const {
-  if constexpr (kHasCuda) return x.device() == Device::cuda && suits_gpu();
+  if (x.device() == Device::cpu) return false;
+  if (plans_for_absent_gpu()) return x.dtype() == DType::bf16;
+  if constexpr (kHasCuda) return suits_gpu();
   return false;
 }
 

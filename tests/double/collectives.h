@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cstring>
 
+#include "core/allocator.h"
 #include "train/ranks/channel.h"
 #include "train/ranks/process_group.h"
 
@@ -18,6 +19,8 @@ class CollectivesDouble : public Collectives {
 
   // The other parts are left as they were, so that whoever takes them for sums is found out.
   void reduce_scatter(const std::vector<Tensor>& parts) override {
+    Pool own;  // NCCL's buffers are no part of a run's peak either.
+    const AllocatorScope scope(own);
     for (int rank = 0; rank < std::ssize(parts); ++rank) {
       const Tensor sum = parts[rank].copied_to(Device::cpu);
       CollectivesDouble::all_reduce(sum);

@@ -102,6 +102,13 @@ void require_same_settings(const ProcessGroup& group, const Json& settings) {
 
 }  // namespace
 
+int gpus_asked_for(const std::string& count) {
+  const std::optional<int> gpus =
+      count == "all" ? std::max(visible_gpus(), 1) : whole_number(count, 1, kMostRanks);
+  require(gpus.has_value(), "--gpus takes a number from 1 to ", kMostRanks, " or all, not '", count, "'");
+  return *gpus;
+}
+
 std::vector<int> chosen_gpus(const Arguments& arguments, const Placement& place) {
   require(!arguments.gpus || !arguments.devices, "--gpus and --devices both choose GPUs; give one of them");
   if (arguments.devices) {
@@ -114,19 +121,15 @@ std::vector<int> chosen_gpus(const Arguments& arguments, const Placement& place)
     return gpus;
   }
   if (!arguments.gpus) return {};
-  const bool wants_all = *arguments.gpus == "all";
-  const std::optional<int> count =
-      wants_all ? std::max(visible_gpus(), 1) : whole_number(*arguments.gpus, 1, kMostRanks);
-  require(count.has_value(), "--gpus takes a number from 1 to ", kMostRanks, " or all, not '",
-          *arguments.gpus, "'");
+  const int count = gpus_asked_for(*arguments.gpus);
   if (place.size > 1) {
-    require(wants_all || count == place.size || count == place.local_size, "--gpus is ", *count,
+    require(arguments.gpus == "all" || count == place.size || count == place.local_size, "--gpus is ", count,
             ", but the launcher has started ", place.size,
             " ranks. Have it start one for each GPU, and leave --gpus out");
     return {};
   }
-  require_gpus(*count, "--gpus is " + *arguments.gpus);
-  std::vector<int> gpus(*count);
+  require_gpus(count, "--gpus is " + *arguments.gpus);
+  std::vector<int> gpus(count);
   std::iota(gpus.begin(), gpus.end(), 0);
   return gpus;
 }

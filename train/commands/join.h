@@ -10,6 +10,8 @@
 
 namespace heed {
 
+int gpus_asked_for(const std::string& count);  // by --gpus, whether they are here or not
+
 // The GPU of each of this node's ranks, by --gpus or --devices. Empty if that is left to the launcher.
 // Under a launcher of several ranks these options start no more, and must agree with it.
 std::vector<int> chosen_gpus(const Arguments& arguments, const Placement& place);

@@ -58,6 +58,12 @@ void add_training_options(CLI::App& app, Arguments& arguments) {
       ->excludes("--profile");
 }
 
+void add_check_options(CLI::App& app, Arguments& arguments) {
+  app.add_option("--gpus", arguments.gpus,
+                 "Plan for that many GPUs of run.memory each, which need not be here")
+      ->type_name("N|all");
+}
+
 void add_eval_options(CLI::App& app, Arguments& arguments) {
   app.add_option("--split", arguments.split, "The split to score: validation by default")
       ->check(CLI::IsMember({"validation", "test"}));
@@ -118,10 +124,11 @@ constexpr std::array<Command, 7> kCommands = {{
 A first config needs only a task and its data:
   task: language
   data: {path: my-books/})"},
-    {"check", "CONFIG", false, "Reads the config and the data, trains nothing, and reports as JSON.", nullptr,
-     check_command, R"(
+    {"check", "CONFIG", false, "Reads the config and the data, trains nothing, and reports as JSON.",
+     add_check_options, check_command, R"(
   train check books.yaml                   every key's value, the data, the memory and each layer's kernel
-  train check books.yaml model.layers=12   whether a larger model fits)"},
+  train check books.yaml model.layers=12   whether a larger model fits, and else the smallest change that would
+  train check books.yaml --gpus 8 run.memory=80GB   the same for a node that is not here)"},
     {"eval", "RUN", false, "Scores the best checkpoint on a split, or on all of data.path=FILE.",
      add_eval_options, eval_command, R"(
   train eval runs/books                    the validation split

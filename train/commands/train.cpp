@@ -9,6 +9,7 @@
 #include "core/process.h"
 #include "data/files/json.h"
 #include "train/commands/commands.h"
+#include "train/commands/fit.h"
 #include "train/commands/join.h"
 #include "train/commands/resume.h"
 #include "train/loop/loop.h"
@@ -142,9 +143,10 @@ int train_in(const ProcessGroup& group, const Arguments& typed) {
 
   if (folder && !arguments.overwrite && !config.train.keep) config.train.keep = folder->stored_keep();
   Loop loop(config, hardware, *task, folder.get());
-  if (folder && !opening.start.checkpoint && from) load_pretrained(config, *from, *task, loop.engine());
+  loop.engine().with_state([&] {
+    if (!opening.start.checkpoint && from) load_pretrained(config, *from, *task, loop.engine());
+  });
   from.reset();  // It may be this run's own checkpoint, whose files would keep their disk space.
-  group.meet();
   if (folder && arguments.overwrite) folder->clear();  // only now that nothing can be refused any more
   loop.begin(opening.start);
   opening.start.checkpoint.reset();  // its files would keep their disk space
@@ -152,7 +154,7 @@ int train_in(const ProcessGroup& group, const Arguments& typed) {
     note("After an interruption, this resumes the run:\n  " + command_for(arguments, *folder));
   const MemoryPlan& plan = loop.engine().plan();
   int64_t trained = plan.parameters;
-  for (const auto& entry : loop.engine().frozen_weights()) trained -= entry.second.count();
+  for (const auto& entry : loop.engine().frozen_weights()) trained -= count_of(entry.second.shape);
   note(fmt::format(
       "Training {}{} parameters on {}: {} steps of {} examples, {} in a pass{}{}\nRun folder: {}",
       trained < plan.parameters ? message(trained, " of ") : "", plan.parameters, hardware.description,
@@ -225,9 +227,12 @@ int check_command(const Arguments& arguments) {
   std::optional<StoredModel> from;
   Config config = load_config(arguments.target, arguments.overrides, &from);
   keep_sticky_keys(config, arguments);
-  const Hardware hardware = choose_hardware(config.run);
+  const Hardware hardware = arguments.gpus ? plan_hardware(config.run, gpus_asked_for(*arguments.gpus))
+                                           : choose_hardware(config.run);
+  require(!hardware.is_planned || config.run.memory,
+          "no GPU was found, so say how much memory each of them has, as with run.memory=80GB");
   const std::unique_ptr<Task> task = prepare_training(config, from);
-  const MemoryPlan plan = plan_memory(config, hardware, task->model_spec(), Purpose::training);
+  const MemoryPlan plan = plan_or_advise(arguments, config, hardware, *task);
   if (from) fresh_weights(config, *from, *task, /*is_quiet=*/false);
 
   ordered_json attention = ordered_json::array();
@@ -255,6 +260,7 @@ int check_command(const Arguments& arguments) {
                                       {"steps", config.train.steps},
                                       {"parameters", plan.parameters},
                                       {"device", message(hardware.device)},
+                                      {"ranks", hardware.group.size},
                                       {"precision", hardware.precision},
                                       {"micro_batch", plan.pass_size},
                                       {"recompute", plan.recompute},

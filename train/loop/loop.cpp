@@ -36,15 +36,6 @@ double median(std::vector<double>& values) {
   return values.size() % 2 == 1 ? *middle : (*middle + *std::max_element(values.begin(), middle)) / 2;
 }
 
-bool has_same_weights(const ProcessGroup& group, const Engine& engine) {
-  uint32_t sum = 0;
-  for (const auto& [name, weight] : engine.weights()) {
-    const Tensor host = weight.to(Device::cpu);
-    sum = checksum({static_cast<const char*>(host.raw()), static_cast<size_t>(host.bytes())}, sum);
-  }
-  return group.is_same_on_all(std::to_string(sum));
-}
-
 int64_t total_steps(const TrainConfig& train, const Dataset& data) {
   if (!train.epochs) return train.steps;
   const double steps = *train.epochs * static_cast<double>(data.size()) / static_cast<double>(train.batch);
@@ -99,19 +90,19 @@ Loop::Loop(const Config& config, const Hardware& hardware, const Task& task, Run
 }
 
 void Loop::begin(const StartingPoint& start) {
-  if (start.checkpoint) {
-    start.checkpoint->load_into(engine_);
-    state_ = start.checkpoint->state();
-    if (!state_.best_metrics.is_null()) task_.calibrate(state_.best_metrics);
-  }
-  state_.steps = config_.train.steps;
-  if (folder_ != nullptr) {
+  engine_.with_state([&] {
+    if (start.checkpoint) {
+      start.checkpoint->load_into(engine_);
+      state_ = start.checkpoint->state();
+      if (!state_.best_metrics.is_null()) task_.calibrate(state_.best_metrics);
+    }
+    state_.steps = config_.train.steps;
     folder_->begin(snapshot(), start);
     if (state_.best_step > 0 && !folder_->best(state_)) restore_best(start.rewinds);
-  }
+  });
   const std::string shared = group_.from_leader(state_.text());
   if (!group_.is_leader()) state_ = TrainingState::from_text(shared);
-  engine_.share_state(Purpose::training);
+  engine_.share_state();
   saved_step_ = state_.step;
 }
 
@@ -165,9 +156,9 @@ int Loop::train(int64_t stop_after) {
   }
   if (saved_step_ != state_.step) save();
   if (report_) report_->write();
-  if (group_.size > 1 && !has_same_weights(group_, engine_))
+  if (group_.size > 1 && !engine_.has_same_weights_on_all_ranks())
     warn("the ranks' weights differ, as a faulty GPU or link can make them. The checkpoint holds rank 0's");
-  return group_.highest(StopRequests::signal());
+  return static_cast<int>(group_.highest(StopRequests::signal()));
 }
 
 // Returns whether the step was logged.
@@ -233,9 +224,8 @@ void Loop::save() {
   const int64_t timed = std::ssize(step_times_);
   if (timed > 0 && timed >= std::min(kStepsForAMedian, state_.step - timed))
     state_.step_ms = median(step_times_);
-  state_.peak_memory_bytes = std::max(state_.peak_memory_bytes, engine_.peak_memory_bytes());
-  engine_.gather_state();
-  if (folder_ != nullptr) folder_->save(snapshot());
+  state_.peak_memory_bytes = peak_memory_bytes();
+  engine_.with_state([&] { folder_->save(snapshot()); });
   saved_step_ = state_.step;
   engine_.use_average(true);  // for the report's figures
 }
@@ -253,13 +243,13 @@ std::string Loop::finish() {
                      state_.stale_validations));
   }
   if (state_.best_step != state_.step) {
-    if (folder_ != nullptr) {
+    engine_.with_state([&] {
       const std::optional<Checkpoint> best = folder_->best(state_);
       if (!best)
         throw Error("best/ was damaged during the run. Run the same command again to finish without it");
       best->load_into(engine_);
-    }
-    engine_.share_state(Purpose::inference);
+    });
+    engine_.share_state();
   }
   if (!state_.best_metrics.is_null()) task_.calibrate(state_.best_metrics);
   // A task's view may need the sums, which a checkpoint does not keep.
@@ -271,23 +261,26 @@ std::string Loop::finish() {
     test = task_.metrics(engine_.evaluate(*data));
     log("test", test);
   }
-  std::string summary = metrics_text(
-      Json{{"steps", state_.step},
-           {"stopped_early", stopped_early},
-           {"parameters", engine_.plan().parameters},
-           {"device", message(hardware_.device)},
-           {"ranks", group_.size},
-           {"precision", hardware_.precision},
-           {"step_ms", state_.step_ms},
-           {"data_wait", state_.data_wait},
-           {"peak_memory_bytes", std::max(state_.peak_memory_bytes, engine_.peak_memory_bytes())},
-           {"best_step", state_.best_step},
-           {"validation", state_.best_metrics},
-           {"test", test}});
+  std::string summary = metrics_text(Json{{"steps", state_.step},
+                                          {"stopped_early", stopped_early},
+                                          {"parameters", engine_.plan().parameters},
+                                          {"device", message(hardware_.device)},
+                                          {"ranks", group_.size},
+                                          {"precision", hardware_.precision},
+                                          {"step_ms", state_.step_ms},
+                                          {"data_wait", state_.data_wait},
+                                          {"peak_memory_bytes", peak_memory_bytes()},
+                                          {"best_step", state_.best_step},
+                                          {"validation", state_.best_metrics},
+                                          {"test", test}});
   if (report_) report_->finish(best_, test);
   if (folder_ != nullptr)
     folder_->finish(snapshot(), summary);  // last, as no later command adds to a finished run
   return summary;
+}
+
+int64_t Loop::peak_memory_bytes() const {
+  return std::max(state_.peak_memory_bytes, group_.highest(engine_.peak_memory_bytes()));
 }
 
 Evaluation Loop::finite_evaluation(const Dataset& data, const char* what) {

@@ -47,6 +47,7 @@ class Loop {
   void save();
   void restore_best(bool was_rewound);
   Snapshot snapshot() const { return {config_, task_, engine_, state_}; }
+  int64_t peak_memory_bytes() const;  // on any rank
   Evaluation finite_evaluation(const Dataset& data, const char* what);
   [[noreturn]] void diverged(int64_t step, const std::string& symptom);
 

@@ -308,9 +308,9 @@ std::vector<double> ProcessGroup::sum(std::vector<double> values) const {
   return reduce(*channel, std::move(values), [](double a, double b) { return a + b; });
 }
 
-int ProcessGroup::highest(int value) const {
+int64_t ProcessGroup::highest(int64_t value) const {
   if (!channel) return value;
-  return static_cast<int>(
+  return static_cast<int64_t>(
       reduce(*channel, {static_cast<double>(value)}, [](double a, double b) { return std::max(a, b); })[0]);
 }
 

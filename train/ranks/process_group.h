@@ -27,7 +27,7 @@ struct ProcessGroup {
   void meet() const { from_leader(""); }
   std::string from_leader(std::string text) const;
   std::vector<double> sum(std::vector<double> values) const;
-  int highest(int value) const;
+  int64_t highest(int64_t value) const;
   bool is_same_on_all(const std::string& text) const {
     return highest(from_leader(text) != text ? 1 : 0) == 0;
   }

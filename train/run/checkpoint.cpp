@@ -2,7 +2,6 @@
 
 #include <thread>
 
-#include "core/stream.h"
 #include "data/files/json.h"
 #include "data/files/output_file.h"
 #include "data/files/safetensors.h"
@@ -98,7 +97,7 @@ void write_files(const fs::path& folder, const Snapshot& snapshot, Purpose purpo
   Json files;
   const auto add = [&]<class Content>(const char* name, const Content& content) {
     OutputFile file(folder / name);
-    if constexpr (std::is_same_v<Content, NamedTensors>) {
+    if constexpr (std::is_same_v<Content, StreamedTensors>) {
       write_safetensors(file, content);
     } else {
       file.write(content);
@@ -110,9 +109,9 @@ void write_files(const fs::path& folder, const Snapshot& snapshot, Purpose purpo
   add(kState, snapshot.state.text());
   add(kAssets, json_text(snapshot.task.assets(), kOneLine));
   add(kFingerprint, json_text(fingerprint_of(snapshot.task), kOneLine));
-  NamedTensors weights =
+  StreamedTensors weights =
       purpose == Purpose::training ? snapshot.engine.weights() : snapshot.engine.weights_for_inference();
-  if (const NamedTensors frozen = snapshot.engine.frozen_weights(); !frozen.empty()) {
+  if (const StreamedTensors frozen = snapshot.engine.frozen_weights(); !frozen.empty()) {
     std::erase_if(weights, [&](const auto& entry) { return frozen.contains(entry.first); });
     files[kFrozen] = link_frozen(earlier, folder);
     if (files[kFrozen].is_null()) add(kFrozen, frozen);
@@ -123,22 +122,30 @@ void write_files(const fs::path& folder, const Snapshot& snapshot, Purpose purpo
 }
 
 // Only frozen weights may change their dtype, which is that of the run that wrote them.
-void load_tensors(const NamedTensors& stored, const std::string& path, const NamedTensors& targets,
-                  const NamedTensors& frozen = {}) {
+void load_tensors(const NamedTensors& stored, const std::string& path, const StreamedTensors& targets,
+                  const Checkpoint& checkpoint, const StreamedTensors& frozen = {}) {
   for (const auto& [name, source] : stored)
     require(targets.contains(name), path, " holds ", name, ", which this model has no place for");
   for (const auto& [name, target] : targets) {
     require(stored.contains(name), path, " lacks ", name, ", which this model needs");
     const Tensor& source = stored.at(name);
-    const bool converts =
-        source.dtype() != target.dtype() && frozen.contains(name) && is_float(source.dtype());
-    require(source.shape() == target.shape() && (source.dtype() == target.dtype() || converts), path,
-            " holds ", name, " as ", source.dtype(), source.shape(), ", but this model needs ",
-            target.dtype(), target.shape());
-    const Tensor values = converts ? cast(source.copied_to(Device::cpu), target.dtype()) : source;
-    target.copy_from(values);
-    synchronize(target.device());
+    const bool converts = source.dtype() != target.dtype && frozen.contains(name) && is_float(source.dtype());
+    require(source.shape() == target.shape && (source.dtype() == target.dtype || converts), path, " holds ",
+            name, " as ", source.dtype(), source.shape(), ", but this model needs ", target.dtype,
+            target.shape);
+    target.write(converts ? cast(source.copied_to(Device::cpu), target.dtype) : source);
+    checkpoint.release_pages();
   }
+}
+
+uint32_t checksum_in_pieces(const MappedFile& file) {
+  constexpr int64_t kPiece = 1 << 22;
+  uint32_t sum = 0;
+  for (int64_t offset = 0; offset < file.size(); offset += kPiece) {
+    sum = checksum(file.bytes().substr(offset, kPiece), sum);
+    file.release_pages();
+  }
+  return sum;
 }
 
 }  // namespace
@@ -211,7 +218,7 @@ std::optional<Config> config_in(const fs::path& folder) try {
 Checkpoint::Checkpoint(fs::path folder, Purpose purpose) : folder_(std::move(folder)), purpose_(purpose) {
   Json listed = with_retries([this] { return map_files(); });
   for (const auto& [name, file] : files_) {
-    if (listed[name]["crc32"] != checksum(file.bytes()))
+    if (listed[name]["crc32"] != checksum_in_pieces(file))
       damaged(folder_ / name, "does not match its checksum");
   }
 }
@@ -268,12 +275,17 @@ std::optional<std::string> Checkpoint::first_change_in(const Task& task) const t
 }
 
 void Checkpoint::load_into(Engine& engine) const {
-  load_tensors(weights(), folder_ / kWeights, engine.weights(), engine.frozen_weights());
+  load_tensors(weights(), folder_ / kWeights, engine.weights(), *this, engine.frozen_weights());
   if (purpose_ == Purpose::training) {
     const std::string path = folder_ / kOptimizer;
-    load_tensors(read_safetensors(files_.at(kOptimizer).bytes(), path), path, engine.optimizer_state());
+    load_tensors(read_safetensors(files_.at(kOptimizer).bytes(), path), path, engine.optimizer_state(),
+                 *this);
   }
   engine.weights_changed();
+}
+
+void Checkpoint::release_pages() const {
+  for (const auto& [name, file] : files_) file.release_pages();
 }
 
 NamedTensors Checkpoint::weights() const {

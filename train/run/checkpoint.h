@@ -31,7 +31,7 @@ struct TrainingState {         // NOLINT(bugprone-exception-escape): a null JSON
   static TrainingState from_text(std::string_view text);
 };
 
-// All that goes into a checkpoint.
+// All that goes into a checkpoint, which is saved and loaded inside Engine::with_state() in training.
 struct Snapshot {
   const Config& config;
   const Task& task;
@@ -71,6 +71,7 @@ class Checkpoint {
   // The weights, and the optimizer's state if the purpose is training.
   void load_into(Engine& engine) const;
   NamedTensors weights() const;  // on the CPU, for as long as the checkpoint or a copy of it lives
+  void release_pages() const;    // after reading one of them, so that the host never holds them all
 
  private:
   nlohmann::ordered_json map_files();

@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "core/log.h"
+#include "data/files/output_file.h"
 #include "kernels/fp8.h"
 #include "kernels/map.h"
 
@@ -173,31 +174,38 @@ void Engine::with_model(const std::function<void(const LoadedModel&)>& work) {
   synchronize(device_);
 }
 
-NamedTensors Engine::weights_for_inference() const {
-  NamedTensors named = uses_average_ ? NamedTensors() : step_.optimizer().average();
-  named.merge(weights());
-  return named;
+StreamedTensors Engine::weights_for_inference() const {
+  StreamedTensors all = uses_average_ ? StreamedTensors() : step_.optimizer().average();
+  all.merge(weights());
+  return all;
 }
 
-NamedTensors Engine::frozen_weights() const {
-  NamedTensors named;
+StreamedTensors Engine::frozen_weights() const {
+  StreamedTensors all = weights();
   for (const Parameter& parameter : step_.parameters().all()) {
-    if (parameter.is_frozen) named[parameter.name] = parameter.var.value;
+    if (!parameter.is_frozen) all.erase(parameter.name);
   }
-  return named;
+  return all;
 }
 
-void Engine::gather_state() {
-  use_average(false);
-  step_.optimizer().gather();
-  synchronize(device_);
+void Engine::with_state(const std::function<void()>& work) {
+  step_.optimizer().serve(work);
+  group_.meet();  // A GPU that waits for rank 0 to finish with its files would spin.
 }
 
-void Engine::share_state(Purpose purpose) {
+void Engine::share_state() {
   if (group_.size == 1) return;
-  group_.meet();  // A GPU that waits for rank 0 to read its files would spin.
-  step_.share_state(purpose);
+  step_.share_state();
   synchronize(device_);
+}
+
+bool Engine::has_same_weights_on_all_ranks() const {
+  uint32_t sum = 0;
+  for (const auto& [name, weight] : step_.parameters().weights()) {
+    const Tensor host = weight.to(Device::cpu);
+    sum = checksum({static_cast<const char*>(host.raw()), static_cast<size_t>(host.bytes())}, sum);
+  }
+  return group_.is_same_on_all(std::to_string(sum));
 }
 
 }  // namespace heed

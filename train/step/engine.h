@@ -18,6 +18,10 @@ struct MemoryPlan {
   std::vector<AttentionReport> attention;  // one for each layer
 };
 
+struct DoesNotFit : InputError {
+  using InputError::InputError;
+};
+
 // Shrinks the pass, then recomputes, and then cuts the tokens into pieces, until dry runs, which allocate
 // nothing, show that it fits the free memory and run.memory. Refuses what cannot fit.
 MemoryPlan plan_memory(const Config& config, const Hardware& hardware, const ModelSpec& spec,
@@ -56,8 +60,8 @@ class Engine {
   // Waits for the oldest queued step.
   StepResult finish_step();
 
-  // With optimizer.ema, gives the model the averaged weights, or the trained ones again, as queue_step() and
-  // gather_state() do. Every rank calls it, while no step is queued.
+  // With optimizer.ema, gives the model the averaged weights, or the trained ones again, as queue_step()
+  // does. Every rank calls it, while no step is queued.
   void use_average(bool wanted);
   // Scores every example once. No step may be queued, and `data` must outlive the engine.
   // A rank alone may `take` each pass with its Score::results, which then runs without a graph.
@@ -66,16 +70,17 @@ class Engine {
   // Lends the model for other work, such as generating, in memory that is given back after it.
   void with_model(const std::function<void(const LoadedModel&)>& work);
 
-  // Views of all that a checkpoint holds, on the device. Call weights_changed() after writing to them.
-  NamedTensors weights() const { return step_.parameters().weights(); }
-  NamedTensors optimizer_state() const { return step_.optimizer_state(); }
-  NamedTensors weights_for_inference() const;  // the averaged ones, if there are any
-  NamedTensors frozen_weights() const;         // which are among both
+  // All that a checkpoint holds. Call weights_changed() after writing to them.
+  StreamedTensors weights() const { return step_.weights(); }
+  StreamedTensors optimizer_state() const { return step_.optimizer_state(); }
+  StreamedTensors weights_for_inference() const;  // the averaged ones, if there are any
+  StreamedTensors frozen_weights() const;         // which are among both
   void weights_changed() { step_.parameters().refresh_working_copy(); }
-  // Those views are for rank 0. Every rank calls the first before they are read, and the second after they
-  // were written: for inference, it shares only the weights.
-  void gather_state();
-  void share_state(Purpose purpose);
+  // In training, only rank 0 reads and writes those, and only in this `work`. Every rank calls the first
+  // while no step is queued, and the second after anything was written.
+  void with_state(const std::function<void()>& work);
+  void share_state();
+  bool has_same_weights_on_all_ranks() const;
 
  private:
   // The host's side of a step that is queued. It is reused only once that step has finished.

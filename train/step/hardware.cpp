@@ -2,6 +2,7 @@
 
 #include <cstdlib>
 
+#include "kernels/gpu/absent.h"
 #include "kernels/gpu/support.h"
 
 namespace heed {
@@ -43,8 +44,7 @@ Hardware on_cpu(const RunConfig& run) {
   return hardware;
 }
 
-Hardware on_gpu(const RunConfig& run, int ranks) {
-  const GpuInfo gpu = gpu_info();
+Hardware on_gpu(const RunConfig& run, int ranks, const GpuInfo& gpu) {
   const bool is_modern = gpu.arch >= kFirstArchWithBf16;
   Hardware hardware = {.device = Device::cuda};
   if (run.precision == Precision::fp16) hardware.dtype = DType::f16;
@@ -75,9 +75,19 @@ std::string gpus_in_use(int ranks, int visible) {
 }
 
 Hardware choose_hardware(const RunConfig& run, const ProcessGroup& group) {
-  Hardware hardware = has_usable_gpu(run.device) ? on_gpu(run, group.size) : on_cpu(run);
+  Hardware hardware = has_usable_gpu(run.device) ? on_gpu(run, group.size, gpu_info()) : on_cpu(run);
   hardware.group = group;
   hardware.numerics.deterministic = run.deterministic;
+  return hardware;
+}
+
+Hardware plan_hardware(const RunConfig& run, int ranks) {
+  const bool is_absent = run.device != DeviceChoice::cpu && !has_usable_gpu(run.device);
+  Hardware hardware = is_absent ? on_gpu(run, ranks, absent_gpu()) : choose_hardware(run, {.size = ranks});
+  if (is_absent) hardware.description += "; no GPU was found, so this one is assumed";
+  hardware.group.size = ranks;
+  hardware.numerics.deterministic = run.deterministic;
+  hardware.is_planned = is_absent || (hardware.device == Device::cuda && run.memory);
   return hardware;
 }
 

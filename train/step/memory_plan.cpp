@@ -63,8 +63,10 @@ MemoryPlan plan_memory(const Config& config, const Hardware& hardware, const Mod
   require(config.train.batch <= 1 << 24, "train.batch is ", config.train.batch, ", and at most ", 1 << 24,
           " is supported");
   const int64_t batch = ceil_div(config.train.batch, hardware.group.size);  // the most that one rank gets
-  const int64_t available = std::max<int64_t>(
-      0, available_memory(hardware.device) - (hardware.device == Device::cuda ? kLibraryBytes : 0));
+  const int64_t available =
+      hardware.is_planned ? INT64_MAX
+                          : std::max<int64_t>(0, available_memory(hardware.device) -
+                                                     (hardware.device == Device::cuda ? kLibraryBytes : 0));
   const int64_t room = std::min(available, config.run.memory.value_or(available));
   Config tried = config;
   const auto at = [&](int64_t pass_size, bool with_reports = false) {
@@ -82,15 +84,17 @@ MemoryPlan plan_memory(const Config& config, const Hardware& hardware, const Mod
     needed = std::min(needed, at(smallest).needed);
   }
   if (needed > room) {
-    refuse(fmt::format("a pass of {} needs {} bytes ({}) of {} memory, and {}\n{}{}.",
-                       smallest == 1 ? "one example" : fmt::format("{} examples", smallest), needed,
-                       config::bytes_text(needed), message(hardware.device),
-                       room < available ? "run.memory is " + config::bytes_text(room)
-                                        : config::bytes_text(room) + " are free",
-                       smallest > 1 ? "Lower train.micro_batch, or set it to auto"
-                                    : spec.smaller_example + ", or lower model.width or model.layers" +
-                                          (tried.model.recompute ? "" : ", or set model.recompute=true"),
-                       room < available ? ", or raise run.memory" : ""));
+    throw DoesNotFit(
+        fmt::format("a pass of {} needs {} bytes ({}) of {} memory, and {}\n{}{}{}.",
+                    smallest == 1 ? "one example" : fmt::format("{} examples", smallest), needed,
+                    config::bytes_text(needed), message(hardware.device),
+                    room < available ? "run.memory is " + config::bytes_text(room)
+                                     : config::bytes_text(room) + " are free",
+                    smallest > 1 ? "Lower train.micro_batch, or set it to auto"
+                                 : spec.smaller_example + ", or lower model.width or model.layers" +
+                                       (tried.model.recompute ? "" : ", or set model.recompute=true"),
+                    hardware.group.size > 1 && !config.optimizer.shard ? ", or set optimizer.shard=true" : "",
+                    room < available ? ", or raise run.memory" : ""));
   }
   if (config.train.micro_batch) return at(smallest, true).plan;
 

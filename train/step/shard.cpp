@@ -1,11 +1,20 @@
 #include "train/step/shard.h"
 
 #include <cmath>
+#include <utility>
 
 #include "kernels/average.h"
+#include "kernels/map.h"
 #include "train/ranks/process_group.h"
 
 namespace heed {
+namespace {
+
+const Tensor& buffer_of(const FlatSlice& slice, int64_t buffer) {
+  return buffer < std::ssize(slice.state) ? slice.state[buffer] : slice.master;
+}
+
+}  // namespace
 
 OptimizerShard::OptimizerShard(const Config& config, ProcessGroup group, const Parameters& parameters)
     : config_(config.optimizer),
@@ -13,40 +22,35 @@ OptimizerShard::OptimizerShard(const Config& config, ProcessGroup group, const P
       state_names_(optimizer_->state_names()),
       group_(std::move(group)),
       parameters_(parameters),
-      is_sharded_(config.optimizer.shard && group_.size > 1) {
+      is_sharded_(is_sharded(config, group_)) {
   if (config_.ema) state_names_.emplace_back("ema");
-  const Tensor& master = parameters.master();
-  std::vector<Extent> whole, own;
+  const Tensor& gradients = parameters.gradients();
+  std::vector<Extent> uncut, own;
   for (const Parameter& parameter : parameters.all()) {
     if (is_sharded_ && !optimizer_->may_split(parameter))
-      whole.push_back({parameter.offset, parameter.end()});
+      uncut.push_back({parameter.offset, parameter.end()});
   }
-  if (group_.size > 1) buckets_ = cut_buckets(master.count(), is_sharded_ ? group_.size : 1, whole);
-  if (!is_sharded_) own.push_back({0, master.count()});
+  if (group_.size > 1) buckets_ = cut_buckets(gradients.count(), is_sharded_ ? group_.size : 1, uncut);
+  if (!is_sharded_) own.push_back({0, gradients.count()});
   for (size_t i = 0; is_sharded_ && i < buckets_.size(); ++i) own.push_back(buckets_[i].parts[group_.rank]);
 
-  // The state of this rank's parts lies side by side.
+  // The state of this rank's parts lies side by side, and so do their master weights if those were given up.
   int64_t length = 0;
   for (const Extent& extent : own) length += extent.size();
-  std::vector<Tensor> kept(state_names_.size());
-  for (Tensor& buffer : kept) {
-    buffer = Tensor::zeros({length}, DType::f32, master.device());
-    if (!is_sharded_) whole_state_.push_back(buffer);
-    if (is_sharded_ && group_.is_leader())
-      whole_state_.push_back(Tensor::zeros(master.shape(), DType::f32, Device::cpu));
-  }
+  std::vector<Tensor> kept(state_names_.size() + (parameters.master() ? 0 : 1));
+  for (Tensor& buffer : kept) buffer = Tensor::zeros({length}, DType::f32, gradients.device());
   const Tensor decay_flags = parameters.decay_flags();
   for (int64_t at = 0; const Extent& extent : own) {
     slices_.push_back(slice_for(extent, decay_flags, kept, at));
     at += extent.size();
   }
+  gradients.zero();
 }
 
 FlatSlice OptimizerShard::slice_for(const Extent& extent, const Tensor& decay_flags,
                                     const std::vector<Tensor>& kept, int64_t at) const {
   FlatSlice slice = {
       .offset = extent.begin,
-      .master = extent.of(parameters_.master()),
       .working = extent.of(parameters_.working()),
       .gradients = extent.of(parameters_.gradients()),
       .decay_flags = decay_flags.slice(0, extent.begin / kDecayGroup, extent.end / kDecayGroup)};
@@ -57,6 +61,13 @@ FlatSlice OptimizerShard::slice_for(const Extent& extent, const Tensor& decay_fl
                                    {Role::vector, rates.vector}})
     slice.rates[static_cast<size_t>(role)] = static_cast<float>(rate);
   for (const Tensor& buffer : kept) slice.state.push_back(buffer.slice(0, at, at + extent.size()));
+  if (parameters_.master()) {
+    slice.master = extent.of(parameters_.master());
+  } else {
+    slice.master = slice.state.back();
+    slice.state.pop_back();
+    slice.master.copy_from(slice.gradients);
+  }
   for (const Parameter& parameter : parameters_.all()) {
     if (extent.overlaps({parameter.offset, parameter.end()})) slice.parameters.push_back(&parameter);
   }
@@ -93,38 +104,55 @@ void OptimizerShard::count_memory(const StepGuard& guard) const {
   for (const FlatSlice& slice : slices_) update(slice, guard);
 }
 
-NamedTensors OptimizerShard::state() const {
-  NamedTensors named;
-  for (size_t i = 0; i < whole_state_.size(); ++i)
-    named.merge(parameters_.views(whole_state_[i], state_names_[i] + '.'));
-  return named;
+StreamedTensors OptimizerShard::whole(int64_t buffer, const std::string& prefix) const {
+  const Tensor& flat = is_sharded_ ? parameters_.gradients() : buffer_of(slices_[0], buffer);
+  return streamed(parameters_.views(flat, prefix), [this, buffer](bool writes) {
+    group_.note_progress(false);
+    if (!is_sharded_) return;
+    if (carried_ != buffer) carry(buffer);
+    was_written_ |= writes;
+  });
 }
 
-// Between steps the gradients are all 0, so their buffer can carry one whole state.
-void OptimizerShard::gather() const {
-  if (!is_sharded_) return;
+// Hands the ranks their parts of what rank 0 wrote to the carrier, and gathers there what it wants next.
+void OptimizerShard::carry(int64_t wanted) const {
   const Tensor& carrier = parameters_.gradients();
-  for (const Bucket& bucket : buckets_) group_.collectives->all_gather(bucket.parts_of(parameters_.master()));
-  for (size_t i = 0; i < slices_[0].state.size(); ++i) {
-    for (const FlatSlice& slice : slices_) slice.gradients.copy_from(slice.state[i]);
-    for (const Bucket& bucket : buckets_) group_.collectives->all_gather(bucket.parts_of(carrier));
-    if (group_.is_leader()) whole_state_[i].copy_from(carrier);
-  }
-  carrier.zero();
-}
-
-void OptimizerShard::scatter() const {
-  const Tensor& carrier = parameters_.gradients();
-  for (size_t i = 0; i < slices_[0].state.size(); ++i) {
-    if (group_.is_leader()) carrier.copy_from(whole_state_[i]);
+  wanted = group_.highest(wanted);
+  if (group_.highest(std::exchange(was_written_, false) ? 1 : 0) == 1) {
     group_.collectives->broadcast(carrier);
-    for (const FlatSlice& slice : slices_) slice.state[i].copy_from(slice.gradients);
+    for (const FlatSlice& slice : slices_) buffer_of(slice, carried_).copy_from(slice.gradients);
+    if (carried_ == std::ssize(state_names_))
+      copy(parameters_.working().slice(0, 0, carrier.count()), carrier);
   }
-  carrier.zero();
+  carried_ = wanted;
+  if (carried_ == kNothing) return carrier.zero();
+  for (size_t i = 0; i < buckets_.size(); ++i) {
+    slices_[i].gradients.copy_from(buffer_of(slices_[i], carried_));
+    group_.collectives->all_gather(buckets_[i].parts_of(carrier));
+  }
 }
 
-NamedTensors OptimizerShard::average() const {
-  return config_.ema ? parameters_.views(whole_state_.back()) : NamedTensors();
+void OptimizerShard::serve(const std::function<void()>& work) const {
+  if (group_.is_leader()) work();
+  if (!is_sharded_) return;
+  carry(kNothing);
+  while (carried_ != kNothing) carry(kNothing);
+}
+
+void OptimizerShard::share() const {
+  if (is_sharded_) return;
+  for (const Tensor& buffer : slices_[0].state) group_.collectives->broadcast(buffer);
+  if (parameters_.working().dtype() != DType::f32) group_.collectives->broadcast(slices_[0].master);
+}
+
+StreamedTensors OptimizerShard::state() const {
+  StreamedTensors all;
+  for (int64_t i = 0; i < std::ssize(state_names_); ++i) all.merge(whole(i, state_names_[i] + '.'));
+  return all;
+}
+
+StreamedTensors OptimizerShard::average() const {
+  return config_.ema ? whole(std::ssize(state_names_) - 1) : StreamedTensors();
 }
 
 void OptimizerShard::swap_with_average() const {
@@ -134,10 +162,10 @@ void OptimizerShard::swap_with_average() const {
     slice.master.copy_from(slice.state.back());
     slice.state.back().copy_from(slice.gradients);
     slice.gradients.zero();
+    if (slice.working.dtype() != DType::f32) copy(slice.working, slice.master);
   }
   for (size_t i = 0; is_sharded_ && i < buckets_.size(); ++i)
-    group_.collectives->all_gather(buckets_[i].parts_of(parameters_.master()));
-  parameters_.refresh_working_copy();
+    group_.collectives->all_gather(buckets_[i].parts_of(parameters_.working()));
 }
 
 }  // namespace heed

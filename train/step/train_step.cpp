@@ -59,7 +59,7 @@ TrainStep::TrainStep(const Config& config, const Hardware& hardware, const Model
                        purpose == Purpose::training ? std::optional(config.run.seed) : std::nullopt);
   if (purpose == Purpose::inference) return;
 
-  parameters_.allocate_gradients();
+  parameters_.allocate_gradients(/*gives_up_master=*/is_sharded(config, group_));
   const bool scale_loss = hardware.dtype == DType::f16;
   const std::vector<int64_t> counters = {0, scale_loss ? kFirstLossScaleExponent : 0, 0, 0};
   guard_ = {.counters = Tensor::from(counters, {StepGuard::kCounters}, device),
@@ -70,7 +70,7 @@ TrainStep::TrainStep(const Config& config, const Hardware& hardware, const Model
   random_state_ = Tensor::zeros({3}, DType::i64, device);
   if (config.run.precision == Precision::fp8) fp8_amax_.emplace(parameters_);
   uses_fp8_ = fp8_amax_ && hardware.fp8;
-  if (group_.size == 1) return;
+  if (group_.size == 1 || is_dry_run()) return;
 
   static_assert(offsetof(StepNumbers, loss_sum) == 0 && offsetof(StepNumbers, count) == sizeof(float));
   stop_votes_ = Tensor::zeros({1}, DType::f32, device);
@@ -132,10 +132,16 @@ Score TrainStep::evaluation_pass(const Tensor& totals, const Batch& batch,
   return score;
 }
 
-NamedTensors TrainStep::optimizer_state() const {
-  NamedTensors state = optimizer_->state();
-  state["counters"] = guard_.counters;
-  if (fp8_amax_) state.merge(fp8_amax_->state());
+StreamedTensors TrainStep::weights() const {
+  StreamedTensors all = optimizer_ ? optimizer_->master() : StreamedTensors();
+  all.merge(streamed(parameters_.weights(), [this](bool /*writes*/) { group_.note_progress(false); }));
+  return all;
+}
+
+StreamedTensors TrainStep::optimizer_state() const {
+  StreamedTensors state = optimizer_->state();
+  state.merge(streamed({{"counters", guard_.counters}}));
+  if (fp8_amax_) state.merge(streamed(fp8_amax_->state()));
   return state;
 }
 
@@ -149,15 +155,12 @@ void TrainStep::restore_scales() {
   fill(guard_.number(&StepNumbers::loss_scale), std::ldexp(1.0F, static_cast<int>(exponent)));
 }
 
-void TrainStep::share_state(Purpose purpose) const {
+void TrainStep::share_state() const {
   Collectives& collectives = *group_.collectives;
-  collectives.broadcast(parameters_.master());
-  parameters_.refresh_working_copy();
-  if (parameters_.frozen().count() > 0) collectives.broadcast(parameters_.frozen());
-  if (purpose == Purpose::inference) return;
+  collectives.broadcast(parameters_.working());
   collectives.broadcast(guard_.counters);
   if (fp8_amax_) collectives.broadcast(fp8_amax_->expected());
-  optimizer_->scatter();
+  optimizer_->share();
 }
 
 }  // namespace heed

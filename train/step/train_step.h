@@ -40,9 +40,10 @@ class TrainStep {
                         std::vector<AttentionReport>* reports = nullptr) const;
 
   // For checkpoints; Engine says when to call them.
-  NamedTensors optimizer_state() const;
+  StreamedTensors weights() const;
+  StreamedTensors optimizer_state() const;
   const OptimizerShard& optimizer() const { return optimizer_.value(); }
-  void share_state(Purpose purpose) const;
+  void share_state() const;
   void restore_scales();  // after the optimizer's state was written
 
  private:

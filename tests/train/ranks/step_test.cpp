@@ -105,7 +105,7 @@ Trained train_rank(const ProcessGroup& group, const Config& config) {
       [](Parameters& parameters) { return std::make_unique<AwkwardModel>(parameters); }, training.fields(),
       2};
   Engine engine(config, {.group = group}, model_spec, Purpose::training);
-  engine.share_state(Purpose::training);
+  engine.share_state();
   engine.start_training(training, 0);
   Trained result = {.bytes = engine.plan().bytes};
   for (int step = 0; step < 5; ++step) {
@@ -116,31 +116,39 @@ Trained train_rank(const ProcessGroup& group, const Config& config) {
   }
   result.many = engine.evaluate(many);
   result.few = engine.evaluate(few);
-  const auto append = [](Values& values, const NamedTensors& tensors) {
+  const auto append = [](Values& values, const StreamedTensors& tensors) {
     for (const auto& [name, tensor] : tensors)
-      std::ranges::copy(values_of(tensor), std::back_inserter(values));
+      std::ranges::copy(values_of(tensor.read()), std::back_inserter(values));
   };
-  append(result.weights, engine.weights());
-  engine.gather_state();
-  if (group.is_leader()) append(result.moments, engine.optimizer_state());
-  group.leave();
+  engine.with_state([&] {
+    append(result.weights, engine.weights());
+    append(result.moments, engine.optimizer_state());
+  });
+  EXPECT_TRUE(engine.has_same_weights_on_all_ranks());
   return result;
 }
 
-std::vector<Trained> train_in_threads(int ranks, const Config& config) {
+void in_threads(int ranks, const std::function<void(const ProcessGroup&)>& work) {
   const Socket port = Socket::reserve();
-  std::vector<Trained> results(ranks);
   std::vector<std::jthread> threads(ranks);
   for (int rank = 0; rank < ranks; ++rank) {
     threads[rank] = std::jthread([&, rank] {
       const auto channel =
           std::make_shared<Channel>(Placement{.rank = rank, .size = ranks, .port = port.port()});
-      Config own = config;
-      own.train.micro_batch = 1 + 2 * rank;  // They need not agree on it.
-      results[rank] = train_rank({rank, ranks, channel, std::make_shared<CollectivesDouble>(*channel)}, own);
+      const ProcessGroup group = {rank, ranks, channel, std::make_shared<CollectivesDouble>(*channel)};
+      work(group);
+      group.leave();
     });
   }
-  threads.clear();
+}
+
+std::vector<Trained> train_in_threads(int ranks, const Config& config) {
+  std::vector<Trained> results(ranks);
+  in_threads(ranks, [&](const ProcessGroup& group) {
+    Config own = config;
+    own.train.micro_batch = 1 + 2 * group.rank;  // They need not agree on it.
+    results[group.rank] = train_rank(group, own);
+  });
   return results;
 }
 
@@ -167,7 +175,6 @@ TEST(RanksInThreads, GiveOneRanksResultAndScoreEachExampleOnce) {
       EXPECT_TRUE(is_close(all[0].moments, one.moments, 1e-6));
       EXPECT_TRUE(is_close(all[0].weights, one.weights, 1e-5));
       for (const Trained& rank : all) {
-        EXPECT_EQ(rank.weights, all[0].weights);
         EXPECT_TRUE(is_close(rank.losses, one.losses, 1e-5));
         EXPECT_TRUE(is_close(rank.norms, one.norms, 1e-5));
         EXPECT_TRUE(is_close({rank.many.loss, rank.few.loss}, {one.many.loss, one.few.loss}, 1e-5));
@@ -178,6 +185,59 @@ TEST(RanksInThreads, GiveOneRanksResultAndScoreEachExampleOnce) {
       bytes[shard] = all[1].bytes;
     }
     EXPECT_LT(bytes[true], bytes[false]);
+  }
+}
+
+// All that a shard with bf16 weights gives out, after updates and a write. The CPU has no such pass, so the
+// gradients are made up.
+Values life_in_bf16(const ProcessGroup& group) {
+  const Config config = {.optimizer = {.name = normalized(), .shard = true, .ema = 0.5}};
+  Parameters parameters;
+  const AwkwardModel model(parameters);
+  parameters.freeze([](const Parameter& parameter) { return parameter.name == "unused"; });
+  parameters.allocate(Device::cpu, DType::bf16, 1);
+  parameters.allocate_gradients(is_sharded(config, group));
+  EXPECT_EQ(static_cast<bool>(parameters.master()), group.size == 1);
+  const OptimizerShard shard(config, group, parameters);
+  const Tensor& gradients = parameters.gradients();
+  const StepGuard guard = {Tensor::zeros({StepGuard::kCounters}, DType::i64, Device::cpu),
+                           Tensor::zeros({StepGuard::kNumbers}, DType::f32, Device::cpu), gradients};
+  fill(guard.number(&StepNumbers::loss_scale), 1);
+  fill(guard.number(&StepNumbers::lr), 0.5F);
+
+  Values seen;
+  const auto see = [&](const Tensor& x) { std::ranges::copy(values_of(x), std::back_inserter(seen)); };
+  for (unsigned step = 0; step < 3; ++step) {
+    EXPECT_EQ(values_of(gradients), Values(gradients.count()));
+    gradients.copy_from(random_tensor(gradients.shape(), DType::f32, Device::cpu, step));
+    shard.update(guard);
+    see(parameters.working());
+    shard.serve([&] {
+      const Tensor values = random_tensor({kWidth, kWidth}, DType::f32, Device::cpu, 9);
+      shard.master().at("tied").write(values);
+      shard.state().at("mean.late").write(values);
+      parameters.refresh_working_copy();
+    });
+    see(parameters.working());
+  }
+  shard.swap_with_average();
+  see(parameters.working());
+  shard.serve([&] {
+    for (const StreamedTensors& tensors : {shard.master(), shard.state()}) {
+      for (const auto& [name, tensor] : tensors) see(tensor.read());
+    }
+  });
+  return seen;
+}
+
+TEST(RanksInThreads, ShardTheMasterWeightsOfSixteenBitOnes) {
+  const SmallBuckets small;
+  const Values one = life_in_bf16({});
+  for (const int ranks : {2, 3, 7}) {
+    in_threads(ranks, [&](const ProcessGroup& group) {
+      const Values seen = life_in_bf16(group);
+      EXPECT_EQ(seen, group.is_leader() ? one : Values(one.begin(), one.begin() + std::ssize(seen)));
+    });
   }
 }
 
@@ -252,10 +312,10 @@ TEST_P(PlainOptimizers, FollowTheirFormulaUnlessTheGuardSkipsTheStep) {
   step(3, 4);
   step(INFINITY, 1);  // which halves the loss scale
   step(1.5F, -2);
-  const NamedTensors state = optimizer.state();
+  const StreamedTensors state = optimizer.state();
   ASSERT_EQ(state.size(), 2);
-  EXPECT_TRUE(is_close(state.at("mean.weight"), {3, 0}));
-  EXPECT_TRUE(is_close(state.at("earlier.weight"), {3, 4}));
+  EXPECT_TRUE(is_close(state.at("mean.weight").read(), {3, 0}));
+  EXPECT_TRUE(is_close(state.at("earlier.weight").read(), {3, 4}));
   const Values expected = {0.7 - 3 / std::sqrt(52), 0.6 - 2 / std::sqrt(52)};
   EXPECT_TRUE(is_close(parameters.weights().at("weight"), expected));
   EXPECT_TRUE(is_close(parameters.views(parameters.working()).at("weight"), expected));

@@ -49,20 +49,20 @@ Trained train(const Config& config, const Hardware& hardware, int64_t steps, con
     return std::make_unique<LanguageModel>(parameters, config.model, kVocabulary, kContext);
   };
   Engine engine(config, hardware, {build, data.fields()}, Purpose::training);
-  NamedTensors state = engine.weights();
+  StreamedTensors state = engine.weights();
   state.merge(engine.optimizer_state());
-  for (const auto& [name, stored] : before.state) {
-    if (hardware.group.is_leader()) state.at(name).copy_from(stored);
-  }
-  engine.weights_changed();
-  engine.share_state(Purpose::training);
+  engine.with_state([&] {
+    for (const auto& [name, stored] : before.state) state.at(name).write(stored);
+    engine.weights_changed();
+  });
+  engine.share_state();
   Trained result = {before.losses};
   engine.start_training(data, std::ssize(before.losses));
   while (std::ssize(result.losses) < steps) {
     engine.queue_step();
     result.losses.push_back(engine.finish_step().loss);
   }
-  for (const auto& [name, tensor] : state) result.state[name] = tensor.copied_to(Device::cpu);
+  for (const auto& [name, tensor] : state) result.state[name] = tensor.read().copied_to(Device::cpu);
   return result;
 }
 

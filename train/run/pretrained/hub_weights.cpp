@@ -240,7 +240,10 @@ void merge_tied(std::map<std::string, FileTensor>& tensors, const std::string& e
 
 Tensor joined(const Link& link, const std::map<std::string, FileTensor>& tensors) {
   std::map<std::string, Tensor> aligned;
-  for (const auto& [name, stored] : tensors) aligned[name] = stored.view.copied_to(Device::cpu);
+  for (const auto& [name, stored] : tensors) {
+    aligned[name] = stored.view.copied_to(Device::cpu);
+    stored.file.release_pages();
+  }
   Tensor whole = Tensor::empty(link.shape(), DType::f32, Device::cpu);
   link.for_each_part(whole, [&](const Part& part, const Tensor& rows) {
     copy(rows, link.rows_in(aligned[part.name], part));

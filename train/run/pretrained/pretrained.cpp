@@ -5,7 +5,6 @@
 
 #include "core/allocator.h"
 #include "core/log.h"
-#include "core/stream.h"
 #include "data/files/json.h"
 #include "kernels/map.h"
 #include "layers/lora.h"
@@ -59,18 +58,37 @@ StoredModel open_hub_folder(const fs::path& folder) {
   return source;
 }
 
+// One weight, with its adapters if it has any.
+Tensor merged_weight(const NamedTensors& stored, const std::string& name, const TransformerOptions& model) {
+  NamedTensors layer = {{name, stored.at(name).copied_to(Device::cpu)}};
+  const std::string adapters = name.substr(0, name.rfind('.')) + ".lora_";
+  for (auto entry = stored.lower_bound(adapters); entry != stored.end() && entry->first.starts_with(adapters);
+       ++entry)
+    layer.insert(*entry);
+  return with_adapters_merged(layer, model).at(name);
+}
+
 // Adapters go on training if the target has the same ones in the same places. Otherwise what they learned
 // joins the weights.
 StoredModel open_run(const fs::path& folder) {
   const Checkpoint checkpoint = open_trained(folder);
   const Config config = checkpoint.config().config;
   const auto weights_for = [checkpoint, own = config.model](const TransformerOptions& target) {
-    NamedTensors tensors = checkpoint.weights();
-    if (own.lora != target.lora || own.lora_alpha != target.lora_alpha || has_swaps(own, target))
-      tensors = with_adapters_merged(tensors, own);
+    const bool merges =
+        own.lora != target.lora || own.lora_alpha != target.lora_alpha || has_swaps(own, target);
+    const auto stored = std::make_shared<const NamedTensors>(checkpoint.weights());
     StoredWeights weights;
-    for (const auto& [name, view] : tensors)
-      weights[name] = {view.shape(), [checkpoint, stored = view] { return stored.copied_to(Device::cpu); }};
+    for (const auto& entry : *stored) {
+      const std::string& name = entry.first;
+      if (merges && is_adapter(name)) continue;
+      const auto read = [=] {
+        Tensor values = merges && name.ends_with(".weight") ? merged_weight(*stored, name, own)
+                                                            : stored->at(name).copied_to(Device::cpu);
+        checkpoint.release_pages();
+        return values;
+      };
+      weights[name] = {entry.second.shape(), read};
+    }
     return weights;
   };
   return {{config, checkpoint.assets(), checkpoint.assets_file()}, weights_for};
@@ -92,7 +110,7 @@ StoredModel open_source(const Config& config) {
 
 // Returns the names of the others.
 std::vector<std::string> copy_what_fits(const Config& config, const StoredModel& source, const Task& task,
-                                        const NamedTensors& targets, bool is_quiet = false) {
+                                        const StreamedTensors& targets, bool is_quiet = false) {
   StoredWeights stored = source.weights(config.model);
   follow_swaps(stored, source.config.model, config.model);
   const bool has_other_classes = source.assets.contains("classes") &&
@@ -105,17 +123,16 @@ std::vector<std::string> copy_what_fits(const Config& config, const StoredModel&
     const auto found =
         stored.find(name == "head" && !stored.contains(name) ? "tokens" : name);  // no longer tied
     const bool is_cut = found != stored.end() && name == "positions" && config.task == "language" &&
-                        target.size(0) < found->second.shape[0];
-    if (found == stored.end() || (found->second.shape != target.shape() && !is_cut) ||
+                        target.shape[0] < found->second.shape[0];
+    if (found == stored.end() || (found->second.shape != target.shape && !is_cut) ||
         (has_other_classes && name.starts_with("head."))) {
       if (!is_adapter(name)) fresh.push_back(name);
       continue;
     }
     unused.erase(found->first), ++copied;
     if (is_dry_run()) continue;
-    const Tensor values = cast(found->second.read(), target.dtype());
-    target.copy_from(is_cut ? values.slice(0, 0, target.size(0)) : values);
-    synchronize(target.device());
+    const Tensor values = cast(found->second.read(), target.dtype);
+    target.write(is_cut ? values.slice(0, 0, target.shape[0]) : values);
   }
   if (is_quiet) return fresh;
   note(fmt::format("{} of {} tensors start from {}", copied, targets.size(), config.from));
@@ -171,7 +188,7 @@ std::vector<std::string> fresh_weights(const Config& config, const StoredModel& 
   Parameters parameters;
   const std::unique_ptr<Model> model = spec.build_model(parameters);
   parameters.allocate(Device::cpu, DType::f32, 0);
-  return copy_what_fits(config, from, task, parameters.weights(), is_quiet);
+  return copy_what_fits(config, from, task, streamed(parameters.weights()), is_quiet);
 }
 
 }  // namespace heed
