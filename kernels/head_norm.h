@@ -40,7 +40,7 @@ struct HeadNormBackward {
   int64_t scratch() const { return parts() * weight.count() * size_of(DType::f32); }
 
  private:
-  // d_weight is first summed in so many parts, in an order that the shape alone decides.
+  // d_weight is first summed in at most so many parts, in a fixed order.
   int64_t parts() const { return std::clamp<int64_t>(rows_of(x) / 128, 1, 1056); }
 };
 

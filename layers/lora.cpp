@@ -3,10 +3,6 @@
 #include <cmath>
 
 #include "kernels/map.h"
-#include "kernels/matmul.h"
-#include "layers/ops/fused.h"
-#include "layers/ops/general.h"
-#include "layers/ops/gradient.h"
 
 namespace heed {
 namespace {
@@ -29,36 +25,10 @@ Adapters::Adapters(Parameters& parameters, const std::string& name, int64_t inpu
     b_.push_back(&parameters.add(message(name, ".lora_b.", b_.size()), {count, rank}, {}));
 }
 
-Var Adapters::add_to(const Var& y, const Var& x) const {
-  const Var down = linear(x, *a_, {}), low = scale_ == 1 ? down : down * scale_;
-  std::vector<Var> ups;
-  std::vector grads = {y.grad, low.grad};
-  for (const Var* b : b_) ups.push_back(*b), grads.push_back(b->grad);
-  // Calls body(B, its columns of a matrix like y, its columns of one like low).
-  const auto for_each_part = [ups](const Tensor& wide, const Tensor& narrow, const auto& body) {
-    int64_t row = 0, rank = 0;
-    for (const Var& b : ups) {
-      body(b, wide.view({-1, wide.size(-1)}).slice(1, row, row + b.size(0)),
-           narrow.view({-1, narrow.size(-1)}).slice(1, rank, rank + b.size(1)));
-      row += b.size(0), rank += b.size(1);
-    }
-  };
-  for_each_part(y.value, low.value, [](const Var& b, const Tensor& out, const Tensor& in) {
-    launch(Matmul{.out = out, .a = in, .b = b.value.transpose(0, 1), .accumulate = true});
-  });
-  return record(y.value, grads, [for_each_part, low, y_grad = y.grad](const Tensor& arrived) {
-    const Tensor dy = contiguous(arrived), d_low = empty_like(low.value);
-    for_each_part(dy, d_low, [](const Var& b, const Tensor& d_out, const Tensor& d_in) {
-      launch(Matmul{.out = d_in, .a = d_out, .b = b.value});
-    });
-    for_each_part(dy, low.value, [](const Var& b, const Tensor& d_out, const Tensor& in) {
-      const Tensor d_b = gradient_accumulator(b.grad);
-      if (d_b) launch(Matmul{.out = d_b, .a = d_out.transpose(0, 1), .b = in, .accumulate = true});
-      add_gradient(b.grad, d_b);
-    });
-    add_gradient(low.grad, d_low);
-    add_gradient(y_grad, dy);
-  });
+LowRank Adapters::change() const {
+  LowRank change = {.a = *a_, .scale = scale_};
+  for (const Var* b : b_) change.b.push_back(*b);
+  return change;
 }
 
 NamedTensors with_adapters_merged(NamedTensors weights, const TransformerOptions& model) {
@@ -70,16 +40,11 @@ NamedTensors with_adapters_merged(NamedTensors weights, const TransformerOptions
   for (const auto& entry : NamedTensors(weights)) {
     if (!entry.first.ends_with(".lora_a")) continue;
     const std::string layer = entry.first.substr(0, entry.first.rfind('.'));
-    const Tensor a = affine(exact(entry.first), scale_of(model)), merged = exact(layer + ".weight");
-    for (int64_t part = 0, row = 0; row < merged.size(0); ++part) {
-      const Tensor b = exact(message(layer, ".lora_b.", part));
-      launch(Matmul{.out = merged.slice(0, row, row + b.size(0)),
-                    .a = b,
-                    .b = a.slice(0, part * b.size(1), (part + 1) * b.size(1)),
-                    .accumulate = true});
-      row += b.size(0);
-    }
-    weights[layer + ".weight"] = merged;
+    const Tensor weight = exact(layer + ".weight");
+    LowRank change = {.a = exact(entry.first), .scale = scale_of(model)};
+    for (int64_t row = 0; row < weight.size(0); row += change.b.back().size(0))
+      change.b.emplace_back(exact(message(layer, ".lora_b.", change.b.size())));
+    weights[layer + ".weight"] = change.added_to(weight);
   }
   std::erase_if(weights, [](const auto& entry) { return is_adapter(entry.first); });
   return weights;

@@ -1,6 +1,7 @@
 // LoRA (Hu et al., 2021): a frozen matrix W learns through W + scale · B · A, where A and B have a low rank.
 #pragma once
 
+#include "layers/ops/low_rank.h"
 #include "layers/options.h"
 #include "layers/parameters.h"
 
@@ -13,8 +14,7 @@ class Adapters {
   Adapters(Parameters& parameters, const std::string& name, int64_t inputs, const Shape& rows,
            const TransformerOptions& model);
 
-  // Adds their part to `y`, the layer's result for x, in place.
-  Var add_to(const Var& y, const Var& x) const;
+  LowRank change() const;
 
  private:
   const Var* a_;

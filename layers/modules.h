@@ -40,7 +40,9 @@ class Linear {
       adapters_.emplace(parameters, weight_name_.substr(0, weight_name_.rfind('.')), inputs, rows, model);
   }
 
-  Var operator()(const Var& x) const { return adapted(linear(x, *weight_, bias()), x); }
+  Var operator()(const Var& x) const {
+    return folds(x) ? linear(x, folded()) : adapted(linear(x, *weight_, bias()), x);
+  }
   // These two multiply in fp8 if the pass asks for it and the weights allow it.
   Var operator()(const Var& x, const Pass& pass) const {
     const std::optional<Fp8Layer> layer = in_fp8(pass);
@@ -48,15 +50,18 @@ class Linear {
   }
   friend Var mlp(const Var& x, const Linear& up, ActivationKind activation, const Linear& down,
                  const Pass& pass) {
-    if (up.adapters_) return down(activate(up(x, pass), activation), pass);
     const std::optional<Fp8Layer> first = up.in_fp8(pass), second = down.in_fp8(pass);
+    if (up.adapters_ && (first || !up.folds(x))) return down(activate(up(x, pass), activation), pass);
     if (first && second) return fp8_mlp(x, *first, activation, *second);
-    return mlp(x, *up.weight_, up.bias(), activation, *down.weight_, down.bias());
+    return mlp(x, up.folded(), activation, down.folded());
   }
   DType dtype() const { return weight_->value.dtype(); }
 
  private:
-  Var adapted(const Var& y, const Var& x) const { return adapters_ ? adapters_->add_to(y, x) : y; }
+  // Adapters are added to the weight or to the result, whichever moves fewer bytes.
+  bool folds(const Var& x) const { return rows_of(x.value) >= 2 * std::ranges::min(weight_->shape()); }
+  LinearLayer folded() const { return {*weight_, bias(), adapters_ ? adapters_->change() : LowRank()}; }
+  Var adapted(const Var& y, const Var& x) const { return adapters_ ? adapters_->change().add_to(y, x) : y; }
   Var bias() const { return bias_ != nullptr ? *bias_ : Var(); }
   std::optional<Fp8Layer> in_fp8(const Pass& pass) const {
     return pass.fp8 != nullptr ? pass.fp8->layer(weight_name_, *weight_, bias()) : std::nullopt;

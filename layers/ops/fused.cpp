@@ -13,14 +13,13 @@ namespace {
 Tensor contiguous_or_none(const Tensor& x) { return x ? contiguous(x) : x; }
 
 // A linear layer and the matrix of rows that it was given.
-struct AppliedLinear {
+struct AppliedLinear : LinearLayer {
   Tensor input;
-  Var weight, bias;
 
   Matmul forward() const {
     return {.out = Tensor::empty({input.size(0), weight.size(0)}, input.dtype(), input.device()),
             .a = input,
-            .b = weight.value.transpose(0, 1),
+            .b = change.added_to(weight.value).transpose(0, 1),
             .bias = contiguous_or_none(bias.value)};
   }
 
@@ -45,14 +44,18 @@ struct AppliedLinear {
       add_aside(SideJob::matmul, d_weight, [matmul] { launch(matmul); });
       add_gradient(weight.grad, d_weight);
     }
+    change.add_gradients(input, dy);
   }
 
-  Matmul backward(const Tensor& dy) const { return {.out = empty_like(input), .a = dy, .b = weight.value}; }
+  // The changed weight is made again, as keeping them all would double the weights' memory.
+  Matmul backward(const Tensor& dy) const {
+    return {.out = empty_like(input), .a = dy, .b = change.added_to(weight.value)};
+  }
 
   void add_input_gradient(const GradientPtr& grad, const Tensor& dy) const {
     if (!grad) return;
     // A frozen layer adds to what its adapter left, which spares a pass over memory.
-    if (!weight.grad && !grad->is_fixed && grad->sum && grad->sum.is_sole_owner() &&
+    if (!weight.grad && !change.a && !grad->is_fixed && grad->sum && grad->sum.is_sole_owner() &&
         grad->sum.is_contiguous()) {
       finish_adding_to(grad->sum);
       return launch(
@@ -64,16 +67,26 @@ struct AppliedLinear {
   }
 };
 
-AppliedLinear applied_to(const Tensor& x, const Var& weight, const Var& bias) {
-  require(x.rank() >= 1 && weight.value.rank() == 2 && weight.size(1) == x.size(-1), "linear: ", x,
-          " does not fit a weight of ", weight.value);
-  return {reshape(x, {rows_of(x), x.size(-1)}), weight, bias};
+AppliedLinear applied_to(const Tensor& x, const LinearLayer& layer) {
+  const Tensor& weight = layer.weight.value;
+  require(x.rank() >= 1 && weight.rank() == 2 && weight.size(1) == x.size(-1), "linear: ", x,
+          " does not fit a weight of ", weight);
+  return {layer, reshape(x, {rows_of(x), x.size(-1)})};
+}
+
+std::vector<GradientPtr> gradients_of(const Var& x, std::initializer_list<LinearLayer> layers) {
+  std::vector grads = {x.grad};
+  for (const LinearLayer& layer : layers) {
+    grads.insert(grads.end(), {layer.weight.grad, layer.bias.grad, layer.change.a.grad});
+    for (const Var& b : layer.change.b) grads.push_back(b.grad);
+  }
+  return grads;
 }
 
 }  // namespace
 
-Var linear(const Var& x, const Var& weight, const Var& bias) {
-  const AppliedLinear layer = applied_to(x.value, weight, bias);
+Var linear(const Var& x, const LinearLayer& given) {
+  const AppliedLinear layer = applied_to(x.value, given);
   const Matmul matmul = layer.forward();
   launch(matmul);
   const auto backward = [layer, flat = matmul.out.shape(), x_grad = x.grad](const Tensor& arrived) {
@@ -82,15 +95,14 @@ Var linear(const Var& x, const Var& weight, const Var& bias) {
     layer.add_weight_gradient(dy);
     layer.add_input_gradient(x_grad, dy);
   };
-  return record(matmul.out.view(with_width(x.shape(), weight.size(0))), {x.grad, weight.grad, bias.grad},
+  return record(matmul.out.view(with_width(x.shape(), given.weight.size(0))), gradients_of(x, {given}),
                 backward);
 }
 
-Var mlp(const Var& x, const Var& up_weight, const Var& up_bias, ActivationKind activation,
-        const Var& down_weight, const Var& down_bias) {
-  const AppliedLinear up = applied_to(x.value, up_weight, up_bias);
+Var mlp(const Var& x, const LinearLayer& first, ActivationKind activation, const LinearLayer& second) {
+  const AppliedLinear up = applied_to(x.value, first);
   const Activate middle = up.run_with(activation);
-  const AppliedLinear down = applied_to(middle.out, down_weight, down_bias);
+  const AppliedLinear down = applied_to(middle.out, second);
   const Matmul last = down.forward();
   launch(last);
   const auto backward = [up, middle, down, flat = last.out.shape(), x_grad = x.grad](const Tensor& arrived) {
@@ -104,8 +116,8 @@ Var mlp(const Var& x, const Var& up_weight, const Var& up_bias, ActivationKind a
     up.add_weight_gradient(d_hidden);
     up.add_input_gradient(x_grad, d_hidden);
   };
-  return record(last.out.view(with_width(x.shape(), last.out.size(1))),
-                {x.grad, up_weight.grad, up_bias.grad, down_weight.grad, down_bias.grad}, backward);
+  return record(last.out.view(with_width(x.shape(), last.out.size(1))), gradients_of(x, {first, second}),
+                backward);
 }
 
 Normalized add_norm(const Var& residual, const Var& branch, const Var& weight, const Var& bias, NormKind kind,

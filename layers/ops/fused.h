@@ -7,15 +7,22 @@
 #include "core/tape.h"
 #include "kernels/activation.h"
 #include "kernels/norm.h"
+#include "layers/ops/low_rank.h"
 
 namespace heed {
 
-// x · weightᵀ + bias, for a weight of [outputs, inputs]. The bias is optional.
-Var linear(const Var& x, const Var& weight, const Var& bias);
+struct LinearLayer {
+  Var weight;      // [outputs, inputs]
+  Var bias;        // optional
+  LowRank change;  // optional; it is added to the weight for each matmul
+};
+
+// x · weightᵀ + bias.
+Var linear(const Var& x, const LinearLayer& layer);
+inline Var linear(const Var& x, const Var& weight, const Var& bias) { return linear(x, {weight, bias}); }
 
 // Two such layers with the activation between them, whose gradient can then join the second one's matmul.
-Var mlp(const Var& x, const Var& up_weight, const Var& up_bias, ActivationKind activation,
-        const Var& down_weight, const Var& down_bias);
+Var mlp(const Var& x, const LinearLayer& up, ActivationKind activation, const LinearLayer& down);
 
 // A linear layer whose three matmuls take 8-bit operands: E4M3 inputs and weights, E5M2 gradients.
 struct Fp8Layer {

@@ -94,11 +94,26 @@ TEST_P(Ops, Linear) {
 
 TEST_P(Ops, Mlp) {
   EXPECT_TRUE(is_right({{2, 3, 4}, {6, 4}, {6}, {5, 6}, {5}}, [](const Inputs& x) {
-    return mlp(x[0], x[1], x[2], ActivationKind::gelu, x[3], x[4]);
+    return mlp(x[0], {x[1], x[2]}, ActivationKind::gelu, {x[3], x[4]});
   }));
-  EXPECT_TRUE(is_right({{3, 4}, {6, 4}, {4, 3}}, [](const Inputs& x) {
-    return mlp(x[0], x[1], {}, ActivationKind::swiglu, x[2], {});
-  }));
+  EXPECT_TRUE(is_right({{3, 4}, {6, 4}, {4, 3}},
+                       [](const Inputs& x) { return mlp(x[0], {x[1]}, ActivationKind::swiglu, {x[2]}); }));
+}
+
+// Two stacked matrices of 3 and 5 rows, each with a change of rank 2.
+TEST_P(Ops, ALowRankChangeIsTheSameOnTheWeightAndOnTheResult) {
+  const std::vector<Shape> shapes = {{2, 3, 4}, {8, 4}, {4, 4}, {3, 2}, {5, 2}};
+  const auto change = [](const Inputs& x) { return LowRank{x[2], {x[3], x[4]}, 0.5F}; };
+  const auto on_weight = [&](const Inputs& x) { return linear(x[0], {x[1], {}, change(x)}); };
+  const auto on_result = [&](const Inputs& x) { return change(x).add_to(linear(x[0], x[1], {}), x[0]); };
+  EXPECT_TRUE(is_right(shapes, on_weight));
+  EXPECT_TRUE(is_right(shapes, on_result));
+  Inputs x;
+  for (const Shape& shape : shapes) x.emplace_back(random_tensor(shape, DType::f32, device(), x.size()));
+  const Var product = cat({matmul(x[3], slice(x[2], 0, 0, 2)), matmul(x[4], slice(x[2], 0, 2, 4))}, 0);
+  const Values expected = values_of(linear(x[0], x[1] + product * 0.5F, {}).value);
+  EXPECT_TRUE(is_close(on_weight(x).value, expected));
+  EXPECT_TRUE(is_close(on_result(x).value, expected));
 }
 
 TEST_P(Ops, AddNorm) {

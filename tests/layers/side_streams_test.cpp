@@ -19,15 +19,19 @@ TEST_P(Aside, ChangesNoBitOfASharedParametersGradient) {
   Parameters parameters;
   const Var& weight = parameters.add("weight", {kWidth, kWidth}, {.deviation = 0.1F});
   const Var& bias = parameters.add("bias", {kWidth}, {.mean = 1});
+  const Var& a = parameters.add("a", {8, kWidth}, {.deviation = 0.1F});
+  const Var& b = parameters.add("b", {kWidth / 2, 4}, {.deviation = 0.1F});
   parameters.allocate(device(), DType::f32, 1);
   parameters.allocate_gradients();
   const Tensor input = random_tensor({device() == Device::cpu ? 40 : 20000, kWidth}, DType::f32, device(), 2);
+  const LowRank change = {a, {b, b}, 2};
   const auto pass = [&] {
     parameters.gradients().zero();
     Tape tape;
     Var x = input;
     for (int i = 0; i < 4; ++i) {
-      x = mlp(matmul(x, weight) + bias, weight, bias, ActivationKind::gelu, weight, bias);
+      x = mlp(matmul(x, weight) + bias, {weight, bias}, ActivationKind::gelu, {weight, bias, change});
+      x = change.add_to(linear(x, {weight, {}, change}), x);
       x = add_norm({}, linear(x, weight * 0.5F, bias * 2.0F), bias, bias, NormKind::layer).out;
     }
     tape.backward(sum(x * input), full({}, 1, DType::f32, device()));
