@@ -22,8 +22,9 @@ constexpr int64_t kAlignment = 256;
 // Sanitizers see an overrun only past a block's true end, so HEED_EXACT_ALLOCATIONS=1 turns the rounding off.
 int64_t block_size(int64_t bytes) {
   static const bool exact = environment_number("HEED_EXACT_ALLOCATIONS", 0) != 0;
+  constexpr int64_t kMostWaste = 64 << 20;
   const auto step = static_cast<int64_t>(std::bit_floor(static_cast<uint64_t>(bytes)) / 16);
-  return round_up(std::max<int64_t>(bytes, 1), exact ? 1 : std::max(step, kAlignment));
+  return round_up(std::max<int64_t>(bytes, 1), exact ? 1 : std::clamp(step, kAlignment, kMostWaste));
 }
 
 std::shared_ptr<void> take_from_system(Device device, int64_t bytes) {

@@ -180,7 +180,6 @@ Score Autoencoder::score(const std::vector<Tensor>& batch, const Pass& pass) con
 
   const Var miss = made - truth;
   Var loss = pixel_mean(miss * miss);
-  if (options_.absolute > 0) loss = loss + pixel_mean(abs(miss)) * static_cast<float>(options_.absolute);
   if (options_.structural > 0)
     loss = loss - (similarity(made) + -1) * static_cast<float>(options_.structural);
   Score score = {sum(loss * tokens), sum_to(tokens, {})};

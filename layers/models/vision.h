@@ -75,7 +75,7 @@ enum class Quantizer : uint8_t { lfq, bsq };
 struct AutoencoderOptions {
   Patching patching;  // Its patches may overlap in space.
   int64_t bits = 16;
-  double commitment = 0.01, entropy = 0.001, absolute = 0, structural = 0;  // the weights of those terms
+  double commitment = 0.01, entropy = 0.001, structural = 0;  // the weights of those terms
   Quantizer quantizer = Quantizer::lfq;
 };
 

@@ -15,11 +15,12 @@ Tensor contiguous_or_none(const Tensor& x) { return x ? contiguous(x) : x; }
 // A linear layer and the matrix of rows that it was given.
 struct AppliedLinear : LinearLayer {
   Tensor input;
+  Tensor matrix;  // the weight with its change
 
   Matmul forward() const {
     return {.out = Tensor::empty({input.size(0), weight.size(0)}, input.dtype(), input.device()),
             .a = input,
-            .b = change.added_to(weight.value).transpose(0, 1),
+            .b = matrix.transpose(0, 1),
             .bias = contiguous_or_none(bias.value)};
   }
 
@@ -47,10 +48,7 @@ struct AppliedLinear : LinearLayer {
     change.add_gradients(input, dy);
   }
 
-  // The changed weight is made again, as keeping them all would double the weights' memory.
-  Matmul backward(const Tensor& dy) const {
-    return {.out = empty_like(input), .a = dy, .b = change.added_to(weight.value)};
-  }
+  Matmul backward(const Tensor& dy) const { return {.out = empty_like(input), .a = dy, .b = matrix}; }
 
   void add_input_gradient(const GradientPtr& grad, const Tensor& dy) const {
     if (!grad) return;
@@ -71,7 +69,7 @@ AppliedLinear applied_to(const Tensor& x, const LinearLayer& layer) {
   const Tensor& weight = layer.weight.value;
   require(x.rank() >= 1 && weight.rank() == 2 && weight.size(1) == x.size(-1), "linear: ", x,
           " does not fit a weight of ", weight);
-  return {layer, reshape(x, {rows_of(x), x.size(-1)})};
+  return {layer, reshape(x, {rows_of(x), x.size(-1)}), layer.change.added_to(weight)};
 }
 
 std::vector<GradientPtr> gradients_of(const Var& x, std::initializer_list<LinearLayer> layers) {

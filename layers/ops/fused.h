@@ -14,7 +14,7 @@ namespace heed {
 struct LinearLayer {
   Var weight;      // [outputs, inputs]
   Var bias;        // optional
-  LowRank change;  // optional; it is added to the weight for each matmul
+  LowRank change;  // optional; it is added to a copy of the weight, which backward keeps
 };
 
 // x · weightᵀ + bias.

@@ -13,7 +13,7 @@ struct LowRank {
   float scale = 1;
 
   // Adds its part to `y`, the unchanged layer's result for x, in place. That costs passes over y and over the
-  // gradient of x, where the two below cost passes over the weight.
+  // gradient of x, where the two below cost a pass over the weight.
   Var add_to(const Var& y, const Var& x) const;
 
   Tensor added_to(const Tensor& weight) const;

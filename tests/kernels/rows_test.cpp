@@ -251,7 +251,7 @@ TEST_P(Rows, Rotary) {
 
 // The heads are a part of packed projections, as in a model. The longest case is summed in several parts.
 TEST_P(Rows, HeadNorm) {
-  constexpr int64_t kBatch = 2, kHeads = 3;
+  constexpr int64_t kBatch = 2, kHeads = 7;  // a whole group of the GPU's, and part of one
   for (const DType each : float_dtypes(device())) {
     for (const Shape& sizes :
          std::vector<Shape>{{1, 1}, {9, 2}, {5, 7}, {9, 18}, {67, 64}, {3, 100}, {2, 255}, {5, 256}}) {

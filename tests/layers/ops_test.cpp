@@ -103,9 +103,9 @@ TEST_P(Ops, Mlp) {
 // Two stacked matrices of 3 and 5 rows, each with a change of rank 2.
 TEST_P(Ops, ALowRankChangeIsTheSameOnTheWeightAndOnTheResult) {
   const std::vector<Shape> shapes = {{2, 3, 4}, {8, 4}, {4, 4}, {3, 2}, {5, 2}};
-  const auto change = [](const Inputs& x) { return LowRank{x[2], {x[3], x[4]}, 0.5F}; };
-  const auto on_weight = [&](const Inputs& x) { return linear(x[0], {x[1], {}, change(x)}); };
-  const auto on_result = [&](const Inputs& x) { return change(x).add_to(linear(x[0], x[1], {}), x[0]); };
+  static constexpr auto change = [](const Inputs& x) { return LowRank{x[2], {x[3], x[4]}, 0.5F}; };
+  const auto on_weight = [](const Inputs& x) { return linear(x[0], {x[1], {}, change(x)}); };
+  const auto on_result = [](const Inputs& x) { return change(x).add_to(linear(x[0], x[1], {}), x[0]); };
   EXPECT_TRUE(is_right(shapes, on_weight));
   EXPECT_TRUE(is_right(shapes, on_result));
   Inputs x;

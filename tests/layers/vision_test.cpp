@@ -257,7 +257,7 @@ TEST_P(Vision, AFrameChangesOnlyItsOwnAndLaterTokens) {
 
 TEST_P(Vision, TheTokenizerScoresOnlyRealFramesAndEachExampleAlone) {
   constexpr int64_t kBits = 10, kFrame = 4 * 4;
-  const AutoencoderOptions options = {{{5, 4, 4}, {2, 2, 2}, {2, 2, 2}, 1, true}, kBits, 0.5, 0.25, 0.5, 0.5};
+  const AutoencoderOptions options = {{{5, 4, 4}, {2, 2, 2}, {2, 2, 2}, 1, true}, kBits, 0.5, 0.25, 0.5};
   const Bytes bytes = noise(3 * 5 * kFrame);
   const std::vector<Tensor> batch = {Tensor::from(bytes, {3, 5, 4, 4, 1}, device()),
                                      floats({1, 1, 0, 0, 0, 1, 1, 1, 1, 1, 0, 0, 0, 0, 0}, {3, 5})};
@@ -296,15 +296,15 @@ TEST_P(Vision, TheTokenizerScoresOnlyRealFramesAndEachExampleAlone) {
 TEST_P(Vision, OverlappingPatchesBlendAndTheOtherTermsHaveTheirValues) {
   const Bytes bytes = noise(8 * 12);
   Values truth, grey(bytes.size(), 0.5);
-  double squared = 0, absolute = 0;
+  double squared = 0;
   for (const uint8_t byte : bytes) {
     truth.push_back(byte / 127.5 - 1);
-    squared += std::pow(truth.back() - 0.5, 2) / 96, absolute += std::abs(truth.back() - 0.5) / 96;
+    squared += std::pow(truth.back() - 0.5, 2) / 96;
   }
   for (const int64_t side : {4, 6, 8}) {
     Parameters parameters;
     const Autoencoder model(parameters, small({.causal = false}),
-                            {{{8, 12}, {side, side}, {4, 4}, 1}, 4, 2, 0, 3, 5, Quantizer::bsq});
+                            {{{8, 12}, {side, side}, {4, 4}, 1}, 4, 2, 0, 5, Quantizer::bsq});
     allocate(parameters);
     const NamedTensors weights = parameters.views(parameters.master());
     for (const char* name : {"decoder.output.weight", "encoder.output.weight"}) fill(weights.at(name), 0);
@@ -313,7 +313,7 @@ TEST_P(Vision, OverlappingPatchesBlendAndTheOtherTermsHaveTheirValues) {
     EXPECT_EQ(model.decode({0, 1, 2, 3, 4, 5}), Bytes(96, 191));
     const double commitment = 1, structural = 1 - ssim_of(grey.data(), truth.data(), 8, 12, 1);
     const Score score = model.score({Tensor::from(bytes, {1, 8, 12, 1}, device()), floats({1}, {1, 1})}, {});
-    EXPECT_TRUE(is_close(score.loss.value, {6 * (squared + 2 * commitment + 3 * absolute + 5 * structural)}));
+    EXPECT_TRUE(is_close(score.loss.value, {6 * (squared + 2 * commitment + 5 * structural)}));
   }
 }
 

@@ -356,7 +356,7 @@ config::Keys keys(Config& config) {
       {key("model.bits", own.bits, Count{1, 24}),
        key("model.quantizer", own.quantizer, Choice<Quantizer>{{{"lfq", "bsq"}}}),
        key("model.overlap", overlap, Count{0, 1 << 10}), key("train.commitment", own.commitment, kWeight),
-       key("train.entropy", own.entropy, kWeight), key("train.absolute", own.absolute, kWeight),
+       key("train.entropy", own.entropy, kWeight),
        key("train.structural", own.structural, kWeight)});
 }
 
