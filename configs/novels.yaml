@@ -2,7 +2,11 @@
 extends: novels-plain.yaml
 run: {precision: fp8}
 model:
+  mlp_width: 1536
   tie_embeddings: true
-  attention: [{kind: flash, window: 128}, {kind: flash, window: 256}, flash]
-optimizer: {momentum: 0.9, warmup: 30, rates: {embedding: 0.6, output: 0.6}}
+  attention:
+    - {kind: flash, rotary: 0.5, window: 128}
+    - {kind: flash, rotary: 0.5, window: 256}
+    - {kind: flash, rotary: 0.5}
+optimizer: {momentum: 0.9, betas: [0.9, 0.99], warmup: 30, rates: {embedding: 0.6, output: 0.6}}
 train: {batch: 24, total_tokens: 22_118_400}  # 900 steps

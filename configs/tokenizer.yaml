@@ -13,10 +13,24 @@ data:
   workers: 12
 model:
   patch: 8
+  overlap: 2
   bits: 16
+  quantizer: bsq
   layers: 2 # in the encoder, and again in the decoder
-  width: 128
+  width: 256
   heads: 4
-  attention: {kind: flash, bias: relative}
-optimizer: {lr: 2e-3, min_lr: 2e-5, warmup: 200, weight_decay: 0.01}
-train: {steps: 10000, batch: 64, validate_every: 1000, checkpoint_every: 1000, log_every: 100}
+  norm: rms
+  activation: relu2
+  qk_norm: true
+  zero_init: true
+  attention: {kind: neighborhood, window: 5, bias: relative}
+optimizer:
+  name: muon
+  lr: 0.015
+  min_lr: 0
+  warmup: 50
+  schedule: wsd
+  decay_share: 0.7
+  rates: {embedding: 0.5}
+  weight_decay: 0.01
+train: {steps: 7500, batch: 64, commitment: 0.002, validate_every: 1500, checkpoint_every: 1500, log_every: 100}

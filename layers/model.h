@@ -49,6 +49,7 @@ struct Pass {
   const Fp8Amax* fp8 = nullptr;  // if set, the blocks multiply in fp8
   int64_t pieces = 1;            // in so many a block's MLP goes through the tokens; over 1 it recomputes
 
+  bool recomputes() const { return recompute || pieces > 1; }
   bool is_training() const { return static_cast<bool>(random_state); }
 
   Dropout dropout(double probability, uint32_t site) const {

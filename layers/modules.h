@@ -49,17 +49,17 @@ class Linear {
     return layer ? adapted(fp8_linear(x, *layer), x) : (*this)(x);
   }
   friend Var mlp(const Var& x, const Linear& up, ActivationKind activation, const Linear& down,
-                 const Pass& pass) {
+                 const Pass& pass, bool only_for_backward = false) {
     const std::optional<Fp8Layer> first = up.in_fp8(pass), second = down.in_fp8(pass);
     if (up.adapters_ && (first || !up.folds(x))) return down(activate(up(x, pass), activation), pass);
-    if (first && second) return fp8_mlp(x, *first, activation, *second);
-    return mlp(x, up.folded(), activation, down.folded());
+    if (first && second) return fp8_mlp(x, *first, activation, *second, only_for_backward);
+    return mlp(x, up.folded(), activation, down.folded(), only_for_backward);
   }
   DType dtype() const { return weight_->value.dtype(); }
 
  private:
   // Adapters are added to the weight or to the result, whichever moves fewer bytes.
-  bool folds(const Var& x) const { return rows_of(x.value) >= 2 * std::ranges::min(weight_->shape()); }
+  bool folds(const Var& x) const { return rows_of(x.value) >= std::ranges::min(weight_->shape()); }
   LinearLayer folded() const { return {*weight_, bias(), adapters_ ? adapters_->change() : LowRank()}; }
   Var adapted(const Var& y, const Var& x) const { return adapters_ ? adapters_->change().add_to(y, x) : y; }
   Var bias() const { return bias_ != nullptr ? *bias_ : Var(); }

@@ -101,7 +101,8 @@ std::vector<Var> Block::mix(Normalized input, const Var& source, const Tensor& r
 std::vector<Var> Block::finish(const std::vector<Var>& mixed, const Pass& pass) const {
   const Normalized input =
       mlp_norm_({mixed[0], (cross_ ? *cross_ : attention_).output(mixed[1], pass)}, pass);
-  return {input.sum, mlp(input.out, up_, activation_, down_, pass)};
+  const bool is_second_run = pass.recomputes() && Tape::is_recording();
+  return {input.sum, mlp(input.out, up_, activation_, down_, pass, is_second_run)};
 }
 
 Residual Block::operator()(const Residual& x, const Var& source, const Tensor& rotary,
@@ -119,7 +120,7 @@ Residual Block::operator()(const Residual& x, const Var& source, const Tensor& r
     return mixed;
   };
   const RowWise tail = std::bind_front(&Block::finish, this);
-  const std::vector<Var> y = pass.recompute || pass.pieces > 1
+  const std::vector<Var> y = pass.recomputes()
                                  ? recompute_in_pieces(head, tail, {sum, source}, pass)
                                  : tail(head({sum, source}), pass);
   return {y[0], y[1]};

@@ -94,11 +94,12 @@ Var fp8_linear(const Var& x, const Fp8Layer& layer) {
                 });
 }
 
-Var fp8_mlp(const Var& x, const Fp8Layer& up, ActivationKind activation, const Fp8Layer& down) {
+Var fp8_mlp(const Var& x, const Fp8Layer& up, ActivationKind activation, const Fp8Layer& down, bool only_for_backward) {
   Fp8Linear first = {up}, second = {down};
   const Fp8Matmul widening = first.forward({.x = as_matrix(x.value)});
   const Tensor hidden = widening.out;
-  const Tensor out = result_of(second.forward({.x = hidden, .activation = activation}, widening));
+  const Fp8Matmul narrowing = second.forward({.x = hidden, .activation = activation}, widening);
+  const Tensor out = only_for_backward ? narrowing.out : result_of(narrowing);
   return record(out.view(with_width(x.shape(), out.size(1))),
                 {x.grad, up.weight.grad, up.bias.grad, down.weight.grad, down.bias.grad},
                 [=, shape = x.shape(), x_grad = x.grad](const Tensor& dy) {

@@ -97,12 +97,12 @@ Var linear(const Var& x, const LinearLayer& given) {
                 backward);
 }
 
-Var mlp(const Var& x, const LinearLayer& first, ActivationKind activation, const LinearLayer& second) {
+Var mlp(const Var& x, const LinearLayer& first, ActivationKind activation, const LinearLayer& second, bool only_for_backward) {
   const AppliedLinear up = applied_to(x.value, first);
   const Activate middle = up.run_with(activation);
   const AppliedLinear down = applied_to(middle.out, second);
   const Matmul last = down.forward();
-  launch(last);
+  if (!only_for_backward) launch(last);
   const auto backward = [up, middle, down, flat = last.out.shape(), x_grad = x.grad](const Tensor& arrived) {
     const Tensor dy = contiguous(arrived).view(flat);
     down.add_bias_gradient(dy);
