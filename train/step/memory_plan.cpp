@@ -48,8 +48,8 @@ Measurement measure(const Config& config, const Hardware& hardware, const ModelS
   const int streams = purpose == Purpose::training && !plan.recompute ? 2 : 1;  // that run matmuls
   plan.bytes = lasting.reserved_bytes(hardware.device) + pass_bytes +
                (hardware.device == Device::cuda ? streams * kBlasWorkspaceBytes : 0);
-  // A dry run does not see the kernels' scratch, nor the batches that the loaders hold.
-  int64_t needed = plan.bytes + plan.bytes / 10;
+  // A dry run does not see the kernels' scratch, which grows with the pass, nor the loaders' batches.
+  int64_t needed = plan.bytes + std::min(plan.bytes / 10, pass_bytes / 10 + kLibraryBytes);
   for (const Tensor& field : batch) needed += kBatchesHeld * field.bytes();
   return {plan, pass_bytes, needed};
 }
