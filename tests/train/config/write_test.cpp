@@ -107,7 +107,7 @@ std::map<std::string, Row> documented_keys(const std::string& page) {
     std::istringstream row(line);
     for (std::string cell; std::getline(row, cell, '|');) cells.push_back(cell);
     if (is_of_keys && line.starts_with("| `") && cells.size() == 5)
-      rows[quoted(cells[1])] = {quoted(cells[2]), cells[4] != " "};
+      rows[quoted(cells[1])] = {quoted(cells[2]), cells[4].starts_with(" resumes")};
   }
   return rows;
 }
