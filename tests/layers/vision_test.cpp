@@ -336,9 +336,8 @@ TEST_P(Vision, TheTokenizersGradientsAreItsDifferences) {
   const std::vector<Tensor> batch = {Tensor::from(noise(3 * 4 * 6), {1, 3, 4, 6, 1}, device()),
                                      floats({1, 1, 0}, {1, 3})};
   Parameters parameters;
-  const Autoencoder model(
-      parameters, small({.causal = false}),
-      {{{3, 4, 6}, {2, 4, 4}, {2, 2, 2}, 1, true}, 3, 0.5, 0.5, 0.5, 0.5, Quantizer::bsq});
+  const Autoencoder model(parameters, small({.causal = false}),
+                          {{{3, 4, 6}, {2, 4, 4}, {2, 2, 2}, 1, true}, 3, 0.5, 0.5, 0.5, Quantizer::bsq});
   allocate(parameters);
   const NamedTensors weights = parameters.views(parameters.master());
   for (const std::string name : {"decoder.output.bias", "decoder.input.bias", "encoder.output.bias"}) {
