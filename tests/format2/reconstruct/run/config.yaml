@@ -83,5 +83,4 @@ train:
   fresh: null
   commitment: 0.01
   entropy: 0.001
-  absolute: 0.1
   structural: 0.03
