@@ -149,8 +149,11 @@ def measure(case: Case, contender: str, device: str) -> Result:
     result["error_share"] = shares
     if wrong and contender == "heed":
         return result  # an inexact peer is still timed, as leaving it out would flatter heed
-    if peak := timing.peak_bytes(call.both, device):
-        result["peak_bytes"] = peak - torch.cuda.memory_allocated()
+    if device != "cpu":
+        call.both()  # A peer may tune itself in its first call, and keep tensors for that.
+        timing.release(device)
+        inputs = torch.cuda.memory_allocated()
+        result["peak_bytes"] = (timing.peak_bytes(call.both, device) or 0) - inputs
     result["forward_ms"] = timing.best_ms(call.forward, device, REPLAY_BELOW_MS)
     result["ms"] = timing.best_ms(call.both, device, REPLAY_BELOW_MS)
     timing.release(device)

@@ -12,24 +12,25 @@ data:
     - ../datasets/sign-clips/sorry.mkv
     - ../datasets/sign-clips/yes.mkv
   size: [17, 128, 128]
+  shift: 4
   flip: true
   workers: 16
 model:
   patch: [4, 8, 8]
   overlap: 2
   bits: 18
-  quantizer: bsq
-  layers: 8
-  width: 384
-  heads: 6
+  quantizer: fsq
+  layers: 4
+  width: 256
+  heads: 4
   norm: rms
   activation: relu2
   qk_norm: true
   zero_init: true
-  attention: {kind: flash, window: [5, 9, 9], bias: relative, memory: 4}
+  attention: {kind: neighborhood, window: [2, 5, 5], bias: relative}
 optimizer:
   name: muon
-  lr: 0.02
+  lr: 0.01
   min_lr: 0
   warmup: 50
   schedule: wsd

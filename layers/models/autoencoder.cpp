@@ -15,6 +15,7 @@ namespace heed {
 namespace {
 
 constexpr int64_t kGroupBits = 8;
+constexpr int64_t kDigitBits = 3;    // FSQ's 8 levels reconstruct better than 4 or 32
 constexpr float kOutputGain = 0.1F;  // so that the first images are near grey, and not noise
 
 // On a clip, layers take turns over space and over time, except those whose window spans both.
@@ -33,13 +34,25 @@ TransformerOptions causal_in_time(TransformerOptions model, const Patching& patc
   return model;
 }
 
-// [codes, bits]: +1 for each bit that is set, from the lowest on, and -1 for the others.
-Tensor signs_of(const std::vector<int32_t>& codes, int64_t bits) {
-  std::vector<float> signs;
-  for (const int32_t code : codes) {
-    for (int64_t bit = 0; bit < bits; ++bit) signs.push_back((code >> bit & 1) != 0 ? 1 : -1);
+// FSQ's digits share the bits as evenly as they can. The other quantizers have a digit for each bit.
+Shape bits_of_digits(const AutoencoderOptions& options) {
+  const int64_t count =
+      options.quantizer == Quantizer::fsq ? ceil_div(options.bits, kDigitBits) : options.bits;
+  Shape bits(count);
+  for (int64_t i = 0; i < count; ++i) bits[i] = (options.bits + i) / count;
+  return bits;
+}
+
+// fp32 [codes, digits]
+Tensor digits_of(const std::vector<int32_t>& codes, const Shape& digit_bits) {
+  std::vector<float> digits;
+  for (int32_t code : codes) {
+    for (const int64_t bits : digit_bits) {
+      digits.push_back(static_cast<float>(code & ((1 << bits) - 1)));
+      code >>= bits;
+    }
   }
-  return Tensor::from(signs, {std::ssize(codes), bits});
+  return Tensor::from(digits, {std::ssize(codes), std::ssize(digit_bits)});
 }
 
 Tensor is_at_most_zero(const Tensor& x) {
@@ -89,21 +102,26 @@ std::pair<Tensor, Tensor> taper_and_coverage(const Patching& p) {
 Autoencoder::Autoencoder(Parameters& parameters, const TransformerOptions& model,
                          const AutoencoderOptions& options)
     : options_(options),
+      digit_bits_(bits_of_digits(options)),
       from_pixels_(parameters, "encoder.input", options.patching.values(), model.width, true, 1,
                    Role::embedding),
       encoder_(parameters, causal_in_time(model, options.patching), options.patching.grid(), "encoder."),
-      to_bits_(parameters, "encoder.output", model.width, options.bits, true, 1, Role::output),
-      from_bits_(parameters, "decoder.input", options.bits, model.width, true, 1, Role::embedding),
+      to_bits_(parameters, "encoder.output", model.width, std::ssize(digit_bits_), true, 1, Role::output),
+      from_bits_(parameters, "decoder.input", std::ssize(digit_bits_), model.width, true, 1, Role::embedding),
       decoder_(parameters, causal_in_time(model, options.patching), options.patching.grid(), "decoder."),
       to_pixels_(parameters, "decoder.output", model.width, options.patching.values(), true, kOutputGain,
                  Role::output),
       ssim_(parameters, options.patching.size.end()[-2], options.patching.size.back()) {
-  std::vector<float> powers(options.bits);
-  for (int bit = 0; bit < options.bits; ++bit) powers[bit] = std::ldexp(1.0F, bit);
-  powers_ = &parameters.add_constant(Tensor::from(powers, {options.bits}));
+  std::vector<float> powers, half_ranges;
+  for (int64_t below = 0; const int64_t bits : digit_bits_) {
+    powers.push_back(static_cast<float>(1 << std::exchange(below, below + bits)));
+    half_ranges.push_back(static_cast<float>((1 << bits) - 1) / 2);
+  }
+  powers_ = &parameters.add_constant(Tensor::from(powers, {std::ssize(powers)}));
+  half_ranges_ = &parameters.add_constant(Tensor::from(half_ranges, {std::ssize(powers)}));
   std::vector<int32_t> bytes(1 << kGroupBits);
   std::iota(bytes.begin(), bytes.end(), 0);
-  group_signs_ = &parameters.add_constant(signs_of(bytes, kGroupBits));
+  group_signs_ = &parameters.add_constant(affine(digits_of(bytes, Shape(kGroupBits, 1)), 2, -1));
   if (options.patching.patch == options.patching.stride) return;
   const auto [taper, coverage] = taper_and_coverage(options.patching);
   taper_ = &parameters.add_constant(taper);
@@ -114,18 +132,28 @@ Autoencoder::Autoencoder(Parameters& parameters, const TransformerOptions& model
 Var Autoencoder::latents(const Tensor& examples, const Pass& pass) const {
   const Tensor patches = options_.patching.cut(examples, from_pixels_.dtype());
   const Var z = cast(to_bits_(encoder_(from_pixels_(patches), pass)), DType::f32);
+  if (options_.quantizer == Quantizer::fsq) return tanh(z);
   return options_.quantizer == Quantizer::bsq ? z / sqrt(mean(z * z, 2) + 1e-6F) : z;
 }
 
-Var Autoencoder::decoded(const Var& signs, const Pass& pass) const {
-  const Var patches = to_pixels_(decoder_(from_bits_(cast(signs, from_bits_.dtype())), pass));
+Var Autoencoder::decoded(const Var& rounded, const Pass& pass) const {
+  const Var patches = to_pixels_(decoder_(from_bits_(cast(rounded, from_bits_.dtype())), pass));
   if (taper_ == nullptr) return options_.patching.join(patches);
   return options_.patching.join(patches * *taper_) / *coverage_;
 }
 
+Tensor Autoencoder::digits(const Tensor& latents) const {
+  if (options_.quantizer != Quantizer::fsq) return affine(is_at_most_zero(latents), -1, 1);
+  const Tensor scaled = map(MapOp::multiply, affine(latents, 1, 1), *half_ranges_);
+  return cast(cast(affine(scaled, 1, 0.5F), DType::i32), DType::f32);  // which truncates
+}
+
+Tensor Autoencoder::rounded(const Tensor& digits) const {
+  return affine(map(MapOp::divide, digits, *half_ranges_), 1, -1);
+}
+
 Tensor Autoencoder::codes(const Tensor& latents) const {
-  const Tensor values =
-      map(MapOp::multiply, affine(is_at_most_zero(latents), -1, 1), *powers_).view({-1, options_.bits});
+  const Tensor values = map(MapOp::multiply, digits(latents), *powers_).view({-1, powers_->count()});
   return cast(sum_to(values, {values.size(0), 1}), DType::i32).view({-1});
 }
 
@@ -150,10 +178,10 @@ Score Autoencoder::score(const std::vector<Tensor>& batch, const Pass& pass) con
   const Tensor truth = Tensor::empty(batch.at(0).shape(), DType::f32, batch[0].device());
   launch(Map{.op = MapOp::affine, .out = truth, .a = batch[0], .scale = 2.0F / 255, .shift = -1});
   const Var z = latents(batch[0], pass);
-  const Tensor signs = affine(is_at_most_zero(z.value), -2, 1);
-  // The gradient goes straight through the sign.
+  const Tensor nearest = rounded(digits(z.value));
+  // The gradient goes straight through the rounding.
   const Var made =
-      decoded(record(signs, {z.grad}, [dz = z.grad](const Tensor& dy) { add_gradient(dz, dy); }), pass);
+      decoded(record(nearest, {z.grad}, [dz = z.grad](const Tensor& dy) { add_gradient(dz, dy); }), pass);
 
   // A short clip is padded, and so is the patch of the first frame. What is not real does not count.
   const int64_t examples = truth.size(0), frames = batch.at(1).size(1);
@@ -183,13 +211,14 @@ Score Autoencoder::score(const std::vector<Tensor>& batch, const Pass& pass) con
   if (options_.structural > 0)
     loss = loss - (similarity(made) + -1) * static_cast<float>(options_.structural);
   Score score = {sum(loss * tokens), sum_to(tokens, {})};
-  if (options_.commitment > 0) {
-    const Var gap = z - signs;
+  const bool is_binary = options_.quantizer != Quantizer::fsq;
+  if (is_binary && options_.commitment > 0) {
+    const Var gap = z - nearest;
     score.loss =
         score.loss + sum(gap * gap * is_real) *
                          static_cast<float>(options_.commitment / static_cast<double>(options_.bits));
   }
-  if (options_.entropy > 0)
+  if (is_binary && options_.entropy > 0)
     score.loss = score.loss + entropy_term(z, is_real, tokens) * static_cast<float>(options_.entropy);
   if (pass.is_training()) return score;
 
@@ -217,8 +246,8 @@ std::vector<int32_t> Autoencoder::encode(const std::vector<uint8_t>& pixels) con
 
 std::vector<uint8_t> Autoencoder::decode(const std::vector<int32_t>& tokens) const {
   const Tape pause(Tape::Mode::paused);
-  const Tensor signs = signs_of(tokens, options_.bits).to(powers_->device()).view({1, -1, options_.bits});
-  const Tensor pixels = clamped(decoded(signs, {}).value);
+  const Tensor all = digits_of(tokens, digit_bits_).to(powers_->device()).view({1, -1, powers_->count()});
+  const Tensor pixels = clamped(decoded(rounded(all), {}).value);
   const Tensor bytes = Tensor::empty(pixels.shape(), DType::u8, pixels.device());
   launch(Map{.op = MapOp::affine, .out = bytes, .a = pixels, .scale = 127.5F, .shift = 128});  // truncates
   return bytes.to_vector<uint8_t>();

@@ -70,7 +70,7 @@ class Ssim {
   const Tensor *down_, *across_;
 };
 
-enum class Quantizer : uint8_t { lfq, bsq };
+enum class Quantizer : uint8_t { lfq, bsq, fsq };
 
 struct AutoencoderOptions {
   Patching patching;  // Its patches may overlap in space.
@@ -79,8 +79,8 @@ struct AutoencoderOptions {
   Quantizer quantizer = Quantizer::lfq;
 };
 
-// A tokenizer for images and clips: an encoder, lookup-free quantisation to the signs of `bits` numbers,
-// and a decoder. Both are causal in time. docs/reconstruct.md gives the loss.
+// A tokenizer for images and clips: an encoder, lookup-free quantisation of its numbers to the digits of a
+// token, and a decoder. Both are causal in time. docs/reconstruct.md gives the loss.
 class Autoencoder : public Model {
  public:
   // Score::sums: of the examples, of their PSNR, SSIM and mean squared error, and then each code's count.
@@ -96,19 +96,22 @@ class Autoencoder : public Model {
   std::vector<uint8_t> decode(const std::vector<int32_t>& tokens) const;
 
  private:
-  Var latents(const Tensor& examples, const Pass& pass) const;  // fp32 [examples, tokens, bits]
-  Var decoded(const Var& signs, const Pass& pass) const;        // fp32 [examples, size..., channels]
+  Var latents(const Tensor& examples, const Pass& pass) const;  // fp32 [examples, tokens, digits]
+  Var decoded(const Var& rounded, const Pass& pass) const;      // fp32 [examples, size..., channels]
+  Tensor digits(const Tensor& latents) const;                   // fp32, each from 0 to its levels less 1
+  Tensor rounded(const Tensor& digits) const;                   // what they stand for, from -1 to 1
   Tensor codes(const Tensor& latents) const;                    // int32 [examples × tokens]
   Var entropy_term(const Var& latents, const Tensor& is_real, const Tensor& tokens) const;
 
   AutoencoderOptions options_;
+  Shape digit_bits_;  // from the token's lowest bits on
   Linear from_pixels_;
   Transformer encoder_;
   Linear to_bits_, from_bits_;
   Transformer decoder_;
   Linear to_pixels_;
-  const Tensor* powers_;       // of two, one for each bit
-  const Tensor* group_signs_;  // [256, 8]: the bits of each byte, as ±1
+  const Tensor *powers_, *half_ranges_;  // for each digit: its place value, and half its largest value
+  const Tensor* group_signs_;            // [256, 8]: the bits of each byte, as ±1
   // Where patches overlap: the weight of each of a patch's values, and the sum of those at each pixel.
   const Tensor *taper_ = nullptr, *coverage_ = nullptr;
   Ssim ssim_;

@@ -317,6 +317,37 @@ TEST_P(Vision, OverlappingPatchesBlendAndTheOtherTermsHaveTheirValues) {
   }
 }
 
+// Seven bits are digits of 4, 4 and 8 levels. The encoder's last layer has no weights, so it gives its bias.
+TEST_P(Vision, FsqRoundsEachNumberToItsNearestLevel) {
+  Parameters parameters;
+  const Autoencoder model(parameters, small({.causal = false}),
+                          {{{4, 4}, {4, 4}, {4, 4}, 1}, 7, 1, 1, 0, Quantizer::fsq});
+  allocate(parameters);
+  const NamedTensors weights = parameters.views(parameters.master());
+  fill(weights.at("encoder.output.weight"), 0);
+  const Bytes bytes = noise(16);
+  const auto token_for = [&](const std::vector<float>& bias) {
+    copy(weights.at("encoder.output.bias"), floats(bias, {3}));
+    return model.encode(bytes).at(0);
+  };
+  EXPECT_EQ(token_for({-50, -50, -50}), 0);
+  EXPECT_EQ(token_for({50, 50, 50}), 127);
+  // The nearest levels are 1/3, -1 and 3/7.
+  const int32_t token = token_for({std::atanh(0.6F), std::atanh(-0.7F), std::atanh(0.3F)});
+  EXPECT_EQ(token, 2 + 4 * 0 + 16 * 5);
+
+  // The loss is the error of that token's pixels alone, and its gradient passes the rounding.
+  const std::vector batch = {Tensor::from(bytes, {1, 4, 4, 1}, device()), floats({1}, {1, 1})};
+  const Bytes decoded = model.decode({token});
+  double error = 0;
+  for (int i = 0; i < 16; ++i) error += std::pow((decoded[i] - bytes[i]) / 127.5, 2) / 16;
+  EXPECT_TRUE(is_close(values_of(model.score(batch, {}).loss.value), {error}, 4e-3));
+  EXPECT_NE(model.decode({token + 16}), decoded);
+  train(model, parameters, batch);
+  for (const double d : values_of(parameters.views(parameters.gradients()).at("encoder.output.bias")))
+    EXPECT_GT(std::abs(d), 0);
+}
+
 TEST_P(Vision, OverlappingPatchesKeepEachChannelsColour) {
   Parameters parameters;
   const Autoencoder model(parameters, small({.causal = false}),

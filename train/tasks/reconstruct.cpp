@@ -354,10 +354,9 @@ config::Keys keys(Config& config) {
   return image_keys(
       config, /*resizes=*/true,
       {key("model.bits", own.bits, Count{1, 24}),
-       key("model.quantizer", own.quantizer, Choice<Quantizer>{{{"lfq", "bsq"}}}),
+       key("model.quantizer", own.quantizer, Choice<Quantizer>{{{"lfq", "bsq", "fsq"}}}),
        key("model.overlap", overlap, Count{0, 1 << 10}), key("train.commitment", own.commitment, kWeight),
-       key("train.entropy", own.entropy, kWeight),
-       key("train.structural", own.structural, kWeight)});
+       key("train.entropy", own.entropy, kWeight), key("train.structural", own.structural, kWeight)});
 }
 
 void check(const Config& config, const Origin& at) {

@@ -115,11 +115,12 @@ int64_t copied(const GatedCall& call, DType dtype) {
   return call.k.size(1) != call.heads() ? 2 * std::max(depth, width) : 0;
 }
 
-// A state for each chunk, and for each token four floats, T and U.
+// A state for each chunk, and for each token four floats, and T unless dq has room for it.
 int64_t hopper_scratch(const GatedBackward& b, const TierTarget& target) {
   const GatedCall& call = b.call;
   const HopperPlan plan(call, target.gpu);
-  const int64_t of_token = 8 + (call.beta ? Plan::kSide + call.v.size(3) : 0) + copied(call, DType::bf16);
+  const int64_t of_token =
+      8 + (call.beta && call.q.size(3) < Plan::kSide ? Plan::kSide : 0) + copied(call, DType::bf16);
   return call.q.size(0) * call.heads() * plan.chunks *
          (int64_t{plan.size} * plan.size + Plan::kSide * of_token) * size_of(DType::bf16);
 }

@@ -238,11 +238,15 @@ class Workspace {
  public:
   Work work;
 
-  Workspace(const GatedCall& call, const HopperPlan& plan)
+  // T is kept in `room`, which has a row for each token, if that is given and wide enough.
+  Workspace(const GatedCall& call, const HopperPlan& plan, const Tensor& room = {})
       : work{.p = Problem(call), .plan = plan, .q = tiles_of(call.q), .k = tiles_of(call.k)} {
     work.shares =
         static_cast<Shares*>(scratch(plan.chunks, sizeof(Shares) / sizeof(float), DType::f32).raw());
-    if (call.beta) work.inverse = tiles_of(scratch(int64_t{plan.chunks} * kSide, kSide));
+    if (call.beta) {
+      const bool fits = room && room.size(3) >= kSide;
+      work.inverse = tiles_of(fits ? room.slice(3, 0, kSide) : scratch(int64_t{plan.chunks} * kSide, kSide));
+    }
     if (const int cuts = plan.segments - 1; cuts > 0) {
       work.carried = scratch(cuts, plan.size * plan.size, DType::f32).data<float>();
       if (call.beta) work.transitions = scratch(cuts, plan.size * plan.size, DType::f32).data<float>();
@@ -290,13 +294,13 @@ void start_forward(const GatedForward& f, const HopperPlan& plan) {
       [&](const Scan& scan, dim3 blocks) { start_forward_scan(space.work, scan, !scan.is_summing, blocks); });
 }
 
+// T waits in dq, and U in dv: the last scan has read a chunk's rows before it writes the gradients there.
 void start_backward(const GatedBackward& b, const HopperPlan& plan) {
-  Workspace space(b.call, plan);
+  Workspace space(b.call, plan, b.dq);
   Work& work = space.work;
   work.states = TileMap(space.scratch(int64_t{plan.chunks} * plan.size, plan.size), plan.size, kSide);
   const TileMap v = tiles_of(b.call.v);
-  const GradientMaps maps = {b.call.beta ? tiles_of(space.scratch(work.p.length, work.p.width)) : v,
-                             tiles_of(b.dq), tiles_of(b.dk), Gradients(b)};
+  const GradientMaps maps = {b.call.beta ? tiles_of(b.dv) : v, tiles_of(b.dq), tiles_of(b.dk), Gradients(b)};
   space.run({v, maps.u, Strided(b.call.initial_state)},
             [&](const Scan& scan, dim3 blocks) { start_forward_scan(work, scan, false, blocks); });
   space.run({tiles_of(b.d_out), tiles_of(b.dv), Strided(b.d_state), Strided(b.d_initial_state), true},
