@@ -101,7 +101,7 @@ class Walk {
     std::error_code ignored;
     return fs::is_directory(path, ignored) &&
            (fs::equivalent(path, output_, ignored) || is_there(path / kComparisonMark) ||
-            (is_there(path / "metrics.jsonl") && is_there(path / "config.yaml")));
+            (is_there(path / kMetricsFile) && is_there(path / kConfigFile)));
   }
 
   fs::path output_;
@@ -136,7 +136,7 @@ bool is_reserved_by_a_run(const fs::path& path) {
     const bool has_suffix = is_among(part.extension().native(), {".new", ".old", ".kept"});
     const std::string name = has_suffix ? part.stem() : part.filename();
     const bool is_reserved =
-        name.starts_with(".heed-") || is_among(name, {"config.yaml", "metrics.jsonl", "summary.json",
+        name.starts_with(".heed-") || is_among(name, {kConfigFile, kMetricsFile, "summary.json",
                                                       "report.html", "compare.json", "best", "last"});
     for (const char* mark : {kRunMark, kComparisonMark, "last/checkpoint.json"}) {
       if (is_reserved && is_there(folder / mark)) return true;

@@ -16,6 +16,8 @@
 namespace heed {
 
 inline constexpr const char* kRunMark = ".heed-lock";  // the first file that a run makes, and its lock
+inline constexpr const char* kConfigFile = "config.yaml";
+inline constexpr const char* kMetricsFile = "metrics.jsonl";
 inline constexpr const char* kComparisonMark = ".heed-comparison";  // a file in a folder of `train compare`
 
 struct FoundFile {

@@ -4,7 +4,6 @@
 #include <algorithm>
 #include <cmath>
 #include <iostream>
-#include <set>
 
 #include "core/log.h"
 #include "train/commands/compare/compare.h"
@@ -136,8 +135,8 @@ bool sets_context(const std::string& word) {
 
 }  // namespace
 
-std::vector<int64_t> listed_contexts(const std::vector<std::string>& overrides) {
-  std::vector<int64_t> contexts;
+std::set<int64_t> listed_contexts(const std::vector<std::string>& overrides) {
+  std::set<int64_t> contexts;
   const auto word = std::find_if(overrides.rbegin(), overrides.rend(), sets_context);
   if (word == overrides.rend()) return contexts;
   for (const std::string& text : split_values(word->substr(word->find('=') + 1))) {
@@ -145,22 +144,15 @@ std::vector<int64_t> listed_contexts(const std::vector<std::string>& overrides) 
     const std::optional<int64_t> context = config::Count{1, config::kMaxContext}.read(value);
     require(context.has_value(), "data.context lists '", config::shown(text),
             "', but each must be a whole number from 1 to ", config::kMaxContext);
-    contexts.push_back(*context);
+    contexts.insert(*context);
   }
   return contexts;
 }
 
-std::map<int64_t, nlohmann::ordered_json> scores_by_context(const Arguments& arguments) {
-  const std::vector<int64_t> contexts = listed_contexts(arguments.overrides);
-  std::map<int64_t, nlohmann::ordered_json> scores;
-  // The longest is the likeliest to be refused, so it goes first.
-  for (const int64_t context : std::set<int64_t, std::greater<>>(contexts.begin(), contexts.end())) {
-    Arguments one = arguments;
-    std::erase_if(one.overrides, sets_context);
-    one.overrides.push_back(message("data.context=", context));
-    scores[context] = score_run(one);
-  }
-  return scores;
+nlohmann::ordered_json score_at_context(Arguments arguments, int64_t context) {
+  std::erase_if(arguments.overrides, sets_context);
+  arguments.overrides.push_back(message("data.context=", context));
+  return score_run(arguments);
 }
 
 int eval_command(const Arguments& arguments) {
@@ -174,9 +166,12 @@ int eval_command(const Arguments& arguments) {
   }
   require(!arguments.output, "--output takes the results of one context, but data.context lists several");
   auto list = nlohmann::ordered_json::array();
-  for (const auto& [context, scores] : scores_by_context(arguments)) {
-    list.push_back({{"context", context}});
-    list.back().update(scores);
+  const std::set<int64_t> contexts = listed_contexts(arguments.overrides);
+  // The longest is the likeliest to be refused, so it goes first.
+  for (const int64_t context : std::vector(contexts.rbegin(), contexts.rend())) {
+    nlohmann::ordered_json scores = {{"context", context}};
+    scores.update(score_at_context(arguments, context));
+    list.insert(list.begin(), scores);
   }
   std::cout << metrics_text(list);
   return 0;

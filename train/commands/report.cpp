@@ -19,7 +19,7 @@ namespace fs = std::filesystem;
 using Words = std::vector<std::string>;
 
 bool is_run(const fs::path& folder) {
-  return fs::is_directory(folder) && holds_run(folder) && fs::exists(folder / "config.yaml");
+  return fs::is_directory(folder) && holds_run(folder) && fs::exists(folder / kConfigFile);
 }
 
 // Those of a comparison keep its order, and so their colours.
@@ -54,7 +54,7 @@ std::vector<fs::path> runs_named(const Words& names) {
 }
 
 StudyRun read_run(const fs::path& folder) {
-  const Config config = read_stored_config(folder / "config.yaml").config;
+  const Config config = read_stored_config(folder / kConfigFile).config;
   StudyRun run = {.name = folder.string(), .config = config};
   run.history.read(folder);
   if (fs::exists(folder / kSummaryFile)) {
@@ -164,15 +164,25 @@ void sort_runs(std::vector<StudyRun>& runs) {
   });
 }
 
+// A run that refuses a context gets a note. Only if there is no score at all is the report refused.
 void score_again(Study& study, const Words& overrides) {
+  std::string refusal;
   for (const StudyRow& row : rows_of(study)) {
     for (const StudyRun* run : row.shown.runs) {
       if (!run->has_finished()) continue;
       note(run->name + ':');
-      study.runs[run - study.runs.data()].by_context =
-          scores_by_context({.target = run->name, .overrides = overrides});
+      for (const int64_t context : listed_contexts(overrides)) {
+        try {
+          study.runs[run - study.runs.data()].by_context.emplace(
+              context, score_at_context({.target = run->name, .overrides = overrides}, context));
+        } catch (const InputError& error) {
+          refusal = message(run->name, " has no score at context ", context, ": ", error.what());
+          study.notes.push_back(refusal);
+        }
+      }
     }
   }
+  require(refusal.empty() || !study.contexts().empty(), refusal);
 }
 
 }  // namespace

@@ -28,7 +28,7 @@ std::optional<Config> config_of_run(const std::filesystem::path& run) try {
   for (const std::filesystem::path& folder : {run / kLast, older_of(run / kLast), run / kBest}) {
     if (std::optional<Config> stored = config_in(folder)) return stored;
   }
-  return read_config(run / "config.yaml").config;
+  return read_config(run / kConfigFile).config;
 } catch (const InputError&) {
   return std::nullopt;
 }
@@ -69,7 +69,7 @@ void find_rewound_folder(Config& config, const Arguments& arguments) {
 std::string command_for(const Arguments& arguments, const RunFolder& folder, const Words& more) {
   Words last = {"run.dir=" + folder.location().string()}, words = {arguments.target};
   if (!std::filesystem::exists(words[0]))
-    words[0] = folder.location() / "config.yaml";  // It has moved with the run.
+    words[0] = folder.location() / kConfigFile;  // It has moved with the run.
   last.insert(last.end(), more.begin(), more.end());
   const auto is_set_again = [&](const std::string& key) {
     return std::ranges::any_of(last, [&](const std::string& word) { return word.starts_with(key + '='); });

@@ -2,6 +2,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "data/files/find.h"
 #include "train/report/report.h"
 
 namespace heed {
@@ -69,7 +70,7 @@ Series Curve::series(std::string name, double LogPoint::*x, double LogPoint::*y)
 }
 
 void History::read(const std::filesystem::path& run) {
-  read_log(run / "metrics.jsonl", bytes_read_, [this](Json& entry, uintmax_t end) {
+  read_log(run / kMetricsFile, bytes_read_, [this](Json& entry, uintmax_t end) {
     bytes_read_ = end;
     if (entry["split"] == "rewind") rewinds.push_back(rewind_text(entry));
     const bool is_training = entry["split"] == "train";

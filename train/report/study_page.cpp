@@ -81,7 +81,7 @@ Lines loss_by_position(const std::vector<StudyRow>& rows, std::optional<int64_t>
   for (const StudyRow& row : rows) {
     std::map<double, std::vector<double>> losses;
     for (const StudyRun* run : row.shown.runs) {
-      if (!run->has_finished()) continue;
+      if (!run->has_finished() || (context && !run->by_context.contains(*context))) continue;
       const Series own = positions_in(context ? run->by_context.at(*context)
                                               : run->summary.value("validation", nlohmann::ordered_json()));
       for (size_t i = 0; i < own.x.size(); ++i) losses[own.x[i]].push_back(own.y[i]);

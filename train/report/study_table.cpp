@@ -62,8 +62,10 @@ std::vector<Measure> measures_of(const Study& study) {
   }
   for (const int64_t context : study.contexts()) {
     measures.push_back(
-        {message("loss at ", context), message("loss_at_", context),
-         [context](const StudyRun& run) { return run.by_context.at(context).at("loss").get<double>(); }});
+        {message("loss at ", context), message("loss_at_", context), [context](const StudyRun& run) {
+           return run.by_context.contains(context) ? run.by_context.at(context).at("loss").get<double>()
+                                                   : NAN;
+         }});
   }
   const auto with_decimals = [](int decimals) {
     return [decimals](double value) { return fmt::format("{:.{}f}", value, decimals); };

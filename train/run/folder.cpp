@@ -18,13 +18,11 @@ namespace fs = std::filesystem;
 using Json = nlohmann::ordered_json;
 using Kept = KeptCheckpoints;
 
-constexpr const char* kRunConfig = "config.yaml";
-constexpr const char* kMetrics = "metrics.jsonl";
 constexpr const char* kNext = "next";  // in a rewound-N/: what has yet to take the place of the run's own
 
 void write_config(const fs::path& run, Config config) {
   config.run.dir = ".";  // so that a moved or copied run goes on where it lies
-  replace_file(run / kRunConfig, config_yaml(config));
+  replace_file(run / kConfigFile, config_yaml(config));
 }
 
 void move_if_there(const fs::path& from, const fs::path& to) {
@@ -37,13 +35,13 @@ void move_if_there(const fs::path& from, const fs::path& to) {
 void prepare_rewind(const fs::path& run, const Snapshot& snapshot,
                     const std::vector<ConfigDifference>& changes) {
   const int64_t step = snapshot.state.step;
-  const std::vector<LoggedLoss> losses = training_losses(run / kMetrics);
+  const std::vector<LoggedLoss> losses = training_losses(run / kMetricsFile);
   const int64_t reached = std::max(
       {step, losses.empty() ? 0 : losses.back().step, state_in(run / kLast).value_or(TrainingState()).step});
   const fs::path left = Kept(run).free_name(Kept::kRewound, reached), next = draft_of(left) / kNext;
   save_checkpoint(next / kLast, snapshot, Purpose::training, run / kLast);
-  if (fs::exists(run / kMetrics)) fs::copy_file(run / kMetrics, next / kMetrics);
-  MetricsLog log(next / kMetrics, step);
+  if (fs::exists(run / kMetricsFile)) fs::copy_file(run / kMetricsFile, next / kMetricsFile);
+  MetricsLog log(next / kMetricsFile, step);
   Json changed;
   for (const auto& [key, before, after] : changes) changed[key] = {{"before", before}, {"after", after}};
   if (!changes.empty()) log.add(step, "rewind", {{"from_step", reached}, {"changes", changed}});
@@ -83,7 +81,7 @@ void complete_rewind(const fs::path& run) {
     const fs::path next = left / kNext;
     if (!fs::exists(next)) continue;
     if (const std::optional<TrainingState> state = state_in(next / kLast)) leave_behind(run, left, *state);
-    for (const char* name : {kMetrics, kRunConfig, kLast}) {
+    for (const char* name : {kMetricsFile, kConfigFile, kLast}) {
       if (!fs::exists(next / name)) continue;
       move_if_there(run / name, left / name);
       fs::rename(next / name, run / name);
@@ -189,7 +187,7 @@ Kept::Entries RunFolder::checkpoints() const {
 
 void RunFolder::check_same_run(StartingPoint& start, const Config& config, const Task& task) const {
   const std::optional<Checkpoint>& checkpoint = start.checkpoint;
-  const Config stored = (checkpoint ? checkpoint->config() : read_config(location() / kRunConfig)).config;
+  const Config stored = (checkpoint ? checkpoint->config() : read_config(location() / kConfigFile)).config;
   start.changes = run_differences(stored, config);
   std::vector<std::string> refused;
   for (const auto& [key, before, after] : start.changes) {
@@ -201,7 +199,7 @@ void RunFolder::check_same_run(StartingPoint& start, const Config& config, const
     const std::string advice =
         start.rewinds
             ? "A rewind may change only run.seed and the optimizer's keys, other than its name and ema"
-            : message("To go on with it as it is, name ", shell_word((location() / kRunConfig).string()),
+            : message("To go on with it as it is, name ", shell_word((location() / kConfigFile).string()),
                       " as the config",
                       could_rewind ? ". To make the change at a step, add --rewind STEP" : "");
     refuse_to_resume(
@@ -214,14 +212,14 @@ void RunFolder::check_same_run(StartingPoint& start, const Config& config, const
 StartingPoint RunFolder::resume_point(const Config& config, const Task& task) const {
   if (!held_) return {};
   StartingPoint start = {newest_whole_checkpoint()};
-  if (!start.checkpoint && !fs::exists(location() / kRunConfig)) return {};
+  if (!start.checkpoint && !fs::exists(location() / kConfigFile)) return {};
   check_same_run(start, config, task);
   if (!start.checkpoint) note("The run stopped before its first checkpoint, so it starts again from step 0");
   return start;
 }
 
 StartingPoint RunFolder::rewind_point(const Config& config, const Task& task, int64_t step) const {
-  require(held_ && fs::exists(location() / kRunConfig), "--rewind: there is no run in ", path_.string(),
+  require(held_ && fs::exists(location() / kConfigFile), "--rewind: there is no run in ", path_.string(),
           ". Name its folder with run.dir");
   StartingPoint start = {.rewinds = true};
   const Kept::Entries all = checkpoints();
@@ -251,13 +249,13 @@ StartingPoint RunFolder::rewind_point(const Config& config, const Task& task, in
 }
 
 std::optional<int64_t> RunFolder::stored_keep() const try {
-  return read_config(location() / kRunConfig).config.train.keep;
+  return read_config(location() / kConfigFile).config.train.keep;
 } catch (const InputError&) {
   return std::nullopt;
 }
 
 RunFolder::Climb RunFolder::find_climb() const {
-  const int64_t climb = step_before_climb(training_losses(location() / kMetrics));
+  const int64_t climb = step_before_climb(training_losses(location() / kMetricsFile));
   const Kept::Entries all = checkpoints();
   const auto later = all.upper_bound(climb);
   return {later == all.begin() ? 0 : std::prev(later)->first, climb};
@@ -309,7 +307,7 @@ void RunFolder::clear() {
     move_if_there(last, draft_of(last));
     fs::remove_all(draft_of(last));
     drop_events(run);
-    for (const char* name : {kReportFile, kMetrics, kRunConfig, kOverwriteMark}) fs::remove(run / name);
+    for (const char* name : {kReportFile, kMetricsFile, kConfigFile, kOverwriteMark}) fs::remove(run / name);
   });
 }
 
@@ -317,7 +315,7 @@ void RunFolder::begin(const Snapshot& snapshot, const StartingPoint& start) {
   if (!held_) {
     create_run_dir(path_);
     lock();
-    if (fs::exists(path_ / kRunConfig))
+    if (fs::exists(path_ / kConfigFile))
       refuse_to_resume(message("another process has just used ", path_.string()));
   }
   // Not by write(), which could drop the very checkpoint that is wanted.
@@ -333,9 +331,9 @@ void RunFolder::begin(const Snapshot& snapshot, const StartingPoint& start) {
   write([&](const fs::path& run) {
     fs::remove(run / kOverwriteMark);  // it does not cover the training that follows
     fs::remove(run / kSummaryFile);
-    log_.emplace(run / kMetrics, snapshot.state.step);
+    log_.emplace(run / kMetricsFile, snapshot.state.step);
     // An event file that was left alone would disagree with the log.
-    if (snapshot.config.run.tensorboard || has_events(run)) events_.emplace(run, run / kMetrics);
+    if (snapshot.config.run.tensorboard || has_events(run)) events_.emplace(run, run / kMetricsFile);
     write_config(run, snapshot.config);
   });
 }
@@ -384,7 +382,7 @@ Checkpoint open_trained(const fs::path& run) {
   require(fs::exists(run), run.string(), ": there is no such folder. Name a run, or its best/ or last/");
   require(fs::is_directory(run), run.string(), " is a file. Name a run's folder, or its best/ or last/");
   if (!holds_run(run)) {
-    require(has_manifest(run) || fs::exists(run / kRunConfig), run.string(),
+    require(has_manifest(run) || fs::exists(run / kConfigFile), run.string(),
             " is neither a run nor a checkpoint");
     return {run, Purpose::inference};
   }

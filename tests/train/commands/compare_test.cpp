@@ -202,6 +202,22 @@ TEST(ReportCommand, ScoresRunsAgainAndReplacesOnlyWhatItMade) {
   EXPECT_TRUE(box.files() == before);
 }
 
+TEST(ReportCommand, SaysWhyARunHasNoScoreAtAContextAndShowsTheOthers) {
+  const Sandbox box;
+  ASSERT_TRUE(ends_with(box.train({"run.dir=a", "steps=2"}), 0));
+  ASSERT_TRUE(ends_with(box.train({"run.dir=b", "steps=2", "positions=rotary"}), 0));
+  ASSERT_TRUE(ends_with(box.run({"report", "a", "b", "context=8,32", "--output", "page"}), 0,
+                        {"a has no score at context 32", "only 16 positions"}));
+  const auto loss = [&](const char* run, const char* context) {
+    return box.result({"eval", run, context})["loss"].dump();
+  };
+  const std::string table = box.read("page/report.csv");
+  EXPECT_TRUE(holds(table, ',' + loss("a", "context=8") + ",,,,"));
+  EXPECT_TRUE(holds(table, ',' + loss("b", "context=8") + ",," + loss("b", "context=32") + ','));
+  EXPECT_TRUE(holds(box.read("page/report.html"), "a has no score at context 32"));
+  EXPECT_TRUE(box.has("page/figures/loss_by_position_at_context_32.svg"));
+}
+
 TEST(ReportCommand, TakesRunsOfTheFirstRelease) {
   const Sandbox box;
   for (const char* task : {"language", "forecast", "classify", "reconstruct"}) {
