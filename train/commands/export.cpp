@@ -1,3 +1,5 @@
+#include "train/commands/export.h"
+
 #include <iostream>
 
 #include "core/log.h"
@@ -9,7 +11,6 @@
 #include "train/commands/commands.h"
 #include "train/config/keys.h"
 #include "train/run/folder.h"
-#include "train/run/pretrained/pretrained.h"
 #include "train/tasks/language/language.h"
 
 namespace heed {
@@ -18,6 +19,11 @@ namespace {
 namespace fs = std::filesystem;
 using nlohmann::json;
 using Texts = std::map<std::string, std::string>;  // by file name
+
+void require_language_model(const Config& config) {
+  require(config.task == "language", "cannot export: a model for task ", config.task,
+          " has no counterpart in the Hugging Face models that heed writes");
+}
 
 Texts texts_of(const HubModel& model, const Vocabulary& vocabulary, const json& published, DType dtype) {
   json config = hub_config_of(model);
@@ -56,10 +62,6 @@ Texts texts_of(const HubModel& model, const Vocabulary& vocabulary, const json& 
 }
 
 constexpr const char* kDraft = ".heed-draft";
-constexpr std::array kNames = {"model.safetensors", "tokenizer.json",   kPublishedFiles[0],
-                               kPublishedFiles[1],  kPublishedFiles[2], kPublishedFiles[3],
-                               "config.json"};
-static_assert(kPublishedFiles.size() == 4);
 
 bool is_half_moved(const fs::path& folder) {
   return fs::exists(folder / kDraft / "config.json") && !fs::exists(folder / "config.json");
@@ -68,6 +70,8 @@ bool is_half_moved(const fs::path& folder) {
 // A new folder is written beside its place, and renamed. One that exists may be a mount point, so its files
 // are moved in one by one, with config.json last. Until then the draft inside shows that they are heed's.
 void write_folder(const fs::path& folder, const NamedTensors& weights, const Texts& texts) {
+  std::vector<const char*> names(kPublishedFiles.begin(), kPublishedFiles.end());
+  names.insert(names.end(), {"model.safetensors", "tokenizer.json", "config.json"});
   const bool is_new = !fs::exists(folder);
   const fs::path draft =
       is_new ? folder.parent_path() / message('.', folder.filename().string(), kDraft) : folder / kDraft;
@@ -76,7 +80,7 @@ void write_folder(const fs::path& folder, const NamedTensors& weights, const Tex
   require(!error, "cannot create ", folder.string(), ": ", error.message());
   const OutputFile lock(draft / kDraft, OutputFile::Mode::append);
   require(lock.try_lock(), "another process is exporting to ", folder.string());
-  for (const char* name : kNames) {  // of an export that was killed
+  for (const char* name : names) {  // of an export that was killed
     for (const fs::path& file : {draft / name, draft_of(draft / name)}) fs::remove(file);
     if (!is_new) fs::remove(folder / name);
   }
@@ -89,7 +93,7 @@ void write_folder(const fs::path& folder, const NamedTensors& weights, const Tex
     fs::remove_all(draft, error);
     throw;
   }
-  for (const char* name : kNames) {
+  for (const char* name : names) {
     if (!is_new && fs::exists(draft / name)) fs::rename(draft / name, folder / name);
   }
   fs::remove(lock.path());
@@ -98,6 +102,15 @@ void write_folder(const fs::path& folder, const NamedTensors& weights, const Tex
 }
 
 }  // namespace
+
+std::string export_outlook(const Config& config, const std::optional<StoredModel>& from) try {
+  require_language_model(config);
+  const nlohmann::ordered_json::json_pointer source_type("/published/model_type");
+  return std::string(
+      counterpart_of(config.model, 1, 1, from ? from->assets.value(source_type, "") : "").family.type);
+} catch (const InputError& refusal) {
+  return refusal.what();
+}
 
 int export_command(const Arguments& arguments) {
   const config::Settings settings = config::read_overrides(arguments.overrides);
@@ -117,8 +130,7 @@ int export_command(const Arguments& arguments) {
           arguments.input, " is not an empty folder, so heed leaves it alone. Name a new one");
   const Checkpoint checkpoint = open_trained(arguments.target);
   const Config config = checkpoint.config().config;
-  require(config.task == "language", "cannot export: a model for task ", config.task,
-          " has no counterpart in the Hugging Face models that heed writes");
+  require_language_model(config);
 
   const nlohmann::ordered_json assets = checkpoint.assets();
   const auto& text = config.own.get<TextOptions>();

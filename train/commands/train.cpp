@@ -9,6 +9,7 @@
 #include "core/process.h"
 #include "data/files/json.h"
 #include "train/commands/commands.h"
+#include "train/commands/export.h"
 #include "train/commands/fit.h"
 #include "train/commands/join.h"
 #include "train/commands/resume.h"
@@ -188,16 +189,6 @@ int train_in(const ProcessGroup& group, const Arguments& typed) {
   loop.engine().with_model([&](const LoadedModel& loaded) { task->sample(loaded, sample); });
   if (!sample.view().empty()) note("A sample from the best checkpoint:\n" + sample.str());
   return 0;
-}
-
-// The model_type that `train export` would write, or why it would refuse.
-std::string export_outlook(const Config& config, const std::optional<StoredModel>& from) try {
-  require(config.task == "language", "cannot export: only a language model has a counterpart");
-  const nlohmann::ordered_json::json_pointer source_type("/published/model_type");
-  return std::string(
-      counterpart_of(config.model, 1, 1, from ? from->assets.value(source_type, "") : "").family.type);
-} catch (const InputError& refusal) {
-  return refusal.what();
 }
 
 }  // namespace

@@ -235,7 +235,6 @@ TEST(ForecastConfig, WhatCannotWorkIsRefused) {
   EXPECT_TRUE(ends_with(box.train({"split=[0.7, 0.2, 0.2]"}), 2, {"data.split", "add up to 1"}));
   EXPECT_TRUE(ends_with(box.train({"targets=no"}), 2, {"data.targets", "'no'", "'x'"}));
   EXPECT_TRUE(ends_with(box.train({"split=[0.8, 0, 0.2]", "patience=2"}), 2, {"train.patience"}));
-  EXPECT_TRUE(ends_with(box.train({"from=absent", "download=hf download a/b"}), 2, {"hf download a/b"}));
   EXPECT_TRUE(ends_with(box.train({"stride=17"}), 2, {"model.stride"}));
   for (const char* wrong :
        {"split=[null, null, 9]", "split=[null, 0.5, 9]", "quantiles=[0.5, 1]", "quantiles=[0.2, 0.2]",

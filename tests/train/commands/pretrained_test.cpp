@@ -80,6 +80,15 @@ TEST(ModelFrom, MayMoveWithTheDataButNotBeSwapped) {
   EXPECT_TRUE(ends_with(box.run(moved), 0, {"Resuming after step 1"}));
 }
 
+TEST(ModelFrom, AMissingFolderGetsOnlyTheCommandThatFetchesIt) {
+  const Sandbox box;
+  const std::string download = "download=hf download a/b --local-dir {here}/models/small";
+  for (const char* from : {"from=models/small", "from=models/small/"})
+    EXPECT_TRUE(ends_with(box.train({from, download}), 2, {"hf download a/b"}));
+  for (const char* from : {"from=runs/swap", "from=runs/s"})
+    EXPECT_TRUE(ends_with(box.train({from, download}), 2, {"Name a run", "hf download NAME"}));
+}
+
 TEST(ModelFrom, WarnsOfAnotherTokenizer) {
   const Exported box({});
   json tokenizer = box.read_json("model/tokenizer.json");
@@ -133,6 +142,15 @@ TEST(Export, AsQwen2SaysHowToLoadAnotherTokenizer) {
   EXPECT_EQ(box.run({"export", "tuned", "again"}).err, "Exported step 2\n");
   box.forge("run/best", "assets.json", R"({"tokenizer": 1})");
   EXPECT_TRUE(ends_with(box.run({"export", "run", "never"}), 2, {"checkpoint's assets"}));
+}
+
+TEST(Export, HasTheTextFilesOfItsSourcesTokenizer) {
+  const Exported box({});
+  const Words names = {"vocab.json", "merges.txt", "added_tokens.json"};
+  for (const std::string& name : names) box.write("model/" + name, "Ġ " + name + '\n');
+  ASSERT_TRUE(ends_with(box.run({"from.yaml"}), 0));
+  EXPECT_EQ(box.run({"export", "tuned", "out"}).err, "Exported step 2\n");
+  for (const std::string& name : names) EXPECT_EQ(box.read("out/" + name), box.read("model/" + name));
 }
 
 TEST(Export, ThatFillsTheDiskCanBeRunAgain) {

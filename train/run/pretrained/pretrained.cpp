@@ -3,6 +3,8 @@
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 
+#include <sstream>
+
 #include "core/allocator.h"
 #include "core/log.h"
 #include "data/files/json.h"
@@ -31,8 +33,7 @@ void add_tokenizer(const fs::path& folder, const json& config, Pretrained& sourc
   for (const char* name : kPublishedFiles) {
     if (fs::exists(folder / name)) assets["published"][name] = text_of(folder / name);
   }
-  for (const char* name : {"tokenizer.model", "vocab.json", "merges.txt", "added_tokens.json",
-                           "chat_template.json", "additional_chat_templates"}) {
+  for (const char* name : {"tokenizer.model", "chat_template.json", "additional_chat_templates"}) {
     if (fs::exists(folder / name)) assets["published"]["left_out"].push_back(name);
   }
   const fs::path generation = folder / "generation_config.json";
@@ -94,14 +95,24 @@ StoredModel open_run(const fs::path& folder) {
   return {{config, checkpoint.assets(), checkpoint.assets_file()}, weights_for};
 }
 
+// data.download if that fetches this very folder, as an override of model.from may name any other.
+std::string command_to_fetch(const fs::path& folder, const std::string& download) {
+  const auto last_part = [](const fs::path& path) { return (path / "").parent_path().filename(); };
+  std::istringstream words(download.find("hf download") != std::string::npos ? download : "");
+  for (std::string word; words >> word;) {
+    std::erase_if(word, [](char c) { return c == '"' || c == '\'' || c == ';'; });
+    if (last_part(word.substr(word.find('=') + 1)) == last_part(folder)) return download;
+  }
+  return "hf download NAME --local-dir FOLDER";
+}
+
 StoredModel open_source(const Config& config) {
   const fs::path folder = config.from;
-  const std::string& download = config.data.download;
   std::error_code ignored;
   require(
       fs::is_directory(folder, ignored), "model.from: ", folder.string(),
-      " is not a folder. heed downloads nothing; fetch a model with:\n  ",
-      download.find("hf download") != std::string::npos ? download : "hf download NAME --local-dir FOLDER");
+      " is not a folder. Name a run or a Hugging Face model. heed downloads nothing; fetch a model with:\n  ",
+      command_to_fetch(folder, config.data.download));
   if (fs::exists(folder / "config.json")) return open_hub_folder(folder);
   require(holds_run(folder) || has_manifest(folder), "model.from: ", folder.string(),
           " is not a run, and has no config.json as a Hugging Face folder does");

@@ -14,8 +14,13 @@ namespace heed {
 
 // What a run keeps of a Hugging Face folder, under "published" in its assets, only to export it again.
 inline constexpr std::array kPublishedIds = {"bos_token_id", "eos_token_id", "pad_token_id"};
-inline constexpr std::array kPublishedFiles = {"tokenizer_config.json", "special_tokens_map.json",
-                                               "generation_config.json", "chat_template.jinja"};
+inline constexpr std::array kPublishedFiles = {"tokenizer_config.json",
+                                               "special_tokens_map.json",
+                                               "generation_config.json",
+                                               "chat_template.jinja",
+                                               "vocab.json",
+                                               "merges.txt",
+                                               "added_tokens.json"};
 
 struct StoredWeight {
   Shape shape;
