@@ -1,22 +1,17 @@
 #include "layers/attention/sublayer.h"
 
 #include "kernels/map.h"
-#include "layers/attention/tables.h"
 #include "layers/ops/general.h"
 
 namespace heed {
 namespace {
 
 AttentionOptions across(const AttentionOptions& given) {
-  AttentionOptions options = {.causal = false,
-                              .dropout = given.dropout,
-                              .scale = given.scale,
-                              .decay = DecayKind::none,
-                              .own = given.own};
+  AttentionOptions options = {
+      .causal = false, .dropout = given.dropout, .scale = given.scale, .decay = DecayKind::none};
   if (kind_of_attention(given.kind).crosses) {
     options.kind = given.kind;
-  } else {
-    options.own.get<SoftmaxOptions>() = {};  // The stored config has only the keys of the given kind.
+    options.own = given.own;
   }
   return options;
 }

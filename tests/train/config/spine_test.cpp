@@ -3,7 +3,6 @@
 #include <gtest/gtest.h>
 
 #include <fstream>
-#include <set>
 
 #include "core/text.h"
 #include "layers/attention/registry.h"
@@ -23,9 +22,10 @@ constexpr std::string_view kSpine =
     "layers/transformer. data/dataset.h data/loader. train/config/ train/optimizers/optimizer. train/step/ "
     "train/tasks/task. train/run/checkpoint.h train/run/folder.h train/loop/ train/commands/train.cpp";
 
-const std::set<std::pair<std::string, std::string>> kExceptions = {
-    {"layers/options.h", "flash"},              // the default kind, as heed 0.1 published it
-    {"train/commands/train.cpp", "language"}};  // `check` says whether the model can be exported
+// The default kind, as heed 0.1 published it.
+bool is_exception(const fs::path& file, const std::string& name) {
+  return file == "layers/options.h" && name == "flash";
+}
 
 // In lower case, without comments. kernels/adamw.h also has the layout of every optimizer's flat buffers.
 std::string code_of(const fs::path& file) {
@@ -53,7 +53,7 @@ TEST(Spine, NamesNoKindOfAttentionOptimizerOrTask) {
       for (const std::string& name : names) {
         const bool is_ordinary_word = is_among(name, {"full", "delta"});  // which counts only in quotes
         const bool names_it = code.find(is_ordinary_word ? '"' + name + '"' : name) != std::string::npos;
-        EXPECT_TRUE(!names_it || kExceptions.contains({file, name})) << file << " names " << name;
+        EXPECT_TRUE(!names_it || is_exception(file, name)) << file << " names " << name;
       }
     }
     EXPECT_GT(files, 0) << start;
