@@ -145,15 +145,13 @@ void stamp_and_check(Sources& sources, Split split, const std::string& key, doub
       Finding& finding = findings[i];
       if (source.array) finding.checksum = source.array->contents().checksum(kSummedWhole);
       if (source.array || !finding.is_read) continue;
-      const bool is_cached = source.kind == Kind::video && !source.seeking_video;
       try {
-        if (is_cached) {
-          decode_video(source, images.format, crop, std::clamp<int64_t>(thread_count() / videos, 1, 8));
-          finding.checksum = checksum_with(0, static_cast<int64_t>(source.video->entry().source_digest));
-          continue;
-        }
         for (const std::string& file : source.files)
           finding.checksum = checksum_with(finding.checksum, MappedFile::open(file).checksum(kSummedWhole));
+        if (source.kind == Kind::video && !source.seeking_video) {
+          decode_video(source, images.format, crop, std::clamp<int64_t>(thread_count() / videos, 1, 8));
+          continue;
+        }
         read_frames(source, 0,
                     {.frames = std::max(images.format.frames(), source.length()),
                      .height = 2,

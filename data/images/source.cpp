@@ -19,11 +19,14 @@ std::string ending_of(const std::string& name) {
 }
 
 // In a folder, the ending of a name decides. A file that the user has named is judged by its content too.
-std::optional<Kind> kind_of(const FoundFile& file, bool in_folder, const std::function<bool()>& converts) {
+std::optional<Kind> kind_of(const FoundFile& file, bool in_folder, int64_t rules,
+                            const std::function<bool()>& converts) {
   const std::string ending = ending_of(file.name);
   if (is_among(ending, {".jpg", ".jpeg", ".jpe", ".jfif", ".png"})) return Kind::images;
   if (is_among(ending, {".mp4", ".m4v", ".mov", ".mkv", ".webm", ".avi", ".mpg", ".mpeg", ".ts", ".mts",
                         ".flv", ".ogv", ".wmv", ".3gp", ".gif"}))
+    return Kind::video;
+  if (rules > 1 && is_among(ending, {".m2ts", ".m2t", ".m2v", ".vob", ".f4v", ".3g2", ".asf"}))
     return Kind::video;
   if (is_ffmpeg_image(file.name) && converts()) return Kind::images;
   if (!in_folder && is_among(ending, {".npy", ".npz", ".gz"})) return Kind::array;
@@ -31,7 +34,7 @@ std::optional<Kind> kind_of(const FoundFile& file, bool in_folder, const std::fu
   return Array::starts_one(MappedFile::open(file.path)) ? Kind::array : Kind::images;
 }
 
-void add_sources(std::vector<Source>& sources, const Search& search, int64_t frames_from,
+void add_sources(std::vector<Source>& sources, const Search& search, int64_t frames_from, int64_t rules,
                  const std::function<bool()>& converts) {
   const size_t first = sources.size();
   const bool in_folder = fs::is_directory(search.paths[0]);
@@ -42,7 +45,7 @@ void add_sources(std::vector<Source>& sources, const Search& search, int64_t fra
   if (sources.empty() && frames_from == kNoFrames) sources.reserve(files.size());
   for (FoundFile& found : files) {
     FoundFile file = std::move(found);  // frees each in its turn
-    const std::optional<Kind> kind = kind_of(file, in_folder, converts);
+    const std::optional<Kind> kind = kind_of(file, in_folder, rules, converts);
     if (!kind) {
       others.add(file.path);
       lacks_ffmpeg |= is_ffmpeg_image(file.name);
@@ -146,7 +149,7 @@ std::vector<Source> find_sources(const Search& search, int64_t frames_from, int6
   };
   std::vector<Source> sources;
   for (const std::string& path : search.paths)
-    add_sources(sources, {search.key, {path}, search.download, search.output}, frames_from, converts);
+    add_sources(sources, {search.key, {path}, search.download, search.output}, frames_from, rules, converts);
   return sources;
 }
 

@@ -68,6 +68,9 @@ void hold_out(BySplit<std::vector<Item>>& items, const BySplit<double>& shares, 
     if (shares[split] == 0 || std::ranges::count(places, split) > 0) continue;
     require(rules > 1 && cut_ends(items, all, shares, format.frames()), "data.path has ", all.size(),
             " examples, too few to hold out ", key_of(split), ' ', shares[split],
+            rules > 1 && format.frames() > 1 ? message(", and a clip that gave its end would keep under ",
+                                                       format.frames(), " frames to train on")
+                                             : "",
             "; add some, or set it to null");
     return note("data.path has too few clips to hold out whole ones, so the end of each is held out");
   }

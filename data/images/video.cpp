@@ -109,9 +109,9 @@ void write_entry(OutputFile& file, const std::string& source, const Words& comma
 // Runs ffmpeg, or finds its output in the cache. `options` are those that decide the result.
 CacheEntry cached_output(const std::string& source, const Words& before, Words options,
                          const char* formats = kContainers) {
-  CacheEntry entry = {.source_digest = file_digest(source)};
+  CacheEntry entry;
   const fs::path folder = cache_folder();
-  entry.path = folder / message("frames-", std::hex, entry.source_digest, '-',
+  entry.path = folder / message("frames-", std::hex, file_digest(source), '-',
                                 std::hash<std::string>()(message(options)), ".bin");
   // A cached failure is tried again, as another version of ffmpeg may succeed.
   const auto is_whole = [&] { return load(entry) && (entry.bytes > 0 || !has_ffmpeg()); };
@@ -164,6 +164,8 @@ Video::Video(const std::string& path, const Options& options) {
   entry_ = cached_output(
       path, {"ffmpeg", "-threads", std::to_string(threads), "-filter_threads", "1"},
       {"-map", "0:V:0", "-vsync", "passthrough", "-vf", filters, "-pix_fmt", "rgb24", "-c:v", "ppm"});
+  if (fps && entry_.bytes == 0 && entry_.damage.empty())
+    throw Damaged(message(path, " is too short to have a frame at data.fps ", *fps));
   std::istringstream header(entry_.part(0, std::min<int64_t>(entry_.bytes, 32)));
   std::string word;
   if (!(header >> word >> width_ >> height_ >> word)) fail_to_decode(path, entry_);

@@ -18,7 +18,6 @@ struct CacheEntry {
   std::string path;
   int64_t bytes = 0;                         // 0 if ffmpeg could not read the file
   std::string damage;                        // the first sign that the file is damaged
-  uint64_t source_digest = 0;                // of the file's content
   std::shared_ptr<TemporaryFile> temporary;  // for a cache that cannot be written
 
   std::string part(int64_t offset, int64_t count) const;

@@ -196,6 +196,32 @@ TEST_F(Videos, ACopyOfTheCacheServesCopiesOfTheFilesWithoutFfmpeg) {
   EXPECT_EQ(scored(read("a.mkv")), from_to(0, 7));
 }
 
+// That is a CRC-32, which every build computes alike.
+TEST_F(Videos, ARunStoresTheChecksumThatTheFirstRulesDo) {
+  make("-c:v ffv1 a.mkv");
+  const uint32_t stored = read("a.mkv").stamps.at(0).checksum;
+  options.format.reading.rules = 1;
+  EXPECT_EQ(stored, read("a.mkv").stamps.at(0).checksum);
+}
+
+TEST_F(Videos, ThoseOfCamcordersAndDiscsAreFoundInAFolder) {
+  fs::create_directory(at("d"));
+  for (const char* name : {"a.m2ts", "b.VOB", "c.m2v", "d.asf", "e.f4v"}) make(message("-q:v 2 d/", name));
+  const ImageDataset images = read("d");
+  ASSERT_EQ(images.items.train.size(), 5);
+  for (const Item& item : images.items.train) EXPECT_EQ(item.source->length(), kFrames) << item.name();
+  options.format.reading.rules = 1;
+  EXPECT_TRUE(is_refused([&] { read("d"); }, {"holds no JPEG, PNG or video"}));
+}
+
+TEST_F(Videos, OneThatIsTooShortIsRefusedWithTheCause) {
+  make("-c:v ffv1 a.mkv");
+  options.shares.validation = 0.9;
+  EXPECT_TRUE(is_refused([&] { read("a.mkv"); }, {"would keep under 5 frames"}));
+  options.format.reading.fps = 0.1;
+  EXPECT_TRUE(is_refused([&] { read("a.mkv"); }, {"too short to have a frame at data.fps 0.1"}));
+}
+
 TEST_F(Videos, FpsTakesFramesByTheirTimes) {
   make("-c:v ffv1 a.mkv");
   options.format.reading.fps = 12.5;

@@ -137,7 +137,7 @@ A first config needs only a task and its data:
   train eval runs/books context=256,1024   a score for each context
   train eval runs/books --output t.csv     also each token's log-probability)"},
     {"predict", "RUN", true,
-     "Continues a prompt, forecasts past the end of a CSV, or labels or encodes pictures.",
+     "Continues a prompt, forecasts past the end of a CSV, or labels or encodes images and videos.",
      add_predict_options, predict_command, R"(
   train predict runs/books "Once upon a" predict.tokens=500
   train predict runs/load latest.csv --output forecast.csv
