@@ -120,9 +120,8 @@ Residual Block::operator()(const Residual& x, const Var& source, const Tensor& r
     return mixed;
   };
   const RowWise tail = std::bind_front(&Block::finish, this);
-  const std::vector<Var> y = pass.recomputes()
-                                 ? recompute_in_pieces(head, tail, {sum, source}, pass)
-                                 : tail(head({sum, source}), pass);
+  const std::vector<Var> y = pass.recomputes() ? recompute_in_pieces(head, tail, {sum, source}, pass)
+                                               : tail(head({sum, source}), pass);
   return {y[0], y[1]};
 }
 

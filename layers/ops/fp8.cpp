@@ -94,7 +94,8 @@ Var fp8_linear(const Var& x, const Fp8Layer& layer) {
                 });
 }
 
-Var fp8_mlp(const Var& x, const Fp8Layer& up, ActivationKind activation, const Fp8Layer& down, bool only_for_backward) {
+Var fp8_mlp(const Var& x, const Fp8Layer& up, ActivationKind activation, const Fp8Layer& down,
+            bool only_for_backward) {
   Fp8Linear first = {up}, second = {down};
   const Fp8Matmul widening = first.forward({.x = as_matrix(x.value)});
   const Tensor hidden = widening.out;

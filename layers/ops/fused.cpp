@@ -97,7 +97,8 @@ Var linear(const Var& x, const LinearLayer& given) {
                 backward);
 }
 
-Var mlp(const Var& x, const LinearLayer& first, ActivationKind activation, const LinearLayer& second, bool only_for_backward) {
+Var mlp(const Var& x, const LinearLayer& first, ActivationKind activation, const LinearLayer& second,
+        bool only_for_backward) {
   const AppliedLinear up = applied_to(x.value, first);
   const Activate middle = up.run_with(activation);
   const AppliedLinear down = applied_to(middle.out, second);
