@@ -22,8 +22,13 @@ Var linear(const Var& x, const LinearLayer& layer);
 inline Var linear(const Var& x, const Var& weight, const Var& bias) { return linear(x, {weight, bias}); }
 
 // Two such layers with the activation between them, whose gradient can then join the second one's matmul.
-// If it is `only_for_backward`, as when it is recomputed, that matmul is left out and the result is unwritten.
-Var mlp(const Var& x, const LinearLayer& up, ActivationKind activation, const LinearLayer& down, bool only_for_backward = false);
+// With `only_for_backward`, as in recomputing, that matmul is left out and the result is unwritten.
+Var mlp(const Var& x, const LinearLayer& up, ActivationKind activation, const LinearLayer& down,
+        bool only_for_backward = false);
+inline Var mlp(const Var& x, const Var& up_weight, const Var& up_bias, ActivationKind activation,
+               const Var& down_weight, const Var& down_bias) {
+  return mlp(x, {up_weight, up_bias}, activation, {down_weight, down_bias});
+}
 
 // A linear layer whose three matmuls take 8-bit operands: E4M3 inputs and weights, E5M2 gradients.
 struct Fp8Layer {
@@ -37,7 +42,8 @@ struct Fp8Layer {
 Var fp8_linear(const Var& x, const Fp8Layer& layer);
 
 // down(activation(up(x))). The activation's result and its input's gradient exist only in 8 bits.
-Var fp8_mlp(const Var& x, const Fp8Layer& up, ActivationKind activation, const Fp8Layer& down, bool only_for_backward = false);
+Var fp8_mlp(const Var& x, const Fp8Layer& up, ActivationKind activation, const Fp8Layer& down,
+            bool only_for_backward = false);
 
 struct Normalized {
   Var sum;  // residual + dropout(branch)

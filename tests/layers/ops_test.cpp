@@ -94,7 +94,7 @@ TEST_P(Ops, Linear) {
 
 TEST_P(Ops, Mlp) {
   EXPECT_TRUE(is_right({{2, 3, 4}, {6, 4}, {6}, {5, 6}, {5}}, [](const Inputs& x) {
-    return mlp(x[0], {x[1], x[2]}, ActivationKind::gelu, {x[3], x[4]});
+    return mlp(x[0], x[1], x[2], ActivationKind::gelu, x[3], x[4]);
   }));
   EXPECT_TRUE(is_right({{3, 4}, {6, 4}, {4, 3}},
                        [](const Inputs& x) { return mlp(x[0], {x[1]}, ActivationKind::swiglu, {x[2]}); }));
