@@ -1,5 +1,6 @@
 #include "train/run/checkpoint.h"
 
+#include <algorithm>
 #include <thread>
 
 #include "data/files/json.h"
@@ -139,10 +140,11 @@ void load_tensors(const NamedTensors& stored, const std::string& path, const Str
 }
 
 uint32_t checksum_in_pieces(const MappedFile& file) {
-  constexpr int64_t kPiece = 1 << 22;
+  // A release may walk the page tables of the whole file, so their number must not grow with it.
+  const int64_t piece = std::max<int64_t>(1 << 22, file.size() / 256);
   uint32_t sum = 0;
-  for (int64_t offset = 0; offset < file.size(); offset += kPiece) {
-    sum = checksum(file.bytes().substr(offset, kPiece), sum);
+  for (int64_t offset = 0; offset < file.size(); offset += piece) {
+    sum = checksum(file.bytes().substr(offset, piece), sum);
     file.release_pages();
   }
   return sum;
