@@ -16,4 +16,4 @@ model:
   linear_bias: false
   tie_embeddings: false
 optimizer: {lr: 3e-4, shard: true}
-train: {batch: 64}
+train: {batch: 96}  # 12 for each GPU, which passes of 1 to 4 examples share without padding

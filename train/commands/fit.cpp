@@ -32,16 +32,6 @@ MemoryPlan plan_for(const Config& config, Hardware hardware, const Task& task, i
   return plan_memory(config, hardware, spec, Purpose::training);
 }
 
-// The number that fits and lies nearest to `too_much`, or `none`, which is the other end and is not tried.
-int64_t nearest_fit(int64_t none, int64_t too_much, const std::function<bool(int64_t)>& fits) {
-  int64_t best = none;
-  while (std::abs(too_much - best) > 1) {
-    const int64_t middle = (best + too_much) / 2;
-    (fits(middle) ? best : too_much) = middle;
-  }
-  return best;
-}
-
 bool succeeds(const std::function<void()>& work) {
   try {
     work();
@@ -140,6 +130,21 @@ class Advisor {
 };
 
 }  // namespace
+
+int64_t nearest_fit(int64_t none, int64_t too_much, const std::function<bool(int64_t)>& fits) {
+  int64_t best = none, refused = too_much;
+  while (std::abs(refused - best) > 1) {
+    const int64_t middle = (best + refused) / 2;
+    (fits(middle) ? best : refused) = middle;
+  }
+  // The pool rounds its blocks' sizes, so a number may fit just beyond one that does not.
+  constexpr int64_t kLongestGap = 3;
+  const int64_t step = too_much > none ? 1 : -1;
+  for (int64_t next = refused; next != too_much && std::abs(next - best) <= kLongestGap; next += step) {
+    if (next != refused && fits(next)) best = next;
+  }
+  return best;
+}
 
 MemoryPlan plan_or_advise(const Arguments& arguments, const Config& config, const Hardware& hardware,
                           const Task& task) {

@@ -2,6 +2,7 @@
 #include "support/corpus.h"
 #include "support/tensors.h"
 #include "tiny.h"
+#include "train/commands/fit.h"
 
 namespace heed::test {
 namespace {
@@ -109,6 +110,17 @@ TEST(Streaming, AResumeAndAStartFromARunHoldNoCheckpointInMemory) {
   }
 }
 
+TEST(Advice, LooksBeyondANumberThatDoesNotFitFromAnyStart) {
+  const auto is_short_enough = [](int64_t length) { return length <= 41 && length != 38 && length != 39; };
+  const auto are_enough = [&](int64_t gpus) { return is_short_enough(100 - gpus); };
+  for (int64_t start = 42; start < 100; ++start) {
+    EXPECT_EQ(nearest_fit(0, start, is_short_enough), 41) << start;
+    EXPECT_EQ(nearest_fit(100, 100 - start, are_enough), 59) << start;
+  }
+  EXPECT_EQ(nearest_fit(0, 39, is_short_enough), 37);
+  EXPECT_EQ(nearest_fit(0, 2, [](int64_t length) { return length != 1; }), 0);
+}
+
 // With any GPU hidden, so that the plan is the same on every machine.
 class AbsentGpus : public testing::Test {
  protected:
@@ -136,7 +148,8 @@ TEST_F(AbsentGpus, EightBillionParametersFitANode) {
   EXPECT_EQ(plan.at("config").at("data").at("context"), 8192);
   EXPECT_EQ(plan.at("attention").at(0).at("kernel"), "hopper");
   EXPECT_GT(plan.at("memory_bytes"), 8.03e9 * (6 + 12 / 8.0));
-  EXPECT_LT(plan.at("memory_bytes"), 80e9 / 1.1);
+  EXPECT_LT(plan.at("memory_bytes"), 80e9 - (512 << 20));
+  EXPECT_EQ(plan.at("config").at("train").at("batch").get<int>() / 8 % plan.at("micro_batch").get<int>(), 0);
   EXPECT_TRUE(ends_with(check({"--gpus", "8"}), 2, {"run.memory=80GB"}));
   EXPECT_TRUE(ends_with(check({"--gpus", "0"}), 2, {"'0'"}));
 }
