@@ -83,39 +83,40 @@ std::vector<GradientPtr> gradients_of(const Var& x, std::initializer_list<Linear
 
 }  // namespace
 
-Var linear(const Var& x, const LinearLayer& given) {
-  const AppliedLinear layer = applied_to(x.value, given);
-  const Matmul matmul = layer.forward();
+Var linear(const Var& x, const LinearLayer& layer) {
+  const AppliedLinear applied = applied_to(x.value, layer);
+  const Matmul matmul = applied.forward();
   launch(matmul);
-  const auto backward = [layer, flat = matmul.out.shape(), x_grad = x.grad](const Tensor& arrived) {
+  const auto backward = [applied, flat = matmul.out.shape(), x_grad = x.grad](const Tensor& arrived) {
     const Tensor dy = contiguous(arrived).view(flat);
-    layer.add_bias_gradient(dy);
-    layer.add_weight_gradient(dy);
-    layer.add_input_gradient(x_grad, dy);
+    applied.add_bias_gradient(dy);
+    applied.add_weight_gradient(dy);
+    applied.add_input_gradient(x_grad, dy);
   };
-  return record(matmul.out.view(with_width(x.shape(), given.weight.size(0))), gradients_of(x, {given}),
+  return record(matmul.out.view(with_width(x.shape(), layer.weight.size(0))), gradients_of(x, {layer}),
                 backward);
 }
 
-Var mlp(const Var& x, const LinearLayer& first, ActivationKind activation, const LinearLayer& second,
+Var mlp(const Var& x, const LinearLayer& up, ActivationKind activation, const LinearLayer& down,
         bool only_for_backward) {
-  const AppliedLinear up = applied_to(x.value, first);
-  const Activate middle = up.run_with(activation);
-  const AppliedLinear down = applied_to(middle.out, second);
-  const Matmul last = down.forward();
+  const AppliedLinear first = applied_to(x.value, up);
+  const Activate middle = first.run_with(activation);
+  const AppliedLinear second = applied_to(middle.out, down);
+  const Matmul last = second.forward();
   if (!only_for_backward) launch(last);
-  const auto backward = [up, middle, down, flat = last.out.shape(), x_grad = x.grad](const Tensor& arrived) {
+  const auto backward = [first, middle, second, flat = last.out.shape(),
+                         x_grad = x.grad](const Tensor& arrived) {
     const Tensor dy = contiguous(arrived).view(flat);
-    down.add_bias_gradient(dy);
-    down.add_weight_gradient(dy);
-    const Tensor d_hidden = empty_like(middle.x), d_bias = gradient_accumulator(up.bias.grad);
-    const Matmul matmul = down.backward(dy);
+    second.add_bias_gradient(dy);
+    second.add_weight_gradient(dy);
+    const Tensor d_hidden = empty_like(middle.x), d_bias = gradient_accumulator(first.bias.grad);
+    const Matmul matmul = second.backward(dy);
     launch(MatmulActivateBackward{matmul, {d_hidden, d_bias, matmul.out, middle.x, middle.kind}});
-    add_gradient(up.bias.grad, d_bias);
-    up.add_weight_gradient(d_hidden);
-    up.add_input_gradient(x_grad, d_hidden);
+    add_gradient(first.bias.grad, d_bias);
+    first.add_weight_gradient(d_hidden);
+    first.add_input_gradient(x_grad, d_hidden);
   };
-  return record(last.out.view(with_width(x.shape(), last.out.size(1))), gradients_of(x, {first, second}),
+  return record(last.out.view(with_width(x.shape(), last.out.size(1))), gradients_of(x, {up, down}),
                 backward);
 }
 
