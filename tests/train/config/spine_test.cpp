@@ -16,10 +16,10 @@ namespace fs = std::filesystem;
 // The starts of its paths.
 constexpr std::string_view kSpine =
     "core/ kernels/launch.h kernels/map.h kernels/matmul.h kernels/step_guard.h layers/ops/gradient. "
-    "layers/ops/general. layers/ops/fused. layers/parameters. layers/modules.h layers/model.h "
-    "layers/options.h "
-    "layers/keys. layers/attention/attention. layers/attention/registry.h layers/attention/sublayer. "
-    "layers/transformer. data/dataset.h data/loader. train/config/ train/optimizers/optimizer. train/step/ "
+    "layers/ops/general. layers/ops/fused. layers/ops/low_rank. layers/parameters. layers/modules.h "
+    "layers/model.h layers/options.h layers/keys. layers/attention/attention. layers/attention/registry.h "
+    "layers/attention/sublayer. layers/transformer. layers/pieces. data/dataset.h data/loader. train/config/ "
+    "train/optimizers/optimizer. train/step/ "
     "train/tasks/task. train/run/checkpoint.h train/run/folder.h train/loop/ train/commands/train.cpp";
 
 // The default kind, as heed 0.1 published it.
