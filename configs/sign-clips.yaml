@@ -20,9 +20,9 @@ model:
   overlap: 2
   bits: 18
   quantizer: fsq
-  layers: 4
-  width: 256
-  heads: 4
+  layers: 6
+  width: 384
+  heads: 6
   norm: rms
   activation: relu2
   qk_norm: true
@@ -36,5 +36,5 @@ optimizer:
   schedule: wsd
   decay_share: 0.7
   rates: {embedding: 0.5}
-  weight_decay: 0.01
+  weight_decay: 0.1
 train: {steps: 5000, batch: 8, validate_every: 5000, checkpoint_every: 5000, log_every: 100}

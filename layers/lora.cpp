@@ -1,5 +1,6 @@
 #include "layers/lora.h"
 
+#include <algorithm>
 #include <cmath>
 
 #include "kernels/map.h"
@@ -29,6 +30,11 @@ LowRank Adapters::change() const {
   LowRank change = {.a = *a_, .scale = scale_};
   for (const Var* b : b_) change.b.push_back(*b);
   return change;
+}
+
+bool Adapters::fold_into(const Tensor& weight, const Tensor& x) const {
+  constexpr int64_t kFreeRanks = 32;  // Beyond them, arithmetic outlasts the pass over the weight.
+  return rows_of(x) >= std::ranges::min(weight.shape()) * ceil_div(b_[0]->size(1), kFreeRanks);
 }
 
 NamedTensors with_adapters_merged(NamedTensors weights, const TransformerOptions& model) {

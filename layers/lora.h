@@ -15,6 +15,8 @@ class Adapters {
            const TransformerOptions& model);
 
   LowRank change() const;
+  // Whether it is cheaper to add them to the weight than to its result for x.
+  bool fold_into(const Tensor& weight, const Tensor& x) const;
 
  private:
   const Var* a_;

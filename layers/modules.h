@@ -58,8 +58,7 @@ class Linear {
   DType dtype() const { return weight_->value.dtype(); }
 
  private:
-  // Adapters are added to the weight or to the result, whichever moves fewer bytes.
-  bool folds(const Var& x) const { return rows_of(x.value) >= std::ranges::min(weight_->shape()); }
+  bool folds(const Var& x) const { return !adapters_ || adapters_->fold_into(weight_->value, x.value); }
   LinearLayer folded() const { return {*weight_, bias(), adapters_ ? adapters_->change() : LowRank()}; }
   Var adapted(const Var& y, const Var& x) const { return adapters_ ? adapters_->change().add_to(y, x) : y; }
   Var bias() const { return bias_ != nullptr ? *bias_ : Var(); }

@@ -218,8 +218,11 @@ void start_backward(const Tensor& a, const Tensor& b, const Tensor& d_bias, Acti
 using namespace fused;
 
 void MatmulActivate::cuda() const {
+  constexpr int64_t kDeep =
+      3072;  // From so many terms on, cuBLAS gains more than the activation's pass costs.
   const Tensor weight = matmul.b.transpose(-2, -1);
-  if (!weight.is_contiguous() || !takes(matmul.a, weight, next.x, next.kind, {matmul.bias, next.out}))
+  if (weight.size(-1) >= kDeep || !weight.is_contiguous() ||
+      !takes(matmul.a, weight, next.x, next.kind, {matmul.bias, next.out}))
     return launch_apart();
   start_forward<Terms::along>(matmul.a, weight, matmul.bias, next.kind, layer_of(next.x, next.kind),
                               Bf16Writer(next.out));

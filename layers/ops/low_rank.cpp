@@ -1,6 +1,7 @@
 #include "layers/ops/low_rank.h"
 
 #include "core/side_streams.h"
+#include "kernels/low_rank.h"
 #include "kernels/map.h"
 #include "kernels/matmul.h"
 #include "layers/ops/fused.h"
@@ -68,11 +69,10 @@ Var LowRank::add_to(const Var& y, const Var& x) const {
 
 Tensor LowRank::added_to(const Tensor& weight) const {
   if (!a) return weight;
-  Tensor sum = empty_like(weight);
-  for (const Part& part : parts_of(*this))
-    launch(
-        MatmulAdd{{part.rows(sum, 0), part.b.value, part.ranks(a.value, 0)}, scale, part.rows(weight, 0), 1});
-  return sum;
+  AddLowRank kernel = {.out = empty_like(weight), .weight = weight, .a = a.value, .scale = scale};
+  for (const Var& one : b) kernel.b.push_back(one.value);
+  launch(kernel);
+  return kernel.out;
 }
 
 // The jobs share a stream, so each finds what those before it wrote.

@@ -47,9 +47,10 @@ struct Plan {
   float* line;    // [H, line_length] by key - query + line_origin; then the head's slope
   int line_length, line_origin;
   int batch, heads, tiles, tile_rows;
-  int splits;     // tasks that share each tile's walk
-  int item_step;  // 0 if the pattern is the same for every item
-  int section;    // heads whose tasks go together, the longest first, while L2 holds their tensors
+  int splits;        // tasks that share each tile's walk
+  int item_step;     // 0 if the pattern is the same for every item
+  int section;       // heads whose tasks go together, the longest first, while L2 holds their tensors
+  int last_section;  // for kernels that ask with kEndsLonger, if not 0: the heads of the last one
   int other_rows;
   int shift;      // from a row to the column at distance 0
   int* horizons;  // [B, heads], or null: the distance past which ALiBi leaves no weight above 0
@@ -62,9 +63,10 @@ struct Plan {
 
   HEED_HOST_DEVICE int count() const { return batch * heads * tiles * splits; }
 
+  template <bool kEndsLonger = false>
   HEED_DEVICE Task task(int index) const {
     if (index >= count()) return {0, 0, Task::kEnd, {0, 0}};
-    Task task = whole_task(splits == 1 ? index : index / splits);
+    Task task = whole_task<kEndsLonger>(splits == 1 ? index : index / splits);
     if (splits == 1) return task;
     task.split = index % splits;
     const int first = task.tiles.begin, size = max(task.tiles.size(), 0);
@@ -75,8 +77,11 @@ struct Plan {
   // The head of dk and dv that a task writes.
   HEED_DEVICE int part_of(const Task& task) const { return task.h * splits + task.split; }
 
+  template <bool kEndsLonger = false>
   HEED_DEVICE Task whole_task(int index) const {
-    const int first = index / tiles / section * section, size = min(section, batch * heads - first);
+    const int early = batch * heads - (kEndsLonger ? last_section : 0);
+    int first = index / tiles / section * section, size = min(section, early - first);
+    if (kEndsLonger && index / tiles >= early) first = early, size = last_section;
     const int rank = (index - first * tiles) / size, head = first + (index - first * tiles) % size;
     const int tile = by_keys ? rank : tiles - 1 - rank;
     const int item = batch_first ? head % batch : head / heads, b = pairs ? 2 * item + pair_rank() : item;
@@ -134,13 +139,13 @@ struct TaskQueue {
 
   HEED_DEVICE void init(int warps) { ring.init(warps); }
 
-  template <class Body>
+  template <bool kEndsLonger = false, class Body>
   HEED_DEVICE void post_each(const Plan& plan, const Body& body) {
     for (uint32_t turn = 0;; ++turn) {
-      const Task task = plan.task(plan.pairs      ? (blockIdx.x + turn * gridDim.x) / 2
-                                  : plan.in_order ? atomicAdd(plan.taken, 1)
-                                  : turn == 0     ? blockIdx.x
-                                                  : gridDim.x + atomicAdd(plan.taken, 1));
+      const Task task = plan.task<kEndsLonger>(plan.pairs      ? (blockIdx.x + turn * gridDim.x) / 2
+                                               : plan.in_order ? atomicAdd(plan.taken, 1)
+                                               : turn == 0     ? blockIdx.x
+                                                               : gridDim.x + atomicAdd(plan.taken, 1));
       Barrier& posted = ring.acquire(turn);
       tasks[turn % 2] = task;
       posted.arrive();

@@ -146,7 +146,7 @@ struct Backward {
 
   HEED_DEVICE void produce(const Problem& p, const Plan& plan, const BackwardTensors& x) {
     uint32_t key_turn = 0, turn = 0;
-    queue.post_each(plan, [&](const Task& task) {
+    queue.post_each</*kEndsLonger=*/true>(plan, [&](const Task& task) {
       for (int h = task.h * p.group; h < (task.h + 1) * p.group; ++h) {
         for (int place = task.tiles.begin; place < task.tiles.end; ++place, ++turn) {
           const int stage = turn % kStages, query = visit(plan, task, place).tile * kQueries;
@@ -461,6 +461,11 @@ void start_backward(const AttentionBackward& backward, const Problem& p, const G
   Plan& plan = tasks.plan;
   plan.stages_bias = has_tma_bias(call);
   if (plan.in_order) plan.section = 2 * section_size(int64_t{8} * p.pattern.queries * kWidth, plan.tiles);
+  // A triangle's longest tasks would start too late, unless two waves of shorter ones follow them.
+  if (!plan.in_order && !pairs && call.causal && call.window_left < 0) {
+    const int64_t two_waves = ceil_div(2 * gpu_info().multiprocessors, plan.tiles * splits);
+    plan.last_section = static_cast<int>(std::min<int64_t>(two_waves, plan.batch * plan.heads));
+  }
   const BackwardTensors x = {{call.q, kQueries, kWidth},
                              {call.k, kKeys, kWidth},
                              {call.v, kKeys, kWidth},
