@@ -47,13 +47,13 @@ struct Plan {
   float* line;    // [H, line_length] by key - query + line_origin; then the head's slope
   int line_length, line_origin;
   int batch, heads, tiles, tile_rows;
-  int splits;        // tasks that share each tile's walk
-  int item_step;     // 0 if the pattern is the same for every item
-  int section;       // heads whose tasks go together, the longest first, while L2 holds their tensors
-  int last_section;  // for kernels that ask with kEndsLonger, if not 0: the heads of the last one
+  int splits;     // tasks that share each tile's walk
+  int item_step;  // 0 if the pattern is the same for every item
+  int section;    // heads whose tasks go together, the longest first, while L2 holds their tensors
   int other_rows;
-  int shift;      // from a row to the column at distance 0
-  int* horizons;  // [B, heads], or null: the distance past which ALiBi leaves no weight above 0
+  int shift;         // from a row to the column at distance 0
+  int last_section;  // for kernels that ask with kEndsLonger, if not 0: the heads of the last section
+  int* horizons;     // [B, heads], or null: the distance past which ALiBi leaves no weight above 0
   TileLists lists;
   bool by_keys, batch_first;
   bool masks_keys;   // the spans hold the mask, which hides only whole rows
