@@ -23,6 +23,7 @@ Device AddLowRank::check() const {
 }
 
 void AddLowRank::by_matmuls() const {
+  if (scale == 0) return out.copy_from(weight);  // cuBLAS may then return without writing
   for (int64_t row = 0, rank = 0; const Tensor& one : b) {
     const auto rows_in = [&](const Tensor& whole) { return whole.slice(0, row, row + one.size(0)); };
     launch(MatmulAdd{{rows_in(out), one, a.slice(0, rank, rank + one.size(1))}, scale, rows_in(weight), 1});
