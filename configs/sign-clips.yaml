@@ -37,4 +37,4 @@ optimizer:
   decay_share: 0.7
   rates: {embedding: 0.5}
   weight_decay: 0.1
-train: {steps: 5000, batch: 8, validate_every: 5000, checkpoint_every: 5000, log_every: 100}
+train: {steps: 7500, batch: 8, validate_every: 7500, checkpoint_every: 7500, log_every: 100}

@@ -15,7 +15,7 @@ model:
   patch: 8
   overlap: 2
   bits: 16
-  quantizer: bsq
+  quantizer: fsq
   layers: 2 # in the encoder, and again in the decoder
   width: 256
   heads: 4
@@ -33,4 +33,4 @@ optimizer:
   decay_share: 0.7
   rates: {embedding: 0.5}
   weight_decay: 0.01
-train: {steps: 7500, batch: 64, commitment: 0.002, validate_every: 1500, checkpoint_every: 1500, log_every: 100}
+train: {steps: 7500, batch: 64, validate_every: 1500, checkpoint_every: 1500, log_every: 100}

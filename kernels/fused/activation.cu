@@ -218,8 +218,8 @@ void start_backward(const Tensor& a, const Tensor& b, const Tensor& d_bias, Acti
 using namespace fused;
 
 void MatmulActivate::cuda() const {
-  constexpr int64_t kDeep =
-      3072;  // From so many terms on, cuBLAS gains more than the activation's pass costs.
+  // From so many terms on, cuBLAS gains what the activation's own pass costs.
+  constexpr int64_t kDeep = 3072;
   const Tensor weight = matmul.b.transpose(-2, -1);
   if (weight.size(-1) >= kDeep || !weight.is_contiguous() ||
       !takes(matmul.a, weight, next.x, next.kind, {matmul.bias, next.out}))
