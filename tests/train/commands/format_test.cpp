@@ -134,7 +134,9 @@ const std::vector<StoredRun> kFormat2 = {
     // The encoder, with ids, future covariates, categories and calibrated quantiles
     {"forecast", {"data.path=sales.csv"}},
     // A pixel range, BSQ and overlapping patches
-    {"reconstruct", {"data.path=bars.npy"}}};
+    {"reconstruct", {"data.path=bars.npy"}},
+    // FSQ, with digits of unequal size
+    {"fsq", {"data.path=bars.npy"}}};
 
 TEST(Format2, ScoresAndResumesAsItDid) {
   for (const auto& [name, data] : kFormat2) {
