@@ -20,8 +20,8 @@ constexpr std::array<std::string_view, 6> kDTypeNames = {"F32", "BF16", "F16", "
 constexpr uint64_t kLengthBytes = 8;
 constexpr uint64_t kMaxHeaderBytes = 100'000'000;  // the format's own limit
 constexpr int64_t kMaxElements = int64_t{1} << 48;
-constexpr int64_t kMostUnsynced = int64_t{1}
-                                  << 30;  // so that no one sync takes long enough to look like a hang
+// So that no one sync takes long enough to look like a hang.
+constexpr int64_t kMostUnsynced = int64_t{1} << 30;
 
 bool is_list_of_sizes(const json& list) {
   return list.is_array() && std::all_of(list.begin(), list.end(), [](const json& size) {

@@ -99,10 +99,4 @@ Var AttentionSublayer::mix(const Var& x, const Var& source, const Tensor& rotary
   return (*attention_)(project(x, source, rotary, pass), pass);
 }
 
-Residual AttentionSublayer::operator()(const Residual& x, const Var& source, const Tensor& rotary,
-                                       const Pass& pass) const {
-  const Normalized input = normalize(x, pass);
-  return {input.sum, output(mix(input.out, source, rotary, pass), pass)};
-}
-
 }  // namespace heed

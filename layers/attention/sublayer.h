@@ -17,9 +17,8 @@ class AttentionSublayer {
   // distance.
   AttentionSublayer(const AttentionSetup& setup, bool crosses, float output_gain);
 
-  // `source` is that other sequence: [batch, any length, width].
-  Residual operator()(const Residual& x, const Var& source, const Tensor& rotary, const Pass& pass) const;
-  // Its three steps. Only in the second do tokens meet.
+  // Its three steps. Only in the second do tokens meet. `source` is that other sequence: [batch, any length,
+  // width].
   Normalized normalize(const Residual& x, const Pass& pass) const { return norm_(x, pass); }
   Var mix(const Var& x, const Var& source, const Tensor& rotary, const Pass& pass) const;
   Var output(const Var& mixed, const Pass& pass) const { return crosses_ ? out_(mixed) : out_(mixed, pass); }

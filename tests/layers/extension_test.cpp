@@ -88,7 +88,7 @@ TEST_P(Extension, AKindSeesTheInputOfItsOwnTokensOnAnySpan) {
     const AttentionSublayer layer({parameters, "layer", model, {.kind = "weighted", .span = span}, {3, 5}},
                                   false, 1);
     parameters.allocate(device(), DType::f32, 0);
-    return layer({.branch = x}, {}, {}, {}).branch.value;
+    return layer.output(layer.mix(layer.normalize({.branch = x}, {}).out, {}, {}, {}), {}).value;
   };
   const Tensor tokens = clip.view({2, 15, 8}), by_place = contiguous(clip.transpose(1, 2)).view({10, 3, 8});
   EXPECT_TRUE(is_close(attend(AttentionSpan::space, tokens),
