@@ -1,5 +1,7 @@
 #include "data/images/video.h"
 
+#include <zlib.h>
+
 #include <algorithm>
 #include <bit>
 #include <cmath>
@@ -48,24 +50,24 @@ std::string part_of(const std::string& path, int64_t offset, int64_t count) {
   return bytes;
 }
 
-// Of the size and the bytes from `offset` on, or of about `most_blocks` blocks spread over those.
-uint64_t file_digest(const std::string& path, int64_t offset = 0, int64_t most_blocks = INT64_MAX) {
+// Of the size and the bytes from `offset` on, or of about `most_blocks` blocks spread over those. Every build
+// computes it alike. With a CRC-32 alone, some of a million videos of one size would share a digest.
+std::string file_digest(const std::string& path, int64_t offset = 0, int64_t most_blocks = INT64_MAX) {
   constexpr int64_t kBlock = 1 << 18;
   const auto size = static_cast<int64_t>(fs::file_size(path));
   const int64_t step = kBlock * (1 + size / kBlock / most_blocks);
-  uint64_t digest = size;
+  uint32_t crc = 0, adler = 1;
   for (; offset < size; offset += step) {
     const std::string block = part_of(path, offset, std::min(kBlock, size - offset));
     require(!block.empty(), "cannot read ", path);
-    digest = std::hash<std::string>()(block + std::to_string(digest));
+    crc = checksum(block, crc);
+    adler = adler32_z(adler, reinterpret_cast<const Bytef*>(block.data()), block.size());
   }
-  return digest;
+  return message(std::hex, size, '-', crc, '-', adler);
 }
 
 // An entry's header is this line, followed by CacheEntry::damage.
-std::string digest_line(const std::string& entry) {
-  return message(file_digest(entry, kEntryHeaderBytes, 8), '\n');
-}
+std::string digest_line(const std::string& entry) { return file_digest(entry, kEntryHeaderBytes, 8) + '\n'; }
 
 bool load(CacheEntry& entry) {
   const std::string header = part_of(entry.path, 0, kEntryHeaderBytes);
@@ -111,8 +113,8 @@ CacheEntry cached_output(const std::string& source, const Words& before, Words o
                          const char* formats = kContainers) {
   CacheEntry entry;
   const fs::path folder = cache_folder();
-  entry.path = folder / message("frames-", std::hex, file_digest(source), '-',
-                                std::hash<std::string>()(message(options)), ".bin");
+  entry.path =
+      folder / message("frames-", file_digest(source), '-', std::hex, checksum(message(options)), ".bin");
   // A cached failure is tried again, as another version of ffmpeg may succeed.
   const auto is_whole = [&] { return load(entry) && (entry.bytes > 0 || !has_ffmpeg()); };
   if (is_whole()) return entry;

@@ -196,6 +196,14 @@ TEST_F(Videos, ACopyOfTheCacheServesCopiesOfTheFilesWithoutFfmpeg) {
   EXPECT_EQ(scored(read("a.mkv")), from_to(0, 7));
 }
 
+// The file's size, and the CRC-32 and the Adler-32 that its text is known to have.
+TEST_F(Videos, AnEntryHasTheSameNameInEveryBuild) {
+  write("a.mp4", "123456789");
+  EXPECT_TRUE(is_refused([&] { read("a.mp4"); }, {"cannot be read"}));
+  const std::string name = fs::directory_iterator(at("cache"))->path().filename();
+  EXPECT_TRUE(name.starts_with("frames-9-cbf43926-91e01de-")) << name;
+}
+
 // That is a CRC-32, which every build computes alike.
 TEST_F(Videos, ARunStoresTheChecksumThatTheFirstRulesDo) {
   make("-c:v ffv1 a.mkv");
