@@ -21,7 +21,7 @@ constexpr const char* kGpt2Words =
     R"('s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+)";
 
 [[noreturn]] void refuse_step(const char* section, const json& step) {
-  refuse("heed does not implement the ", section, " ", step.dump().substr(0, 160));
+  refuse("heed does not implement the ", section, " ", cut_short(step.dump(), 160));
 }
 
 bool is_set(const json& object, const char* key) {
@@ -43,7 +43,7 @@ std::vector<json> steps_of(const json& section, const char* list) {
 
 int32_t id_of(const json& id) {
   if (!id.is_number_unsigned() || id.get<uint64_t>() >= kMaxIds)
-    refuse("the id ", id.dump().substr(0, 40), " is not from 0 to ", kMaxIds - 1);
+    refuse("the id ", cut_short(id.dump(), 40), " is not from 0 to ", kMaxIds - 1);
   return id;
 }
 

@@ -34,7 +34,7 @@ std::vector<int32_t> parse_ids(std::string_view text, int64_t vocabulary) {
   for (size_t begin = text.find_first_not_of(kSeparators); begin != std::string_view::npos;) {
     const std::string_view word = text.substr(begin, text.find_first_of(kSeparators, begin) - begin);
     const int32_t id = spelled_number<int32_t>(word).value_or(-1);
-    require(id >= 0 && id < vocabulary, "the prompt holds '", printable(word.substr(0, 40)),
+    require(id >= 0 && id < vocabulary, "the prompt holds '", printable(cut_short(word, 40)),
             "', but this model was trained on token shards; give it token ids from 0 to ", vocabulary - 1);
     tokens.push_back(id);
     begin = text.find_first_not_of(kSeparators, begin + word.size());

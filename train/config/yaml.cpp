@@ -11,6 +11,7 @@
 #include <set>
 
 #include "core/error.h"
+#include "core/text.h"
 #include "data/files/decoder.h"
 
 namespace heed::config {
@@ -274,7 +275,7 @@ std::string flow_yaml(const Value& value) {
 
 std::string shown(std::string_view text) {
   constexpr size_t kMaxShown = 200;
-  return escaped(text.substr(0, kMaxShown)) + (text.size() > kMaxShown ? "..." : "");
+  return escaped(cut_short(text, kMaxShown)) + (text.size() > kMaxShown ? "..." : "");
 }
 
 }  // namespace heed::config

@@ -135,6 +135,10 @@ TEST_F(ConfigRead, BrokenYamlIsRefusedWithItsLine) {
   EXPECT_TRUE(is_refused([&] { load_config(folder); }, {"Is a directory"}));
 }
 
+TEST_F(ConfigRead, ALongValueIsShownInWholeCharacters) {
+  EXPECT_TRUE(refuses(std::string(199, 'x') + "é: 1", {"unknown key", "x...'"}));
+}
+
 TEST_F(ConfigRead, SizeNestingAndAliasesAreLimited) {
   EXPECT_TRUE(refuses(std::string(5 << 20, '#'), {"4 MiB"}));
   EXPECT_TRUE(refuses("model: " + std::string(5000, '[') + std::string(5000, ']'), {"nest"}));
