@@ -8,7 +8,6 @@
 #include <unistd.h>
 
 #include <algorithm>
-#include <array>
 #include <cerrno>
 #include <filesystem>
 #include <system_error>
@@ -74,9 +73,9 @@ pid_t start_program(const std::string& name, std::vector<std::string> words) {
 }
 
 ProgramOutput output_of(std::vector<std::string> words, const std::function<void(std::string_view)>& take) {
-  std::array<int, 2> ends = {};
   const int errors = memfd_create("errors", MFD_CLOEXEC);  // A second pipe could fill up unread.
-  if (errors < 0 || pipe2(ends.data(), O_CLOEXEC) != 0) throw Error("cannot open a pipe to " + words[0]);
+  if (errors < 0) fail_to_start(words[0], errno);
+  const std::array ends = make_pipe(words[0]);
   pid_t child = 0;
   const int error = spawn(child, argv_of(words).data(), ends[1], errors);
   close(ends[1]);
@@ -101,6 +100,12 @@ ProgramOutput output_of(std::vector<std::string> words, const std::function<void
 std::string converter_word() {
   const auto beside = std::filesystem::path(program_invocation_name).parent_path() / "heed-convert";
   return shell_word(exists(beside) ? beside.native() : beside.filename().native());
+}
+
+std::array<int, 2> make_pipe(const std::string& name) {
+  std::array<int, 2> ends = {};
+  if (pipe2(ends.data(), O_CLOEXEC) != 0) fail_to_start(name, errno);
+  return ends;
 }
 
 std::string drain_pipe(int descriptor) {

@@ -3,6 +3,7 @@
 
 #include <sys/types.h>
 
+#include <array>
 #include <functional>
 #include <string>
 #include <vector>
@@ -26,6 +27,8 @@ ProgramOutput output_of(std::vector<std::string> words,
 
 // heed-convert, as a word of a command for the user to run.
 std::string converter_word();
+
+std::array<int, 2> make_pipe(const std::string& name);  // for the process of that name
 
 // All that a pipe gives until it ends or, if it does not block, until it is empty. Closes it.
 std::string drain_pipe(int descriptor);

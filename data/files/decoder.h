@@ -43,6 +43,10 @@ class Decoder {
 // `text` with U+FFFD for each byte that is not UTF-8.
 std::string valid_utf8(std::string_view text);
 
+inline std::string_view without_byte_order_mark(std::string_view utf8) {
+  return utf8.substr(utf8.starts_with("\xef\xbb\xbf") ? 3 : 0);
+}
+
 std::string replaced(std::string_view text, std::string_view from, std::string_view to);
 
 }  // namespace heed

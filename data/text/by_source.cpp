@@ -1,7 +1,8 @@
-#include "data/text/by_source.h"
-
+// Mixture and MarkedWindows.
 #include <algorithm>
 #include <cmath>
+
+#include "data/text/tokens.h"
 
 namespace heed {
 namespace {

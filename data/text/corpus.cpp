@@ -7,7 +7,6 @@
 #include "core/device.h"
 #include "core/log.h"
 #include "data/files/output_file.h"
-#include "data/text/labelled.h"
 
 namespace heed {
 namespace {

@@ -1,11 +1,11 @@
-#include "data/text/labelled.h"
-
+// Prompts with completions, and labelled segments, as packed examples.
 #include <algorithm>
 #include <map>
 
 #include "core/log.h"
 #include "core/parallel.h"
 #include "data/text/bpe.h"
+#include "data/text/corpus.h"
 
 namespace heed {
 namespace {
@@ -66,8 +66,8 @@ std::vector<LabelledText> read_labelled(std::span<const CorpusFile> files, const
     const auto path = std::make_shared<const std::string>(file.path());
     int64_t number = 0;
     for (std::vector<LabelledText>& part : parts) {
-      for (LabelledText& text : part)
-        text.file = path, text.number = ++number, all.push_back(std::move(text));
+      for (auto& text : part)
+        all.push_back({std::move(text.ids), std::move(text.is_labelled), path, ++number});
     }
   }
   return all;
@@ -87,11 +87,15 @@ PackedExamples::PackedExamples(const std::vector<LabelledText>& examples, int64_
                           example.is_labelled.end()) {
       unlabelled.add(place());
     } else if (length > context) {
-      too_long.add(place()), ++long_count, longest = std::max(longest, length);
+      too_long.add(place());
+      ++long_count;
+      longest = std::max(longest, length);
     } else {
       auto fitting = shares ? by_room.lower_bound(length) : by_room.end();
-      if (fitting == by_room.end())
-        fitting = by_room.emplace(context, contexts_.size()), contexts_.emplace_back();
+      if (fitting == by_room.end()) {
+        fitting = by_room.emplace(context, contexts_.size());
+        contexts_.emplace_back();
+      }
       const auto [room, index] = *fitting;
       by_room.erase(fitting);
       by_room.emplace(room - length, index);
@@ -120,8 +124,9 @@ void PackedExamples::fill(const std::vector<const LabelledText*>& examples, cons
     }
     ++document;
   }
-  for (; place < context_; ++place)
-    inputs[place] = 0, targets[place] = Windows::kUnscored, documents[place] = document;
+  std::fill(inputs + place, inputs + context_, 0);
+  std::fill(targets + place, targets + context_, Windows::kUnscored);
+  std::fill(documents + place, documents + context_, document);
 }
 
 }  // namespace heed

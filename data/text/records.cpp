@@ -6,6 +6,7 @@
 #include "core/error.h"
 #include "core/log.h"
 #include "data/files/child_process.h"
+#include "data/files/decoder.h"
 #include "data/files/json.h"
 #include "data/text/corpus.h"
 
@@ -108,7 +109,7 @@ std::string fault_of(const Parsed& parsed, const std::string& field, bool among_
   std::string others;
   for (const auto& [name, value] : record.get_ref<const json::object_t&>()) {
     if (value.is_string() && others.size() < 100)
-      others += message(others.empty() ? ", but has '" : ", '", name.substr(0, 40), "'");
+      others += message(others.empty() ? ", but has '" : ", '", cut_short(name, 40), "'");
   }
   if (record.contains("prompt") != record.contains("completion"))
     others += message("; as an example to score, it ", fault_of_labelled(record));
@@ -145,15 +146,10 @@ void for_each_record(const MappedFile& file, int64_t begin, int64_t end, const s
   }
 }
 
-std::string_view without_mark(std::string_view text) {
-  consume(text, "\xef\xbb\xbf");
-  return text;
-}
-
 // Goes through an array, or through values that follow each other, with only one of them parsed at a time.
 class JsonValues {
  public:
-  explicit JsonValues(std::string_view text) : in_(as_strict_json(without_mark(text))) {}
+  explicit JsonValues(std::string_view text) : in_(as_strict_json(without_byte_order_mark(text))) {}
 
   bool has_ended() { return (in_ >> std::ws).eof() && !in_array_; }
   int64_t line() const { return 1 + std::ranges::count(in_.view().substr(0, start_), '\n'); }
@@ -184,9 +180,9 @@ class JsonValues {
 }  // namespace
 
 bool starts_with_record_line(std::string_view text, const std::string& field, bool leniently) {
-  if (leniently) text = trimmed(without_mark(text));
+  if (leniently) text = trimmed(without_byte_order_mark(text));
   const std::string_view line = text.substr(0, text.find('\n'));
-  return trimmed(without_mark(line)).starts_with('{') && json_excess(line) == nullptr &&
+  return trimmed(without_byte_order_mark(line)).starts_with('{') && json_excess(line) == nullptr &&
          fault_of(parse_line(line, leniently), field).empty();
 }
 
@@ -229,7 +225,7 @@ void read_records(const MappedFile& file, int64_t begin, int64_t end, const std:
 }
 
 bool starts_labelled(std::string_view text, const std::string& field) {
-  const std::string_view line = trimmed(without_mark(text));
+  const std::string_view line = trimmed(without_byte_order_mark(text));
   if (starts_with_record_line(line, field)) text = line.substr(0, line.find('\n'));
   return json_excess(text, /*limits_values=*/false) == nullptr &&
          is_labelled(JsonValues(text).next(field).value, field);

@@ -1,6 +1,5 @@
 // Decides which of the files that were found are data, and in what form.
 #include <algorithm>
-#include <cerrno>
 #include <utility>
 
 #include "core/device.h"

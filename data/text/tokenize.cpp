@@ -81,14 +81,12 @@ void run(Job& job, const Bpe& bpe, int32_t record_end, bool doubles) {
       });
       continue;
     }
-    constexpr std::string_view kByteOrderMark = "\xef\xbb\xbf";
     const std::string raw = file->part(begin, end - begin), text = valid_utf8(raw);
     if (text.size() != raw.size() && !job.invalid)
       job.invalid = {file, begin + (std::ranges::mismatch(raw, text).in1 - raw.begin())};
     if (begin == 0) add(bpe.prefix);
-    encoder.encode(std::string_view(text).substr(
-                       begin == 0 && text.starts_with(kByteOrderMark) ? kByteOrderMark.size() : 0),
-                   job.ids, begin == 0 ? BpeEncoder::After::nothing : BpeEncoder::After::text);
+    encoder.encode(begin == 0 ? without_byte_order_mark(text) : text, job.ids,
+                   begin == 0 ? BpeEncoder::After::nothing : BpeEncoder::After::text);
     if (end == file->size()) add(bpe.suffix);
   }
   job.has_left_out_bytes = encoder.has_left_out_bytes();

@@ -1,6 +1,5 @@
 #include "layers/models/vision.h"
 
-#include <cmath>
 #include <numbers>
 #include <numeric>
 #include <utility>

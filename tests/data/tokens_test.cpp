@@ -6,8 +6,6 @@
 #include <numeric>
 #include <set>
 
-#include "data/text/by_source.h"
-
 namespace heed::test {
 namespace {
 

@@ -1,5 +1,4 @@
-#include "train/commands/export.h"
-
+// `train export`.
 #include <iostream>
 
 #include "core/log.h"
@@ -8,9 +7,8 @@
 #include "data/files/safetensors.h"
 #include "data/text/bpe.h"
 #include "layers/lora.h"
-#include "train/commands/commands.h"
+#include "train/commands/shared.h"
 #include "train/config/keys.h"
-#include "train/run/folder.h"
 #include "train/tasks/language/language.h"
 
 namespace heed {
@@ -52,11 +50,11 @@ Texts texts_of(const HubModel& model, const Vocabulary& vocabulary, const json& 
   if (published.contains("left_out"))
     warn("the run did not keep these files of its source's tokenizer; copy them from there: " +
          published["left_out"].dump());
-  if (model.family.type == "qwen2" &&
-      texts["tokenizer_config.json"].find("Qwen2Tokenizer") == std::string::npos) {
-    warn(
-        "the model is a Qwen2 to transformers, whose AutoTokenizer then splits text as Qwen does. Load the "
-        "tokenizer with PreTrainedTokenizerFast.from_pretrained");
+  const std::string_view forced = model.family.forced_tokenizer;
+  if (!forced.empty() && texts["tokenizer_config.json"].find(forced) == std::string::npos) {
+    warn(message("the model is a ", model.family.architecture,
+                 " to transformers, whose AutoTokenizer then splits text as ", forced,
+                 " does. Load the tokenizer with PreTrainedTokenizerFast.from_pretrained"));
   }
   return texts;
 }
@@ -125,8 +123,7 @@ int export_command(const Arguments& arguments) {
   require(!unreachable, "cannot create ", arguments.input, ": ", unreachable.message());
   while (!folder.has_filename() && folder.has_relative_path()) folder = folder.parent_path();
   require(!is_reserved_by_a_run(folder), arguments.input, " belongs to a run. Name a new folder");
-  require(!fs::exists(fs::symlink_status(folder)) ||
-              (fs::is_directory(folder) && (is_as_good_as_empty(folder) || is_half_moved(folder))),
+  require(!fs::exists(fs::symlink_status(folder)) || is_as_good_as_empty(folder) || is_half_moved(folder),
           arguments.input, " is not an empty folder, so heed leaves it alone. Name a new one");
   const Checkpoint checkpoint = open_trained(arguments.target);
   const Config config = checkpoint.config().config;

@@ -1,13 +1,12 @@
-#include "train/commands/fit.h"
-
+// Whether a model fits the memory, and what would make it fit.
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 
 #include <algorithm>
 
 #include "core/log.h"
+#include "train/commands/shared.h"
 #include "train/loop/loop.h"
-#include "train/ranks/placement.h"
 
 namespace heed {
 namespace {

@@ -1,15 +1,12 @@
 // `train eval` and `train predict`.
-#include "train/commands/inference.h"
-
 #include <algorithm>
 #include <cmath>
 #include <iostream>
 
 #include "core/log.h"
 #include "train/commands/compare/compare.h"
+#include "train/commands/shared.h"
 #include "train/config/keys.h"
-#include "train/run/folder.h"
-#include "train/run/pretrained/pretrained.h"
 #include "train/tasks/outputs.h"
 
 namespace heed {

@@ -1,5 +1,4 @@
-#include "train/commands/join.h"
-
+// How a process that is to train finds its GPU and the other ranks.
 #include <pwd.h>
 #include <unistd.h>
 
@@ -13,6 +12,7 @@
 
 #include "core/log.h"
 #include "data/files/json.h"
+#include "train/commands/shared.h"
 #include "train/config/keys.h"
 #include "train/config/load.h"
 #include "train/ranks/channel.h"

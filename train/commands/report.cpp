@@ -9,7 +9,7 @@
 #include "data/files/find.h"
 #include "data/files/json.h"
 #include "train/commands/compare/compare.h"
-#include "train/commands/inference.h"
+#include "train/commands/shared.h"
 #include "train/config/keys.h"
 
 namespace heed {
@@ -191,9 +191,7 @@ int report_command(const Arguments& arguments) {
   require(!arguments.output.value_or("").empty(), "--output DIR is missing: it names the report's folder");
   const fs::path folder = *arguments.output;
   const bool is_report = is_there(folder / kComparisonMark) && !is_there(folder / kComparisonFile);
-  require(!is_reserved_by_a_run(folder) &&
-              (is_report || !is_there(folder) ||
-               (fs::is_directory(folder) && is_as_good_as_empty(folder) && !holds_run(folder))),
+  require(!is_reserved_by_a_run(folder) && (is_report || !is_there(folder) || is_as_good_as_empty(folder)),
           "--output ", folder.string(),
           " is neither an earlier report nor an empty folder, so heed leaves it alone");
   require(arguments.overrides.empty() || !listed_contexts(arguments.overrides).empty(),

@@ -1,14 +1,13 @@
-#include "train/commands/resume.h"
-
+// The command line's side of taking up a run again.
 #include <fmt/format.h>
 
 #include <cerrno>
 
 #include "core/log.h"
 #include "data/files/find.h"
+#include "train/commands/shared.h"
 #include "train/config/keys.h"
 #include "train/optimizers/optimizer.h"
-#include "train/run/pretrained/pretrained.h"
 
 namespace heed {
 namespace {

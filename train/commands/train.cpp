@@ -8,16 +8,10 @@
 #include "core/log.h"
 #include "core/process.h"
 #include "data/files/json.h"
-#include "train/commands/commands.h"
-#include "train/commands/export.h"
-#include "train/commands/fit.h"
-#include "train/commands/join.h"
-#include "train/commands/resume.h"
+#include "train/commands/shared.h"
 #include "train/loop/loop.h"
 #include "train/optimizers/optimizer.h"
-#include "train/ranks/placement.h"
 #include "train/report/report.h"
-#include "train/run/pretrained/pretrained.h"
 
 namespace heed {
 namespace {

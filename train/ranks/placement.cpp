@@ -1,6 +1,5 @@
 #include "train/ranks/placement.h"
 
-#include <fcntl.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -125,8 +124,7 @@ void on_signal(int number, siginfo_t* info, void* /*context*/) {
 }
 
 void catch_signals() {
-  if (pipe2(signal_pipe.data(), O_CLOEXEC) != 0)
-    throw Error(message("cannot make a pipe: ", std::strerror(errno)));
+  signal_pipe = make_pipe("the ranks");
   struct sigaction action = {};
   action.sa_sigaction = on_signal;
   action.sa_flags = SA_SIGINFO | SA_RESTART;

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <thread>
 
+#include "data/files/find.h"
 #include "data/files/json.h"
 #include "data/files/output_file.h"
 #include "data/files/safetensors.h"
@@ -17,7 +18,6 @@ using Json = nlohmann::ordered_json;
 
 constexpr int kFormat = 2;
 constexpr const char* kManifest = "checkpoint.json";
-constexpr const char* kConfig = "config.yaml";
 constexpr const char* kState = "state.json";
 constexpr const char* kAssets = "assets.json";
 constexpr const char* kFingerprint = "data.json";
@@ -106,7 +106,7 @@ void write_files(const fs::path& folder, const Snapshot& snapshot, Purpose purpo
     file.sync();
     files[name] = {{"bytes", file.bytes_written()}, {"crc32", file.checksum_written()}};
   };
-  add(kConfig, config_yaml(snapshot.config));
+  add(kConfigFile, config_yaml(snapshot.config));
   add(kState, snapshot.state.text());
   add(kAssets, json_text(snapshot.task.assets(), kOneLine));
   add(kFingerprint, json_text(fingerprint_of(snapshot.task), kOneLine));
@@ -208,11 +208,11 @@ std::optional<TrainingState> state_in(const fs::path& folder) try {
 }
 
 std::optional<Config> config_in(const fs::path& folder) try {
-  const Json::json_pointer sum(message("/files/", kConfig, "/crc32"));
+  const Json::json_pointer sum(message("/files/", kConfigFile, "/crc32"));
   const Json manifest = read_manifest(folder / kManifest);
-  if (!manifest.contains(sum) || manifest[sum] != checksum(map_file(folder / kConfig).bytes()))
+  if (!manifest.contains(sum) || manifest[sum] != checksum(map_file(folder / kConfigFile).bytes()))
     return std::nullopt;
-  return read_stored_config(folder / kConfig).config;
+  return read_stored_config(folder / kConfigFile).config;
 } catch (const InputError&) {
   return std::nullopt;
 }
@@ -230,7 +230,7 @@ Json Checkpoint::map_files() {
   Json manifest = read_manifest(folder_ / kManifest);
   Json& listed = manifest["files"];
   files_.clear();
-  for (const char* name : {kConfig, kState, kAssets, kFingerprint, kWeights, kFrozen, kOptimizer}) {
+  for (const char* name : {kConfigFile, kState, kAssets, kFingerprint, kWeights, kFrozen, kOptimizer}) {
     if (name == std::string_view(kFrozen) && !listed.contains(kFrozen)) continue;
     if (name == std::string_view(kOptimizer) && purpose_ != Purpose::training) continue;
     if (!listed.is_object() || !listed[name].is_object() || !listed[name]["bytes"].is_number()) {
@@ -246,7 +246,7 @@ Json Checkpoint::map_files() {
 }
 
 LoadedConfig Checkpoint::config(const std::vector<std::string>& overrides) const {
-  return with_retries([&] { return read_stored_config(folder_ / kConfig, overrides); });
+  return with_retries([&] { return read_stored_config(folder_ / kConfigFile, overrides); });
 }
 
 TrainingState Checkpoint::state() const try {

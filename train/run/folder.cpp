@@ -106,6 +106,7 @@ bool holds_run(const fs::path& folder) {
 
 // A fresh volume has its lost+found, and a shell has created `> RUN/log` before heed starts.
 bool is_as_good_as_empty(const fs::path& folder) {
+  if (!fs::is_directory(folder) || holds_run(folder)) return false;
   return std::ranges::all_of(fs::directory_iterator(folder), [](const fs::path& file) {
     std::error_code ignored;
     return is_litter(file.filename()) || fs::equivalent(file, "/dev/stdout", ignored) ||
@@ -135,7 +136,7 @@ RunFolder::RunFolder(fs::path path) : path_(std::move(path)) {
   if (!is_there(path_)) return;  // If it cannot be reached, begin() reports that.
   if (holds_run(path_)) {
     lock();
-  } else if (!fs::is_directory(path_) || !is_as_good_as_empty(path_)) {
+  } else if (!is_as_good_as_empty(path_)) {
     refuse(path_.string(), " is neither a run nor an empty folder, so heed leaves it alone.\n",
            advice_for_another_folder(path_));
   }
@@ -261,14 +262,12 @@ RunFolder::Climb RunFolder::find_climb() const {
   return {later == all.begin() ? 0 : std::prev(later)->first, climb};
 }
 
-std::optional<Checkpoint> RunFolder::best(const TrainingState& state) const {
-  try {
-    Checkpoint checkpoint(location() / kBest, Purpose::inference);
-    if (checkpoint.state().step == state.best_step) return checkpoint;
-    return std::nullopt;
-  } catch (const DamagedCheckpoint&) {
-    return std::nullopt;
-  }
+std::optional<Checkpoint> RunFolder::best(const TrainingState& state) const try {
+  Checkpoint checkpoint(location() / kBest, Purpose::inference);
+  if (checkpoint.state().step == state.best_step) return checkpoint;
+  return std::nullopt;
+} catch (const DamagedCheckpoint&) {
+  return std::nullopt;
 }
 
 std::optional<std::string> RunFolder::summary() const {

@@ -66,6 +66,8 @@ TEST(ModelFrom, ARunOutlivesItsSource) {
   EXPECT_TRUE(box.run({"predict", run, "the é"}).out.starts_with("the é"));
   EXPECT_TRUE(ends_with(box.run({"export", run, "second"}), 0));
   EXPECT_TRUE(ends_with(box.run({"export", run, "second"}), 2, {"not an empty folder"}));
+  box.write("starting/.heed-lock", "");  // all that a run has in its first moment
+  EXPECT_TRUE(ends_with(box.run({"export", run, "starting"}), 2, {"not an empty folder"}));
 }
 
 TEST(ModelFrom, MayMoveWithTheDataButNotBeSwapped) {

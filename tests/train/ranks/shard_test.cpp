@@ -2,7 +2,7 @@
 #include "support/corpus.h"
 #include "support/tensors.h"
 #include "tiny.h"
-#include "train/commands/fit.h"
+#include "train/commands/shared.h"
 
 namespace heed::test {
 namespace {

@@ -4,7 +4,6 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
-#include <array>
 #include <climits>
 #include <cstring>
 #include <utility>
@@ -15,14 +14,6 @@
 
 namespace heed {
 namespace {
-
-std::array<int, 2> make_pipe(bool reading_waits) {
-  std::array<int, 2> ends{};
-  if (pipe2(ends.data(), O_CLOEXEC) != 0)
-    throw Error(message("cannot start a process: ", std::strerror(errno)));
-  if (!reading_waits) fcntl(ends[0], F_SETFL, O_NONBLOCK);
-  return ends;
-}
 
 // Forks, and sends what `body` leaves in its argument down the pipe.
 pid_t fork_with_answer(int pipe, const std::function<int(std::string&)>& body) {
@@ -53,7 +44,8 @@ Ending ending_of(int state, const std::string& error) {
 }  // namespace
 
 RunProcess::RunProcess(const std::vector<std::string>& words, std::string label) : label_(std::move(label)) {
-  const std::array errors = make_pipe(false), messages = make_pipe(false);
+  const std::array errors = make_pipe("a process"), messages = make_pipe("a process");
+  for (const int end : {errors[0], messages[0]}) fcntl(end, F_SETFL, O_NONBLOCK);
   id_ = fork_with_answer(errors[1], [&](std::string& answer) {
     dup2(open("/dev/null", O_WRONLY | O_CLOEXEC), STDOUT_FILENO);
     if (!label_.empty()) dup2(messages[1], STDERR_FILENO);
@@ -89,7 +81,7 @@ std::optional<Ending> RunProcess::poll() {
 }
 
 nlohmann::json ask_child(const std::function<nlohmann::json()>& work) {
-  const std::array ends = make_pipe(true);
+  const std::array ends = make_pipe("a process");
   const pid_t child = fork_with_answer(ends[1], [&](std::string& answer) {
     mute_messages(true);
     try {

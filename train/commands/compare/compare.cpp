@@ -13,7 +13,7 @@
 #include "core/log.h"
 #include "data/files/find.h"
 #include "data/files/json.h"
-#include "train/commands/join.h"
+#include "train/commands/shared.h"
 #include "train/ranks/process_group.h"
 
 namespace heed {
@@ -208,9 +208,8 @@ int compare_command(const Arguments& arguments) {
   ComparisonPlan plan = plan_comparison(arguments);
   const std::vector<Words> lanes = lanes_for(arguments);
   create_run_dir(plan.folder);
-  require(fs::exists(plan.folder / kComparisonMark) ||
-              (is_as_good_as_empty(plan.folder) && !holds_run(plan.folder)),
-          plan.folder.string(), " is neither a comparison nor an empty folder, so heed leaves it alone.\n",
+  require(fs::exists(plan.folder / kComparisonMark) || is_as_good_as_empty(plan.folder), plan.folder.string(),
+          " is neither a comparison nor an empty folder, so heed leaves it alone.\n",
           advice_for_another_folder(plan.folder));
   const HeldFolder held(plan.folder, kComparisonMark);
   require(held.try_lock(), plan.folder.string(), " is locked: another process is comparing there.\n",

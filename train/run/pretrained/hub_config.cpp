@@ -17,10 +17,17 @@ using Biases = HubFamily::Biases;
 constexpr int64_t kMaxLayers = 1024, kMaxSize = 1 << 24;
 
 constexpr std::array<HubFamily, 7> kFamilies = {{
-    {.type = "gpt2", .architecture = "GPT2LMHeadModel", .is_tied = true},
-    {"llama", "LlamaForCausalLM", Biases::attention_and_mlp},
+    {.type = "gpt2", .architecture = "GPT2LMHeadModel", .is_tied = true, .is_gpt2 = true},
+    {.type = "llama",
+     .architecture = "LlamaForCausalLM",
+     .biases = Biases::attention_and_mlp,
+     .heads_divide_width = true},
     {"mistral", "MistralForCausalLM", Biases::none, HubFamily::Windows::everywhere},
-    {"qwen2", "Qwen2ForCausalLM", Biases::qkv, HubFamily::Windows::by_layer},
+    {.type = "qwen2",
+     .architecture = "Qwen2ForCausalLM",
+     .biases = Biases::qkv,
+     .windows = HubFamily::Windows::by_layer,
+     .forced_tokenizer = "Qwen2Tokenizer"},
     {.type = "qwen3",
      .architecture = "Qwen3ForCausalLM",
      .biases = Biases::attention,
@@ -270,7 +277,7 @@ HubModel read_hub_config(const json& config, const std::string& name) {
   HubModel model = {*family};
   model.vocabulary = fields.count("vocab_size");
   model.options.tie_embeddings = fields.flag("tie_word_embeddings", family->is_tied);
-  family->is_gpt2() ? read_gpt2(fields, model) : read_llama(fields, name, model);
+  family->is_gpt2 ? read_gpt2(fields, model) : read_llama(fields, name, model);
   fields.one_of("is_causal", json::array({true}));
   // These leave the result as it is, or are a choice of the training, which model.dropout makes.
   for (const char* key : {"attn_pdrop", "attention_dropout", "reorder_and_upcast_attn", "output_attentions",

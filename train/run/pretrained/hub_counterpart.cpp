@@ -17,7 +17,6 @@ void need(bool condition, const auto&... what) {
           " has no counterpart in the Hugging Face models that heed writes");
 }
 
-bool is_delta(const AttentionOptions& attention) { return attention.kind == "delta"; }
 bool is_gated(const AttentionOptions& attention) { return attention.own.get<SoftmaxOptions>().gate; }
 
 // What of a layer's attention none of the families has, or nothing.
@@ -48,9 +47,10 @@ std::string_view type_for(const TransformerOptions& options, std::string_view so
   if (options.qk_norm) return "qwen3";
   if (options.linear_bias || options.has_out_bias()) return "llama";
   if (options.has_qkv_bias()) return "qwen2";
-  if (source_type == "mistral" &&
+  const HubFamily* source = hub_family(source_type);
+  if (source != nullptr && source->windows == HubFamily::Windows::everywhere &&
       !any([&](const auto& one) { return one.window != options.attention[0].window; }))
-    return "mistral";
+    return source->type;
   return any([](const auto& one) { return !one.window.empty(); }) ? "qwen2" : "llama";
 }
 
@@ -80,7 +80,7 @@ void check_layers(const HubModel& model) {
       delta = &attention;
       continue;
     }
-    const bool is_unscaled_gpt2 = family.is_gpt2() && options.attention[0].scale == 1;
+    const bool is_unscaled_gpt2 = family.is_gpt2 && options.attention[0].scale == 1;
     need(is_unscaled_gpt2 ? attention.scale == 1 : !attention.scale, layer, "its scale");
     need(is_gated(attention) == family.is_hybrid, layer,
          family.is_hybrid ? "the lack of a gate, beside delta layers, gates or partial RoPE," : "its gate");
@@ -176,7 +176,7 @@ HubModel counterpart_of(const TransformerOptions& options, int64_t vocabulary, i
   need(!options.logit_cap, "model.logit_cap");
   HubModel model = {*hub_family(type_for(options, source_type)), options, vocabulary, context};
   check_layers(model);
-  const bool is_gpt2 = model.family.is_gpt2();
+  const bool is_gpt2 = model.family.is_gpt2;
   need(is_gpt2 || options.positions == PositionKind::rotary,
        "a model with neither learned nor rotary positions");
   const char* positions = is_gpt2 ? " with learned positions" : " with rotary positions";
@@ -186,8 +186,8 @@ HubModel counterpart_of(const TransformerOptions& options, int64_t vocabulary, i
        " swiglu,", positions, ",");
   need(!is_gpt2 || options.kv_heads == options.heads, "sharing key heads", positions);
   need(!is_gpt2 || options.attention_width() == options.width, "this model.head_size", positions);
-  need(model.family.type != "llama" || options.width % options.heads == 0,
-       "a model.width that is no multiple of model.heads, in a llama,");
+  need(!model.family.heads_divide_width || options.width % options.heads == 0,
+       "a model.width that is no multiple of model.heads, in a ", model.family.type, ",");
 
   TransformerOptions& theirs = model.options;
   const HubFamily::Biases biases = model.family.biases;
@@ -207,7 +207,7 @@ json hub_config_of(const HubModel& model) {
                  {"architectures", {model.family.architecture}},
                  {"vocab_size", model.vocabulary},
                  {"tie_word_embeddings", model.options.tie_embeddings}};
-  model.family.is_gpt2() ? write_gpt2(model, config) : write_llama(model, config);
+  model.family.is_gpt2 ? write_gpt2(model, config) : write_llama(model, config);
   return config;
 }
 

@@ -68,7 +68,7 @@ struct Link {
   }
 };
 
-std::string body_prefix(const HubModel& model) { return model.family.is_gpt2() ? "transformer." : "model."; }
+std::string body_prefix(const HubModel& model) { return model.family.is_gpt2 ? "transformer." : "model."; }
 
 // Their RoPE pairs up the first features of a head, and heed's its two halves. So under partial RoPE the
 // features of q and k change their order, which changes no dot product. The heads are `step` rows apart.
@@ -90,7 +90,7 @@ class Links {
   std::vector<Link> all;  // The first is the token embedding.
 
   explicit Links(const HubModel& model) : family_(model.family), options_(model.options) {
-    const bool is_gpt2 = family_.is_gpt2();
+    const bool is_gpt2 = family_.is_gpt2;
     all.push_back({"tokens", {{is_gpt2 ? "wte.weight" : "embed_tokens.weight", model.vocabulary}}, width_});
     if (is_gpt2) all.push_back({"positions", {{"wpe.weight", model.context}}, width_});
     if (!options_.tie_embeddings) all.push_back({"head", {{kHead, model.vocabulary}}, width_});
@@ -110,13 +110,13 @@ class Links {
   }
 
   void add_linear(const char* ours, const std::vector<Part>& theirs, int64_t inputs, bool has_bias = false) {
-    add(ours, theirs, ".weight", inputs, family_.is_gpt2() ? Link::Form::transposed : Link::Form::same);
+    add(ours, theirs, ".weight", inputs, family_.is_gpt2 ? Link::Form::transposed : Link::Form::same);
     if (has_bias) add(ours, theirs, ".bias");
   }
 
   void add_norm(const char* ours, const std::vector<Part>& theirs) {
     add(ours, theirs, ".weight", 0, family_.is_hybrid ? Link::Form::less_one : Link::Form::same);
-    if (family_.is_gpt2()) add(ours, theirs, ".bias");
+    if (family_.is_gpt2) add(ours, theirs, ".bias");
   }
 
   void add_gpt2_block() {
@@ -130,7 +130,7 @@ class Links {
 
   void add_llama_block(const AttentionOptions& attention) {
     add_norm("attention_norm", {{"input_layernorm", width_}});
-    attention.kind == "delta" ? add_delta(attention) : add_softmax(options_.rotary_pairs(attention));
+    is_delta(attention) ? add_delta(attention) : add_softmax(options_.rotary_pairs(attention));
     add_norm("mlp_norm", {{"post_attention_layernorm", width_}});
     add_linear("mlp.up", {{"mlp.gate_proj", hidden_}, {"mlp.up_proj", hidden_}}, width_,
                options_.linear_bias);

@@ -140,7 +140,8 @@ std::vector<std::string> copy_what_fits(const Config& config, const StoredModel&
       if (!is_adapter(name)) fresh.push_back(name);
       continue;
     }
-    unused.erase(found->first), ++copied;
+    unused.erase(found->first);
+    ++copied;
     if (is_dry_run()) continue;
     const Tensor values = cast(found->second.read(), target.dtype);
     target.write(is_cut ? values.slice(0, 0, target.shape[0]) : values);
@@ -162,9 +163,8 @@ StoredModel open_pretrained(const Config& config) {
   try {
     return open_source(config);
   } catch (const InputError&) {
-    if (!has_manifest(fs::path(config.run.dir) / "last") &&
-        !has_manifest(older_of(fs::path(config.run.dir) / "last")))
-      throw;
+    const fs::path last = fs::path(config.run.dir) / kLast;
+    if (!has_manifest(last) && !has_manifest(older_of(last))) throw;
     StoredModel own = open_run(config.run.dir);
     if (own.config.from != config.from) throw;
     own.weights = [refusal = std::current_exception()](const TransformerOptions&) -> StoredWeights {

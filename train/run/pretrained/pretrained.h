@@ -45,6 +45,8 @@ std::vector<std::string> load_pretrained(const Config& config, const StoredModel
 std::vector<std::string> fresh_weights(const Config& config, const StoredModel& from, const Task& task,
                                        bool is_quiet);
 
+inline bool is_delta(const AttentionOptions& attention) { return attention.kind == "delta"; }
+
 // swap.cpp: gives the projections of each layer that becomes `delta`, or stops being it, the target's layout.
 void follow_swaps(StoredWeights& weights, const TransformerOptions& source, const TransformerOptions& target);
 bool has_swaps(const TransformerOptions& source, const TransformerOptions& target);
@@ -63,8 +65,9 @@ struct HubFamily {
   bool may_skip_rope = false;
   // Delta layers among gated softmax ones with partial RoPE. Its norms store their gains less 1.
   bool is_hybrid = false;
-
-  bool is_gpt2() const { return type == "gpt2"; }
+  bool is_gpt2 = false;
+  bool heads_divide_width = false;    // as transformers demands, whatever the head size
+  std::string_view forced_tokenizer;  // the class that AutoTokenizer takes, whichever the files name
 };
 
 // A Hugging Face model. The functions below translate its config.json and weights to heed's, and back.

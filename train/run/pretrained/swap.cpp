@@ -20,7 +20,7 @@ struct Projection {
 Projection projection_of(const TransformerOptions& model, int64_t layer) {
   const AttentionOptions& attention = model.attention[layer % model.attention.size()];
   const TransformerOptions own = model_for_layer(model, attention);
-  return {attention.kind == "delta",
+  return {is_delta(attention),
           own.head_size(),
           with_value_heads(own, attention).head_size(),
           {own.heads, own.kv_heads, own.kv_heads}};

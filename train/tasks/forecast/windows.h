@@ -88,7 +88,6 @@ class ForecastWindows : public Dataset {
   ForecastWindows(const SeriesSet& series, Split split, int64_t most = INT64_MAX);
 
   const SeriesSet& series() const { return series_; }
-  Split split() const { return split_; }
   Window window(int64_t index) const;
   const Tally& too_short() const { return too_short_; }  // the series that give none
 

@@ -53,9 +53,7 @@ int32_t choose(const std::vector<float>& logits, const PredictOptions& settings,
 
 // Whether no layer looks further back than it did in training, however long the text.
 bool has_no_length_limit(const LanguageModel& model, const Config& config) {
-  const PositionKind positions = config.model.positions;
-  return (positions == PositionKind::rotary || positions == PositionKind::none) &&
-         !config.model.has_learned_bias() &&
+  return has_relative_positions(config.model) &&
          model.carried_tokens().value_or(Carried::kAllTokens) < config.own.get<TextOptions>().context;
 }
 

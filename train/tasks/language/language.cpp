@@ -5,10 +5,7 @@
 #include "core/log.h"
 #include "data/files/output_file.h"
 #include "data/text/bpe.h"
-#include "data/text/by_source.h"
 #include "data/text/corpus.h"
-#include "data/text/labelled.h"
-#include "data/text/tokens.h"
 #include "train/config/keys.h"
 #include "train/config/types.h"
 #include "train/tasks/language/language.h"
@@ -320,11 +317,8 @@ class LanguageTask : public Task {
   void add_examples(Split split, const char* key) {
     require(split != Split::train || text_.mixture.empty(),
             "data.mixture does not take prompts or segments; remove it");
-    const TransformerOptions& model = config_.model;
-    const bool shares =
-        (model.positions == PositionKind::rotary || model.positions == PositionKind::none) &&
-        !model.has_learned_bias() &&
-        std::ranges::all_of(model.attention, [](const auto& layer) { return layer.memory == 0; });
+    const bool shares = has_relative_positions(config_.model) &&
+                        std::ranges::none_of(config_.model.attention, &AttentionOptions::memory);
     datasets_[split] = std::make_unique<PackedExamples>(corpus_.labelled[split], text_.context, shares, key);
   }
 

@@ -27,6 +27,12 @@ struct TextOptions {
   std::vector<double> mixture;  // a weight for each entry of data.path, or none
 };
 
+// Whether a token's result stays the same when the text is shifted along the context.
+inline bool has_relative_positions(const TransformerOptions& model) {
+  return (model.positions == PositionKind::rotary || model.positions == PositionKind::none) &&
+         !model.has_learned_bias();
+}
+
 // How `predict`, and the sample at the end of training, generate text.
 struct PredictOptions {
   int64_t tokens = 256;
