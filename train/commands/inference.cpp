@@ -102,7 +102,11 @@ nlohmann::ordered_json score_run(const Arguments& arguments) {
       warn(each.key + " is not the run's own, so the score may count examples that it trained on");
   }
 
-  Engine engine(model.config, model.hardware, task->model_spec(), Purpose::inference);
+  // Padding a short file to a batch is wasted work. The run's own splits keep it, to round as training did.
+  Config config = model.config;
+  if (other_data)
+    config.train.batch = std::clamp<int64_t>(task->dataset(split)->size(), 1, config.train.batch);
+  Engine engine(config, model.hardware, task->model_spec(), Purpose::inference);
   model.load_into(engine, *task);
   note(message("Scoring ", model.checkpoint ? message("step ", model.checkpoint->state().step) : "it", " on ",
                other_data ? "all of data.path" : message("the ", name_of(split), " split"), ", on ",

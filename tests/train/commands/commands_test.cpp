@@ -78,6 +78,16 @@ TEST(Eval, ScoresOtherDataWholeAndRefusesAnotherModel) {
   EXPECT_TRUE(ends_with(box.run({"eval", "."}), 2, {"neither a run nor a checkpoint"}));
 }
 
+TEST(Eval, DoesNotPadAShortFileToTheBatch) {
+  const Sandbox box;
+  ASSERT_TRUE(ends_with(box.train({}), 0));
+  box.write("other.txt", generated_text(101, 2));
+  const Words command = {"eval", "run", "data.path=other.txt", "run.memory=8MiB"};
+  // A pass of the whole batch would not fit.
+  const json metrics = box.result(command + Words{"train.batch=65536", "train.micro_batch=65536"});
+  EXPECT_NEAR(metrics["loss"].get<double>(), box.result(command)["loss"].get<double>(), 1e-6);
+}
+
 TEST(Eval, WarnsOnlyWhenTheDataHasChanged) {
   const Sandbox box;
   box.write("test.txt", generated_text(100, 2));
