@@ -44,7 +44,8 @@ if(TARGET heed)
   install(TARGETS heed EXPORT heed INCLUDES DESTINATION ${CMAKE_INSTALL_INCLUDEDIR}/heed)
   install(FILES python/heed.h DESTINATION ${CMAKE_INSTALL_INCLUDEDIR}/heed)
 endif()
-install(DIRECTORY docs examples TYPE DOC)
+# The quickstart trains on the source tree.
+install(DIRECTORY configs docs examples TYPE DOC PATTERN quickstart.yaml EXCLUDE)
 install(FILES README.md CHANGELOG.md LICENSE TYPE DOC)
 
 get_property(dependencies GLOBAL PROPERTY PACKAGES_FOUND)
@@ -77,5 +78,6 @@ set(CPACK_PACKAGE_DESCRIPTION "The train program, and the libraries and headers 
 set(CPACK_PACKAGE_CONTACT "The heed authors")
 set(CPACK_STRIP_FILES ON)
 set(CPACK_DEBIAN_PACKAGE_SECTION science)
+set(CPACK_DEBIAN_PACKAGE_SUGGESTS "ffmpeg, python3")  # for videos, and for heed-convert
 set(CPACK_DEBIAN_PACKAGE_SHLIBDEPS ON)
 include(CPack)

@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # install_test.sh [BUILD]   installs a finished build, moves it, and builds and runs the examples against it
-# With HEED_TEST_PACKAGES=1 it also makes the tarball and the .deb, and runs the program in each.
+# With HEED_TEST_PACKAGES=1 it also makes the tarball and the .deb, and trains a model with each.
 set -euo pipefail
 root=$(cd "$(dirname "$0")/.." && pwd)
 build=$(cd "${1:-$root/build}" && pwd)
@@ -67,6 +67,10 @@ if [[ ${HEED_TEST_PACKAGES-} ]]; then
   tar -xzf packages/*.tar.gz
   dpkg-deb -x packages/*.deb deb
   dpkg-deb -f packages/*.deb Depends | grep libopenblas || fail "the .deb does not name its libraries"
-  for program in heed-*/bin/train deb/usr/bin/train; do quietly "$program" eval both/attention_flash; done
+  for package in heed-*/ deb/usr/; do
+    quietly "${package}bin/train" "${package}share/doc/heed/configs/study.yaml" data.path=cosine/cosine.cpp \
+      train.steps=20 run.dir=packaged --overwrite
+    quietly "${package}bin/train" predict packaged "#include"
+  done
 fi
 echo "heed installs, and the examples train"

@@ -3,6 +3,7 @@
 #include "core/side_streams.h"
 #include "data/feed.h"
 #include "kernels/adamw.h"
+#include "kernels/attention/lightning/lightning.h"
 #include "kernels/attention/lightning/plan.h"
 #include "kernels/attention/lightning/scan.h"
 #include "layers/attention/attention.h"

@@ -1,0 +1,5 @@
+// Forwards to kernels/attention/linear/lightning.h.
+#pragma once
+
+#include "kernels/attention/linear/lightning.h"
+#include "kernels/attention/softmax/attention.h"
