@@ -50,10 +50,10 @@ void ActivateBackward::cpu() const {
         float* result = results + row * width * inputs_per_output(kKind);
 #pragma omp simd
         for (int64_t i = 0; i < width; ++i) {
-          const float dy = arrived[row * width + i];
+          const float dy = arrived[row * width + i], input = in[i];
           result[i] =
-              dy * activation_slope<kKind>(in[i]) * (kKind == ActivationKind::swiglu ? in[width + i] : 1);
-          if constexpr (kKind == ActivationKind::swiglu) result[width + i] = dy * activation_of<kKind>(in[i]);
+              dy * activation_slope<kKind>(input) * (kKind == ActivationKind::swiglu ? in[width + i] : 1);
+          if constexpr (kKind == ActivationKind::swiglu) result[width + i] = dy * activation_of<kKind>(input);
         }
       }
     });

@@ -47,6 +47,11 @@ struct Row {
   }
 
   template <class T>
+  __device__ void prefetch(const T* from, int pack) const {
+    if (has(pack)) asm volatile("prefetch.global.L2 [%0];" ::"l"(from + column(pack)));
+  }
+
+  template <class T>
   __device__ void store(T* to, int pack, const Stored<T>& stored, bool is_for_later = false) const {
     if (!kWhole) {
       Pack values;
@@ -159,11 +164,12 @@ HEED_DEVICE void forget_conversions(Stored<T>& stored) {
 }
 
 // A block takes many rows, so that each thread can sum the parameters' gradients for its own columns.
+// `sums` counts those that are wanted: the weight's, then the bias's.
 template <class T, int kPacks, bool kWhole>
 __global__ void __launch_bounds__(kBlock, kPacks == 1 ? 2 : 1)
     add_norm_backward(T* d_residual, T* d_branch, float* partial, const T* d_sum, const T* d_out,
                       const T* sum, const float2* statistics, const T* weight, Layout layout,
-                      const __grid_constant__ DropoutMask mask) {
+                      const __grid_constant__ DropoutMask mask, int sums) {
   const float share = __fdividef(1, layout.width);
   Pack d_scale[kPacks] = {}, d_shift[kPacks] = {};
   for (int64_t index = row_index(); index - threadIdx.y < layout.rows; index += gridDim.x * blockDim.y) {
@@ -175,6 +181,14 @@ __global__ void __launch_bounds__(kBlock, kPacks == 1 ? 2 : 1)
       x[p] = row.template fetch<true>(sum + row.start, p);
       arrived[p] = row.template fetch<true>(d_out + row.start, p);
       if (d_sum != nullptr) passed[p] = row.template fetch<true>(d_sum + row.start, p);
+    }
+    // Registers have no room for the next row, but L2 has.
+    const Row<kWhole> next(layout, index + gridDim.x * blockDim.y);
+    for (const T* from : {sum, d_out, d_sum}) {
+#pragma unroll
+      for (int p = 0; p < kPacks; ++p) {
+        if (from != nullptr) next.prefetch(from + next.start, p);
+      }
     }
     // Calls use(element, normalised x, d_out, weight). Floats would not fit the registers, so both walks
     // convert.
@@ -215,8 +229,9 @@ __global__ void __launch_bounds__(kBlock, kPacks == 1 ? 2 : 1)
 #pragma unroll
   for (int p = 0; p < kPacks; ++p) {
     const int first = p * blockDim.x * kPack;
-    sum_down(partial + blockIdx.x * layout.width + first, layout.width - first, d_scale[p]);
-    sum_down(partial + (gridDim.x + blockIdx.x) * layout.width + first, layout.width - first, d_shift[p]);
+    if (sums > 0) sum_down(partial + blockIdx.x * layout.width + first, layout.width - first, d_scale[p]);
+    if (sums > 1)
+      sum_down(partial + (gridDim.x + blockIdx.x) * layout.width + first, layout.width - first, d_shift[p]);
   }
 }
 
@@ -273,7 +288,10 @@ void AddNormBackward::cuda() const {
         const Tensor partial = Tensor::empty({2, grid.blocks.x, layout.width}, DType::f32, Device::cuda);
         start("norm backward", add_norm_backward<T, kPacks, kWhole>, grid, d_residual.data<T>(),
               d_branch.data<T>(), partial.data<float>(), d_sum.data<T>(), d_out.data<T>(), sum.data<T>(),
-              static_cast<const float2*>(statistics.raw()), weight.data<T>(), layout, mask);
+              static_cast<const float2*>(statistics.raw()), weight.data<T>(), layout, mask,
+              d_bias     ? 2
+              : d_weight ? 1
+                         : 0);
         add_parameter_gradients(partial);
       });
 }

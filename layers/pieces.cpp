@@ -15,7 +15,7 @@ struct Piece {
   Pass pass;
 
   // `whole` is contiguous.
-  Tensor of(const Tensor& whole) const { return whole.view({-1, whole.size(-1)}).slice(0, begin, end); }
+  Tensor of(const Tensor& whole) const { return as_matrix(whole).slice(0, begin, end); }
 };
 
 void for_each_piece(int64_t rows, const Pass& pass, const std::function<void(const Piece&)>& body) {

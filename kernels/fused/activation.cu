@@ -65,6 +65,7 @@ struct Forward {
   Writer writer;
   Layer layer;
   const BFloat16* bias;
+  bool keeps_input;
 
   template <class Each>
   HEED_DEVICE void run(int warp, const Each& each) const {
@@ -89,7 +90,7 @@ struct Forward {
             Pack in;
             read_results(in, patch[r] + part * (sizeof(Results) / 2));
             unrolled<kPack>([&](int i) { in[i] = in[i] * unit + shifts[part][i]; });
-            write_pack(x + r * stride + part * layer.width, in);
+            if (keeps_input) write_pack(x + r * stride + part * layer.width, in);
             unrolled<kPack>(
                 [&](int i) { values[i] = part == 0 ? activation_of<kKind>(in[i]) : values[i] * in[i]; });
           });
@@ -192,11 +193,18 @@ Layer layer_of(const Tensor& x, ActivationKind kind, const Tensor& left_unit = {
 
 template <Terms kTerms, class Writer>
 void start_forward(const Tensor& a, const Tensor& b, const Tensor& bias, ActivationKind kind,
-                   const Layer& layer, const Writer& writer) {
+                   const Layer& layer, const Writer& writer, bool keeps_input = true) {
+  constexpr int64_t kDeepTerms =
+      3072;  // Only swiglu gains, as the others have twice the results to activate.
   const Operands operands(a, b, kind == ActivationKind::swiglu);
   with_activation(kind, [&]<ActivationKind kKind>() {
-    if constexpr (has_epilogue(kKind))
-      start_gemm<kTerms>(operands, Forward<kKind, Writer>{writer, layer, bias.data<BFloat16>()});
+    if constexpr (has_epilogue(kKind)) {
+      const Forward<kKind, Writer> epilogue = {writer, layer, bias.data<BFloat16>(), keeps_input};
+      if constexpr (kTerms == Terms::along && kKind == ActivationKind::swiglu) {
+        if (a.size(1) >= kDeepTerms) return start_gemm<kTerms, /*kIsDeep=*/true>(operands, epilogue);
+      }
+      start_gemm<kTerms>(operands, epilogue);
+    }
   });
 }
 
@@ -218,22 +226,22 @@ void start_backward(const Tensor& a, const Tensor& b, const Tensor& d_bias, Acti
 using namespace fused;
 
 void MatmulActivate::cuda() const {
-  // From so many terms on, cuBLAS gains what the activation's own pass costs.
-  constexpr int64_t kDeep = 3072;
   const Tensor weight = matmul.b.transpose(-2, -1);
-  if (weight.size(-1) >= kDeep || !weight.is_contiguous() ||
-      !takes(matmul.a, weight, next.x, next.kind, {matmul.bias, next.out}))
+  if (!weight.is_contiguous() || !takes(matmul.a, weight, next.x, next.kind, {matmul.bias, next.out}))
     return launch_apart();
   start_forward<Terms::along>(matmul.a, weight, matmul.bias, next.kind, layer_of(next.x, next.kind),
-                              Bf16Writer(next.out));
+                              Bf16Writer(next.out), keeps_input);
+}
+
+bool MatmulActivateBackward::suits_gpu() const {
+  return matmul.b.is_contiguous() && !matmul.bias &&
+         takes(matmul.a, matmul.b.transpose(-2, -1), next.x, next.kind, {next.dx});
 }
 
 void MatmulActivateBackward::cuda() const {
-  const Tensor weight = matmul.b.transpose(-2, -1);
-  if (!matmul.b.is_contiguous() || matmul.bias || !takes(matmul.a, weight, next.x, next.kind, {next.dx}))
-    return launch_apart();
-  start_backward<Terms::down>(matmul.a, weight, next.d_bias, next.kind, layer_of(next.x, next.kind),
-                              Bf16Writer(next.dx));
+  if (!suits_gpu()) return launch_apart();
+  start_backward<Terms::down>(matmul.a, matmul.b.transpose(0, 1), next.d_bias, next.kind,
+                              layer_of(next.x, next.kind), Bf16Writer(next.dx));
 }
 
 void Fp8MatmulQuantize::cuda() const {

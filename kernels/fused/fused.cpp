@@ -38,6 +38,11 @@ template struct MatmulThen<Matmul, Activate>;
 template struct MatmulThen<Matmul, ActivateBackward>;
 template struct MatmulThen<Fp8Matmul, Quantize>;
 
+bool MatmulActivateBackward::is_fused() const {
+  if constexpr (kHasCuda) return next.x.device() == Device::cuda && !plans_for_absent_gpu() && suits_gpu();
+  return false;
+}
+
 bool MatmulCrossEntropy::is_fused() const {
   if (x.device() == Device::cpu) return false;
   if (plans_for_absent_gpu()) return x.dtype() == DType::bf16;

@@ -8,7 +8,7 @@
 namespace heed {
 
 // A matmul, and the activation or the activation's gradient that reads its `out`. A gradient reads it as
-// `d_out`, and then it may be left unwritten.
+// `d_out`, and may write over the activation's input.
 template <class First, class Next>
 struct MatmulThen {
   First matmul;
@@ -25,11 +25,17 @@ struct MatmulThen {
 };
 
 struct MatmulActivate : MatmulThen<Matmul, Activate> {
+  bool keeps_input = true;  // if not, the matmul's result may be left unwritten
+
   void cuda() const;
 };
 
 struct MatmulActivateBackward : MatmulThen<Matmul, ActivateBackward> {
+  bool is_fused() const;  // Then `d_out` is neither written nor read.
   void cuda() const;
+
+ private:
+  bool suits_gpu() const;
 };
 
 // Either of those in fp8.

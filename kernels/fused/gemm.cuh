@@ -13,6 +13,10 @@
 //          epilogue warpgroup is done with them.
 //          `dealt`, for each of the last few tiles: full when its number has arrived in `tiles`.
 // Shared   Three stages of 48 KiB, each 128 bytes deep, and 2 × 32 KiB of results in bf16.
+//
+// Over many terms the epilogue is brief, and the matmul's own power sets the pace. A *deep* block therefore
+// has no epilogue warps, which leaves registers for wgmma's widest form. Its consumers take turns at the
+// epilogue, on one tile of results, which leaves room for a fourth stage.
 #pragma once
 
 #include "kernels/gpu/hopper.cuh"
@@ -38,6 +42,8 @@ struct Corner {
 
 // So much of an operand stays in L2 while results stream through it.
 inline constexpr int64_t kCachedBytes = 9 << 20;
+// Where less than this many tiles' rows would stay, a square wave of clusters reads the least.
+inline constexpr int64_t kLeastBand = 8;
 
 // TMA only moves bytes, so two 8-bit terms may pass for one of 16 bits.
 inline Tensor in_pairs(const Tensor& x) {
@@ -68,7 +74,8 @@ struct Operands {
         across(static_cast<int>(ceil_div(b.size(0), kTileColumns))),
         band(b.bytes() <= kCachedBytes
                  ? 1
-                 : static_cast<int>(std::clamp<int64_t>(kCachedBytes / ceil_div(a.bytes(), down), 1, down))),
+                 : static_cast<int>(std::min<int64_t>(
+                       std::max(kCachedBytes / ceil_div(a.bytes(), down), kLeastBand), down))),
         width(paired ? kTileColumns / 2 : kTileColumns),
         second_half(static_cast<int>(paired ? b.size(0) / 2 : kTileColumns / 2)) {}
 
@@ -88,21 +95,31 @@ struct Operands {
   }
 };
 
+using Sums = WarpTile<BFloat16, 16, kTileColumns>;
+
 // clang-format off
+#define HEED_SUMS64(i) HEED_SUMS16(i), HEED_SUMS16((i + 16)), HEED_SUMS16((i + 32)), HEED_SUMS16((i + 48))
 #define HEED_HALF_WGMMA(kind, transposes)                                                                \
   asm volatile("{.reg .pred adds;\nsetp.ne.b32 adds, %66, 0;\nwgmma.mma_async.sync.aligned.m64n128" kind \
                " {" HEED_NAMES64 "}, %64, %65, adds, 1, 1" transposes ";}"                               \
-               : HEED_SUMS16(0), HEED_SUMS16(16), HEED_SUMS16(32), HEED_SUMS16(48)                       \
-               : "l"(a), "l"(b), "r"(int{adds}))
+               : HEED_SUMS64((64 * half)) : "l"(a), "l"(b), "r"(int{adds}))
+
+// d = a · bᵀ, plus d if `adds`, over 16 terms in bf16.
+HEED_DEVICE void whole_wgmma(Sums& d, uint64_t a, uint64_t b, bool adds) {
+  asm volatile("{.reg .pred adds;\nsetp.ne.b32 adds, %130, 0;\n"
+               "wgmma.mma_async.sync.aligned.m64n256k16.f32.bf16.bf16 {" HEED_NAMES64
+               ",%64,%65,%66,%67,%68,%69,%70,%71,%72,%73,%74,%75,%76,%77,%78,%79,%80,%81,%82,%83,%84,%85"
+               ",%86,%87,%88,%89,%90,%91,%92,%93,%94,%95,%96,%97,%98,%99,%100,%101,%102,%103,%104,%105,%106"
+               ",%107,%108,%109,%110,%111,%112,%113,%114,%115,%116,%117,%118,%119,%120,%121,%122,%123,%124"
+               ",%125,%126,%127}, %128, %129, adds, 1, 1, 0, 0;}"
+               : HEED_SUMS64(0), HEED_SUMS64(64) : "l"(a), "l"(b), "r"(int{adds}));
+}
 // clang-format on
 
-// One instruction for all 256 columns would need more registers than a thread of this block starts with.
-inline constexpr int kHalf = kTileColumns / 2;
-using HalfSums = WarpTile<BFloat16, 16, kHalf>;
-
-// d = a · b, plus d if `adds`, over 32 bytes of terms.
+// Likewise for half of d's columns, over 32 bytes of terms. The whole would need more registers than a thread
+// starts with beside the epilogue warps.
 template <Terms kTerms>
-HEED_DEVICE void half_wgmma(HalfSums& d, uint64_t a, uint64_t b, bool adds) {
+HEED_DEVICE void half_wgmma(Sums& d, int half, uint64_t a, uint64_t b, bool adds) {
   if constexpr (kTerms == Terms::along) HEED_HALF_WGMMA("k16.f32.bf16.bf16", ", 0, 0");
   if constexpr (kTerms == Terms::down) HEED_HALF_WGMMA("k16.f32.bf16.bf16", ", 0, 1");
   if constexpr (kTerms == Terms::e4m3) HEED_HALF_WGMMA("k32.f32.e4m3.e4m3", "");
@@ -149,16 +166,17 @@ HEED_DEVICE void write_pack(BFloat16* to, const Pack& values) {
   __stcs(reinterpret_cast<uint4*>(to), pack_pairs<BFloat16>(values));
 }
 
-template <Terms kTerms>
+template <Terms kTerms, bool kIsDeep>
 struct GemmBlock {
-  static constexpr int kStages = 3, kBlockThreads = 5 * kGroupThreads;
+  static_assert(!kIsDeep || kTerms == Terms::along);
+  static constexpr int kStages = kIsDeep ? 4 : 3, kBlockThreads = (kIsDeep ? 3 : 5) * kGroupThreads;
   static constexpr bool kIsDown = kTerms == Terms::down;
   using Left = Tile<kTileRows, kPanel>;
   using Right = std::conditional_t<kIsDown, Tile<kPanel, kTileColumns>, Tile<kTileColumns, kPanel>>;
 
   Left left[kStages];
   Right right[kStages];
-  Results results[2];
+  Results results[kIsDeep ? 1 : 2];
   Ring<kStages> ring;
   Ring<1> handover[2];
   // The producer is at most kStages tiles ahead of the consumers, and they two ahead of the epilogue, so a
@@ -196,22 +214,42 @@ struct GemmBlock {
     }
     sync_pair();
     const int warp = heed::warp(), group = warp / 4 % 2;
+    const auto corner = [&](int tile) {
+      const Corner at = in.corner(tile);
+      return Corner{at.row + group * kGroupRows, at.column};
+    };
     if (warp < 8) {
-      lower_registers<64>();
-      epilogue.run(warp % 4, [&](const auto& body) {
-        for_each_tile(in, [&](int tile, uint32_t turn) {
-          const Corner at = in.corner(tile);
-          handover[group].wait(turn);
-          body(results[group], Corner{at.row + group * kGroupRows, at.column});
-          handover[group].release(turn);
+      if constexpr (kIsDeep) {
+        raise_registers<232>();
+        epilogue.run(warp % 4, [&](const auto& body) {
+          consume(in, group, [&](Sums& sums, int tile, uint32_t count) {
+            const uint32_t turn = 2 * count + group;
+            store_results(results[0], handover[0], turn, sums, warp % 4);
+            handover[0].wait(turn);
+            body(results[0], corner(tile));
+            handover[0].release(turn);
+            sums = {};  // so that the epilogue may have their registers
+          });
         });
-      });
-    } else if (warp < 16) {
+      } else {
+        lower_registers<64>();
+        epilogue.run(warp % 4, [&](const auto& body) {
+          for_each_tile(in, [&](int tile, uint32_t turn) {
+            const Corner at = corner(tile);
+            handover[group].wait(turn);
+            body(results[group], at);
+            handover[group].release(turn);
+          });
+        });
+      }
+    } else if (!kIsDeep && warp < 16) {
       raise_registers<160>();
-      consume(in, group, warp % 4);
+      consume(in, group, [&](const Sums& sums, int, uint32_t count) {
+        store_results(results[group], handover[group], count, sums, warp % 4);
+      });
     } else {
       lower_registers<32>();
-      if (threadIdx.x == 4 * kGroupThreads) produce(in, counter);
+      if (threadIdx.x == kBlockThreads - kGroupThreads) produce(in, counter);
     }
   }
 
@@ -246,40 +284,51 @@ struct GemmBlock {
     for (int i = 0; i < kStages; ++i) ring.acquire(turn++);
   }
 
-  HEED_DEVICE void consume(const Operands& in, int group, int warp) {
-    HalfSums sums[2];
+  // Calls finish(sums, tile, how many came before it) for each tile.
+  template <class Finish>
+  HEED_DEVICE void consume(const Operands& in, int group, const Finish& finish) {
+    Sums sums;
     uint32_t turn = 0;
     const auto release_last = [&] {
       ring.release(turn - 1);
       ring.empty[(turn - 1) % kStages].arrive_in_other_block();
     };
-    for_each_tile(in, [&](int, uint32_t count) {
+    for_each_tile(in, [&](int tile, uint32_t count) {
 #pragma unroll 1
       for (int step = 0; step < in.steps; ++step, ++turn) {
         const Left& a = left[turn % kStages];
         const Right& b = right[turn % kStages];
         ring.wait(turn);
         wgmma_fence();
-        unrolled<8>([&](int i) {
-          const int term = i / 2 * 16, column = i % 2 * kHalf;
-          half_wgmma<kTerms>(sums[i % 2], a.descriptor(group * kGroupRows, term),
-                             kIsDown ? b.descriptor(term, column) : b.descriptor(column, term),
-                             term > 0 || step > 0);
+        unrolled<kPanel / 16>([&](int i) {
+          const int term = 16 * i;
+          const uint64_t rows = a.descriptor(group * kGroupRows, term);
+          if constexpr (kIsDeep) return whole_wgmma(sums, rows, b.descriptor(0, term), i > 0 || step > 0);
+          unrolled<2>([&](int half) {
+            const int column = half * kTileColumns / 2;
+            half_wgmma<kTerms>(sums, half, rows,
+                               kIsDown ? b.descriptor(term, column) : b.descriptor(column, term),
+                               i > 0 || step > 0);
+          });
         });
         wgmma_commit();
         wait_for_matmuls<1>();
         if (step > 0) release_last();
       }
-      wait_for_matmuls<0>(sums[0], sums[1]);
+      wait_for_matmuls<0>(sums);
       release_last();
-      Barrier& handed = handover[group].acquire(count);
-      uint32_t first = results[group].address(16 * warp + lane() % 16, lane() / 16 * 8);
-      asm volatile("" : "+r"(first));  // so that no address is kept through the matmuls
-      unrolled<kTileColumns / 16>([&](int c) {
-        stmatrix((first ^ c % 4 * 32) + c / 4 * Results::kPanelBytes, sums[c / 8].fragment(0, c % 8));
-      });
-      handed.arrive_as_warp();
+      finish(sums, tile, count);
     });
+  }
+
+  HEED_DEVICE static void store_results(Results& to, Ring<1>& ring, uint32_t turn, const Sums& sums,
+                                        int warp) {
+    Barrier& stored = ring.acquire(turn);
+    uint32_t first = to.address(16 * warp + lane() % 16, lane() / 16 * 8);
+    asm volatile("" : "+r"(first));  // so that no address is kept through the matmuls
+    unrolled<kTileColumns / 16>(
+        [&](int c) { stmatrix((first ^ c % 4 * 32) + c / 4 * Results::kPanelBytes, sums.fragment(0, c)); });
+    stored.arrive_as_warp();
   }
 };
 
@@ -290,9 +339,9 @@ __global__ void __launch_bounds__(Block::kBlockThreads, 1)
   if constexpr (kIsTarget) reinterpret_cast<Block*>(memory)->run(operands, epilogue, counter);
 }
 
-template <Terms kTerms, class Epilogue>
+template <Terms kTerms, bool kIsDeep = false, class Epilogue>
 void start_gemm(const Operands& operands, const Epilogue& epilogue) {
-  using Block = GemmBlock<kTerms>;
+  using Block = GemmBlock<kTerms, kIsDeep>;
   const unsigned blocks = 2 * std::min(operands.tiles(), gpu_info().multiprocessors / 2);
   const Tensor counter = Tensor::zeros({1}, DType::i32, Device::cuda);
   start_clusters("a fused matmul", gemm<Block, Epilogue>, {blocks, Block::kBlockThreads, sizeof(Block)}, 2,

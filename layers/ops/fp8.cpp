@@ -81,30 +81,29 @@ Tensor result_of(const Fp8Matmul& matmul) {
   return matmul.out;
 }
 
-Tensor as_matrix(const Tensor& x) { return contiguous(x).view({rows_of(x), x.size(-1)}); }
-
 }  // namespace
 
 Var fp8_linear(const Var& x, const Fp8Layer& layer) {
   Fp8Linear only = {layer};
-  const Tensor out = result_of(only.forward({.x = as_matrix(x.value)}));
+  const Tensor out = result_of(only.forward({.x = as_matrix(contiguous(x.value))}));
   return record(out.view(with_width(x.shape(), out.size(1))), {x.grad, layer.weight.grad, layer.bias.grad},
                 [only, shape = x.shape(), x_grad = x.grad](const Tensor& dy) {
-                  add_gradient(x_grad, result_of(only.backward({.x = as_matrix(dy)})).view(shape));
+                  add_gradient(x_grad,
+                               result_of(only.backward({.x = as_matrix(contiguous(dy))})).view(shape));
                 });
 }
 
 Var fp8_mlp(const Var& x, const Fp8Layer& up, ActivationKind activation, const Fp8Layer& down,
             bool only_for_backward) {
   Fp8Linear first = {up}, second = {down};
-  const Fp8Matmul widening = first.forward({.x = as_matrix(x.value)});
+  const Fp8Matmul widening = first.forward({.x = as_matrix(contiguous(x.value))});
   const Tensor hidden = widening.out;
   const Fp8Matmul narrowing = second.forward({.x = hidden, .activation = activation}, widening);
   const Tensor out = only_for_backward ? narrowing.out : result_of(narrowing);
   return record(out.view(with_width(x.shape(), out.size(1))),
                 {x.grad, up.weight.grad, up.bias.grad, down.weight.grad, down.bias.grad},
                 [=, shape = x.shape(), x_grad = x.grad](const Tensor& dy) {
-                  const Fp8Matmul back = second.backward({.x = as_matrix(dy)});
+                  const Fp8Matmul back = second.backward({.x = as_matrix(contiguous(dy))});
                   const Tensor dx = result_of(
                       first.backward({.x = hidden, .activation = activation, .d_out = back.out}, back));
                   add_gradient(x_grad, dx.view(shape));

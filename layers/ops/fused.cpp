@@ -29,7 +29,7 @@ struct AppliedLinear : LinearLayer {
     const Matmul matmul = forward();
     const Shape shape = {input.size(0), weight.size(0) / inputs_per_output(kind)};
     const Activate next = {Tensor::empty(shape, input.dtype(), input.device()), matmul.out, kind};
-    launch(MatmulActivate{matmul, next});
+    launch(MatmulActivate{{matmul, next}, /*keeps_input=*/Tape::is_recording()});
     return next;
   }
 
@@ -40,15 +40,9 @@ struct AppliedLinear : LinearLayer {
   }
 
   void add_weight_gradient(const Tensor& dy) const {
-    if (const Tensor d_weight = gradient_accumulator(weight.grad)) {
-      const Matmul matmul = {.out = d_weight, .a = dy.transpose(0, 1), .b = input, .accumulate = true};
-      add_aside(SideJob::matmul, d_weight, [matmul] { launch(matmul); });
-      add_gradient(weight.grad, d_weight);
-    }
+    add_product(weight.grad, dy.transpose(0, 1), input);
     change.add_gradients(input, dy);
   }
-
-  Matmul backward(const Tensor& dy) const { return {.out = empty_like(input), .a = dy, .b = matrix}; }
 
   void add_input_gradient(const GradientPtr& grad, const Tensor& dy) const {
     if (!grad) return;
@@ -59,7 +53,7 @@ struct AppliedLinear : LinearLayer {
       return launch(
           Matmul{.out = grad->sum.view(input.shape()), .a = dy, .b = weight.value, .accumulate = true});
     }
-    const Matmul matmul = backward(dy);
+    const Matmul matmul = {.out = empty_like(input), .a = dy, .b = matrix};
     launch(matmul);
     add_gradient(grad, matmul.out.view(grad->shape));
   }
@@ -69,7 +63,7 @@ AppliedLinear applied_to(const Tensor& x, const LinearLayer& layer) {
   const Tensor& weight = layer.weight.value;
   require(x.rank() >= 1 && weight.rank() == 2 && weight.size(1) == x.size(-1), "linear: ", x,
           " does not fit a weight of ", weight);
-  return {layer, reshape(x, {rows_of(x), x.size(-1)}), layer.change.added_to(weight)};
+  return {layer, as_matrix(x), layer.change.added_to(weight)};
 }
 
 std::vector<GradientPtr> gradients_of(const Var& x, std::initializer_list<LinearLayer> layers) {
@@ -82,6 +76,8 @@ std::vector<GradientPtr> gradients_of(const Var& x, std::initializer_list<Linear
 }
 
 }  // namespace
+
+Tensor as_matrix(const Tensor& x) { return reshape(x, {rows_of(x), x.size(-1)}); }
 
 Var linear(const Var& x, const LinearLayer& layer) {
   const AppliedLinear applied = applied_to(x.value, layer);
@@ -109,9 +105,12 @@ Var mlp(const Var& x, const LinearLayer& up, ActivationKind activation, const Li
     const Tensor dy = contiguous(arrived).view(flat);
     second.add_bias_gradient(dy);
     second.add_weight_gradient(dy);
-    const Tensor d_hidden = empty_like(middle.x), d_bias = gradient_accumulator(first.bias.grad);
-    const Matmul matmul = second.backward(dy);
-    launch(MatmulActivateBackward{matmul, {d_hidden, d_bias, matmul.out, middle.x, middle.kind}});
+    // The activation's gradient replaces its input.
+    const Tensor d_hidden = middle.x, d_bias = gradient_accumulator(first.bias.grad);
+    MatmulActivateBackward kernel = {
+        {{middle.out, dy, second.matrix}, {d_hidden, d_bias, middle.out, middle.x, middle.kind}}};
+    if (!kernel.is_fused()) kernel.matmul.out = kernel.next.d_out = empty_like(middle.out);
+    launch(kernel);
     add_gradient(first.bias.grad, d_bias);
     first.add_weight_gradient(d_hidden);
     first.add_input_gradient(x_grad, d_hidden);

@@ -11,6 +11,9 @@
 
 namespace heed {
 
+// The rows of x, as a view if its strides allow that.
+Tensor as_matrix(const Tensor& x);
+
 struct LinearLayer {
   Var weight;      // [outputs, inputs]
   Var bias;        // optional

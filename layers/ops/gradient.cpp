@@ -5,6 +5,7 @@
 
 #include "core/side_streams.h"
 #include "kernels/map.h"
+#include "kernels/matmul.h"
 #include "kernels/sum.h"
 
 namespace heed {
@@ -41,6 +42,16 @@ Tensor gradient_accumulator(const GradientPtr& grad) {
   if (!grad->is_fixed) return Tensor::zeros(grad->shape, DType::f32, grad->device);
   finish_adding_to(grad->sum);
   return grad->sum;
+}
+
+void add_product(const GradientPtr& grad, const Tensor& a, const Tensor& b) {
+  if (!grad) return;
+  const Matmul matmul = {.out = gradient_accumulator(grad), .a = a, .b = b, .accumulate = true};
+  // A matmul this large leaves no multiprocessor idle, and beside another it is slower.
+  constexpr double kLargeFlops = 3e11;
+  const auto work = [matmul] { launch(matmul); };
+  matmul.cost().flops > kLargeFlops ? work() : add_aside(SideJob::matmul, matmul.out, work);
+  add_gradient(grad, matmul.out);
 }
 
 Tensor gradient_destination(const GradientPtr& grad) {

@@ -12,6 +12,9 @@ void add_gradient(const GradientPtr& grad, const Tensor& part);
 // Pass it to add_gradient() afterwards.
 Tensor gradient_accumulator(const GradientPtr& grad);
 
+// Adds the matmul a · b, on a side stream where that is faster.
+void add_product(const GradientPtr& grad, const Tensor& a, const Tensor& b);
+
 // A tensor like the input, in any strides, for a kernel to overwrite. Pass it to add_gradient() afterwards.
 Tensor gradient_destination(const GradientPtr& grad);
 

@@ -32,6 +32,12 @@ void add_scaled(const GradientPtr& grad, const Tensor& part, const Tensor& facto
   add_gradient(grad, part);
 }
 
+Tensor with_rows_scaled(const Tensor& x, const Tensor& factors) {
+  Tensor out = empty_like(x);
+  launch(Map{.op = MapOp::multiply, .out = out, .a = x, .b = factors});
+  return out;
+}
+
 // Tensor cores need rows of logits that are a multiple of 16 bytes long, and GPT-2 has 50,257 classes.
 Tensor with_padded_rows(const Tensor& weight) {
   if (weight.device() == Device::cpu || weight.size(0) % 8 == 0) return weight;
@@ -43,9 +49,11 @@ Tensor with_padded_rows(const Tensor& weight) {
 
 // Equal chunks, as large as a budget allows: small ones would leave the matmuls short of work. Their
 // number is a power of two, which cuts the usual batches into whole tiles.
-int64_t rows_per_chunk(int64_t rows, const Tensor& weight) {
+int64_t rows_per_chunk(int64_t rows, const Tensor& weight, bool is_trained) {
   const int64_t budget = int64_t{weight.device() == Device::cpu ? 64 : 1280} << 20;
-  const int64_t least = ceil_div(rows * weight.size(0) * size_of(weight.dtype()), budget);
+  int64_t least = ceil_div(rows * weight.size(0) * size_of(weight.dtype()), budget);
+  // Without a gradient of the weight to add to, a chunk need only give dx a tile for each multiprocessor.
+  if (!is_trained) least = std::max(least, rows / std::max<int64_t>(1024, (1 << 22) / weight.size(1)));
   return round_up(ceil_div(rows, static_cast<int64_t>(std::bit_ceil(static_cast<uint64_t>(least)))), 8);
 }
 
@@ -77,7 +85,7 @@ Tensor right_answers(const Tensor& x, const Tensor& weight, const Tensor& target
   constexpr int64_t kLogitsAtOnce = 1 << 24;
   const int64_t rows = targets.count(), classes = weight.size(0),
                 chunk = std::max<int64_t>(1, kLogitsAtOnce / classes);
-  const Tensor inputs = reshape(x, {rows, x.size(-1)}), ids = generate({classes}, x.device(), Counting{0});
+  const Tensor inputs = as_matrix(x), ids = generate({classes}, x.device(), Counting{0});
   Tensor right = Tensor::empty(targets.shape(), DType::f32, x.device());
   for (int64_t begin = 0; begin < rows; begin += chunk) {
     const int64_t end = std::min(begin + chunk, rows);
@@ -99,20 +107,27 @@ Var linear_cross_entropy(const Var& x, const Var& weight, const Tensor& targets,
   const Tensor wanted = flat_targets(targets, x);
   const int64_t rows = wanted.count();
   const int64_t classes = weight.size(0);
-  const Tensor inputs = reshape(x.value, {rows, x.size(-1)});
+  const Tensor inputs = as_matrix(x.value);
   const Tensor padded = with_padded_rows(weight.value);
   const Device device = inputs.device();
-  const int64_t chunk = std::min(rows, chunk_rows > 0 ? chunk_rows : rows_per_chunk(rows, padded));
+  int64_t chunk =
+      std::min(rows, chunk_rows > 0 ? chunk_rows : rows_per_chunk(rows, padded, weight.grad != nullptr));
   require(rows > 0, "cross-entropy: ", x.value, " has no rows");
 
   // The gradients are taken now, while a chunk's logits exist, so that backward need not compute them again.
   const bool with_gradients = needs_backward({x.grad, weight.grad});
   const Tensor dx = with_gradients ? empty_like(inputs) : Tensor();
-  const Tensor d_weight =
-      with_gradients && weight.grad ? Tensor::empty(padded.shape(), DType::f32, device) : Tensor();
+  const bool is_fused = MatmulCrossEntropy{.x = inputs.slice(0, 0, chunk), .weight = padded}.is_fused();
+  // But all the logits may be smaller than a chunk and the weight's gradient together. Then they are kept,
+  // and backward adds that gradient straight to its total.
+  const bool keeps_logits = weight.grad && is_fused && chunk_rows <= 0 && padded.size(0) == classes &&
+                            rows - chunk <= 2 * x.size(-1);
+  if (keeps_logits) chunk = rows;
+  const Tensor d_weight = with_gradients && weight.grad && !keeps_logits
+                              ? Tensor::empty(padded.shape(), DType::f32, device)
+                              : Tensor();
   const Tensor losses = row_losses ? row_losses : Tensor::empty({rows}, DType::f32, device);
   const Tensor buffer = Tensor::empty({chunk, padded.size(0)}, inputs.dtype(), device);
-  const bool is_fused = MatmulCrossEntropy{.x = inputs.slice(0, 0, chunk), .weight = padded}.is_fused();
   const Tensor factors = is_fused ? Tensor::empty({rows, 1}, DType::f32, device) : Tensor();
   for (int64_t begin = 0; begin < rows; begin += chunk) {
     const int64_t end = std::min(begin + chunk, rows);
@@ -130,21 +145,18 @@ Var linear_cross_entropy(const Var& x, const Var& weight, const Tensor& targets,
     launch(Matmul{.out = part(dx), .a = logits, .b = padded});
     if (!d_weight) continue;
     // The rows' factors are applied to the narrow matrices: to the input here, and to dx in backward.
-    if (is_fused) {
-      input = empty_like(input);
-      launch(Map{.op = MapOp::multiply, .out = input, .a = part(inputs), .b = part(factors)});
-    }
+    if (is_fused) input = with_rows_scaled(input, part(factors));
     launch(Matmul{.out = d_weight, .a = logits.transpose(0, 1), .b = input, .accumulate = begin > 0});
   }
-  return record(sum_to(losses, {}), {x.grad, weight.grad},
-                [=, x_grad = x.grad, weight_grad = weight.grad](const Tensor& dy) {
-                  if (x_grad) {
-                    const Shape& shape = x_grad->shape;
-                    add_scaled(x_grad, dx.view(shape),
-                               factors ? map(MapOp::multiply, factors.view(with_width(shape, 1)), dy) : dy);
-                  }
-                  if (d_weight) add_scaled(weight_grad, d_weight.slice(0, 0, classes), dy);
-                });
+  const auto backward = [=, kept = keeps_logits ? buffer : Tensor(), x_grad = x.grad,
+                         weight_grad = weight.grad](const Tensor& dy) {
+    const Tensor scales = factors ? map(MapOp::multiply, factors, dy) : dy;
+    if (x_grad)
+      add_scaled(x_grad, dx.view(x_grad->shape), factors ? scales.view(with_width(x_grad->shape, 1)) : dy);
+    if (d_weight) add_scaled(weight_grad, d_weight.slice(0, 0, classes), dy);
+    if (kept) add_product(weight_grad, kept.transpose(0, 1), with_rows_scaled(inputs, scales));
+  };
+  return record(sum_to(losses, {}), {x.grad, weight.grad}, backward);
 }
 
 }  // namespace heed

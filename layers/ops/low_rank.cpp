@@ -36,8 +36,6 @@ std::vector<Part> parts_of(const LowRank& change) {
   return parts;
 }
 
-Tensor flat(const Tensor& x) { return x.view({-1, x.size(-1)}); }
-
 void scale_in_place(const Tensor& x, float scale) {
   if (scale != 1) launch(Map{.op = MapOp::affine, .out = x, .a = x, .scale = scale});
 }
@@ -49,8 +47,8 @@ Var LowRank::add_to(const Var& y, const Var& x) const {
   const std::vector<Part> parts = parts_of(*this);
   std::vector grads = {y.grad, low.grad};
   for (const Part& part : parts) {
-    launch(Matmul{.out = part.rows(flat(y.value), 1),
-                  .a = part.ranks(flat(low.value), 1),
+    launch(Matmul{.out = part.rows(as_matrix(y.value), 1),
+                  .a = part.ranks(as_matrix(low.value), 1),
                   .b = part.b.value.transpose(0, 1),
                   .accumulate = true});
     grads.push_back(part.b.grad);
@@ -59,7 +57,7 @@ Var LowRank::add_to(const Var& y, const Var& x) const {
     const Tensor dy = contiguous(arrived), d_low = empty_like(low.value);
     for (const Part& part : parts) {
       const Tensor d_b = gradient_accumulator(part.b.grad);
-      part.backward(d_b, flat(d_low), flat(dy), flat(low.value));
+      part.backward(d_b, as_matrix(d_low), as_matrix(dy), as_matrix(low.value));
       add_gradient(part.b.grad, d_b);
     }
     add_gradient(low.grad, d_low);

@@ -22,9 +22,17 @@ class Fused : public OnEachDevice {
 };
 
 TEST_P(Fused, MatmulAndActivation) {
-  for (const ActivationKind kind : {ActivationKind::gelu, ActivationKind::swiglu, ActivationKind::relu2}) {
+  constexpr int64_t kDeep = 3072 + 16;  // which takes another kind of block
+  for (const auto& [kind, depth] : {
+           std::pair(ActivationKind::gelu, kDepth),
+           {ActivationKind::swiglu, kDepth},
+           {ActivationKind::relu2, kDepth},
+           {ActivationKind::swiglu, kDeep},
+       }) {
+    SCOPED_TRACE(message("activation ", static_cast<int>(kind), ", depth ", depth));
     const int64_t width = side() * inputs_per_output(kind);
-    const Tensor x = random({side(), kDepth}, 1), weight = random({width, kDepth}, 2, 0.1F);
+    const Tensor x = random({side(), depth}, 1),
+                 weight = random({width, depth}, 2, depth == kDeep ? 0.03F : 0.1F);
     const Tensor bias = random({width}, 3);
     const Tensor hidden = unwritten({side(), width}), out = unwritten({side(), side()});
     const Tensor true_hidden = exact(unwritten(hidden.shape())), true_out = exact(unwritten(out.shape()));
@@ -34,6 +42,11 @@ TEST_P(Fused, MatmulAndActivation) {
     EXPECT_TRUE(is_close(hidden, values_of(true_hidden)));
     const double power = kind == ActivationKind::relu2 ? 2 : 1;  // A square doubles its input's rounding.
     EXPECT_TRUE(is_close(values_of(out), values_of(true_out), power * rounding_tolerance(dtype())));
+
+    const Tensor alone = unwritten(out.shape());
+    launch(MatmulActivate{{Matmul{hidden, x, weight.transpose(0, 1), bias}, {alone, hidden, kind}},
+                          /*keeps_input=*/false});
+    EXPECT_EQ(values_of(alone), values_of(out));
   }
 }
 
@@ -51,6 +64,9 @@ TEST_P(Fused, MatmulAndActivationsGradient) {
     launch(MatmulActivateBackward{Matmul{between, dy, weight}, {dx, d_bias, between, hidden, kind}});
     EXPECT_TRUE(is_close(dx, values_of(true_dx)));
     EXPECT_TRUE(is_close(values_of(d_bias), values_of(true_d_bias), rounding_tolerance(dtype())));
+
+    launch(MatmulActivateBackward{Matmul{between, dy, weight}, {hidden, {}, between, hidden, kind}});
+    EXPECT_EQ(values_of(hidden), values_of(dx)) << "in place";
   }
 }
 

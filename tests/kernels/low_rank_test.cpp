@@ -5,7 +5,13 @@
 namespace heed::test {
 namespace {
 
-class LowRankSum : public OnEachDevice {};
+class LowRankSum : public OnEachDevice {
+ protected:
+  static std::vector<DType> dtypes() {
+    if (device() == Device::cuda && gpu_info().arch < 80) return {DType::f32, DType::f16};
+    return float_dtypes(device());
+  }
+};
 HEED_ON_EACH_DEVICE(LowRankSum);
 
 TEST_P(LowRankSum, IsWithinOneStepOfTheExactSum) {
@@ -13,9 +19,12 @@ TEST_P(LowRankSum, IsWithinOneStepOfTheExactSum) {
     Shape rows;
     int64_t columns, rank;
   };
-  for (const DType dtype : float_dtypes(device())) {
-    for (const auto& [rows, columns, rank] :
-         std::vector<Case>{{{1}, 1, 1}, {{5, 70}, 13, 3}, {{128, 64, 64}, 256, 16}, {{65, 1, 9}, 264, 40}}) {
+  for (const DType dtype : dtypes()) {
+    for (const auto& [rows, columns, rank] : std::vector<Case>{{{1}, 1, 1},
+                                                               {{5, 70}, 13, 3},
+                                                               {{128, 64, 64}, 256, 16},
+                                                               {{65, 1, 9}, 264, 40},
+                                                               {{160, 32}, 128, 32}}) {
       SCOPED_TRACE(message(dtype, rows, columns));
       AddLowRank kernel = {.a = random_tensor({std::ssize(rows) * rank, columns}, dtype, device(), 1),
                            .scale = 0.25F};
@@ -42,6 +51,11 @@ TEST_P(LowRankSum, IsWithinOneStepOfTheExactSum) {
       kernel.scale = 0;
       launch(kernel);
       EXPECT_EQ(values_of(kernel.out), weight);
+
+      kernel.scale = 1;
+      fill(kernel.a, NAN);
+      launch(kernel);
+      EXPECT_TRUE(std::ranges::all_of(values_of(kernel.out), [](double x) { return std::isnan(x); }));
     }
   }
 }
@@ -50,7 +64,7 @@ TEST_P(LowRankSum, IsWithinOneStepOfTheExactSum) {
 TEST_P(LowRankSum, KeepsATinyChangeInTheMeanOfEachRowAndColumn) {
   constexpr int64_t kLong = 1 << 16, kShort = 8;
   constexpr float kChange = 0x1p-14F;
-  for (const DType dtype : float_dtypes(device())) {
+  for (const DType dtype : dtypes()) {
     for (const Shape& shape : {Shape{kLong, kShort}, Shape{kShort, kLong}}) {
       const auto filled = [&](const Shape& own, float value) { return full(own, value, dtype, device()); };
       const AddLowRank kernel = {filled(shape, NAN),

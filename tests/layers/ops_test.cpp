@@ -153,13 +153,15 @@ TEST_P(Ops, LinearCrossEntropyCapsTheLogits) {
 }
 
 // On a GPU the first two chunks are large enough for Hopper's fused kernel, and the classes need padding.
+// Without either, it keeps the logits for backward.
 TEST_P(Ops, LinearCrossEntropyOfManyClassesHasTheGradientsOfItsHalves) {
   const bool is_cpu = device() == Device::cpu;
-  const int64_t chunk = is_cpu ? 8 : 2120, rows = 2 * chunk + 5, classes = chunk + 3;
+  const int64_t chunk = is_cpu ? 8 : 2120, rows = 2 * chunk + 5;
   const DType dtype = is_cpu ? DType::f32 : DType::bf16;
   std::vector<int32_t> targets(rows);
-  for (int64_t i = 0; i < rows; ++i) targets[i] = static_cast<int32_t>(i * 5 % (classes + 1) - 1);
-  const auto results = [&](bool is_one_op) {
+  const auto results = [&](bool is_one_op, bool in_chunks) {
+    const int64_t classes = chunk + (in_chunks ? 3 : 0);
+    for (int64_t i = 0; i < rows; ++i) targets[i] = static_cast<int32_t>(i * 5 % (classes + 1) - 1);
     const auto input = [&](int64_t height, unsigned seed, float deviation) {
       const Tensor values = random_tensor({height, 24}, dtype, device(), seed, deviation);
       return Var::with_gradient(is_one_op ? values : cast(values, DType::f32));
@@ -167,14 +169,16 @@ TEST_P(Ops, LinearCrossEntropyOfManyClassesHasTheGradientsOfItsHalves) {
     const Var x = input(rows, 1, 1), weight = input(classes, 2, 0.2F);
     const Tensor wanted = ids(targets, {rows});
     Tape tape;
-    const Var loss = is_one_op ? linear_cross_entropy(x, weight, wanted, chunk)
+    const Var loss = is_one_op ? linear_cross_entropy(x, weight, wanted, in_chunks ? chunk : 0)
                                : cross_entropy(linear(x, weight, {}), wanted);
     tape.backward(loss, full({}, 3, DType::f32, device()));
     return std::vector{values_of(loss.value), values_of(x.grad->sum), values_of(weight.grad->sum)};
   };
-  const std::vector<Values> actual = results(true), expected = results(false);
-  for (size_t i = 0; i < actual.size(); ++i)
-    EXPECT_TRUE(is_close(actual[i], expected[i], rounding_tolerance(dtype))) << i;
+  for (const bool in_chunks : {true, false}) {
+    const std::vector<Values> actual = results(true, in_chunks), expected = results(false, in_chunks);
+    for (size_t i = 0; i < actual.size(); ++i)
+      EXPECT_TRUE(is_close(actual[i], expected[i], rounding_tolerance(dtype))) << in_chunks << ' ' << i;
+  }
 }
 
 TEST_P(Ops, Rotate) {

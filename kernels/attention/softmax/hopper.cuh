@@ -129,6 +129,8 @@ struct PlanStorage {
   Plan plan;
 };
 
+// The heads whose tasks fill the GPU twice.
+int two_waves(int tasks_of_head);
 // The heads in a section, if each keeps so many bytes in L2 and has so many tasks.
 int section_size(int64_t head_bytes, int tiles);
 

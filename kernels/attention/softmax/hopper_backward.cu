@@ -462,10 +462,8 @@ void start_backward(const AttentionBackward& backward, const Problem& p, const G
   plan.stages_bias = has_tma_bias(call);
   if (plan.in_order) plan.section = 2 * section_size(int64_t{8} * p.pattern.queries * kWidth, plan.tiles);
   // A triangle's longest tasks would start too late, unless two waves of shorter ones follow them.
-  if (!plan.in_order && !pairs && call.causal && call.window_left < 0) {
-    const int64_t two_waves = ceil_div(2 * gpu_info().multiprocessors, plan.tiles * splits);
-    plan.last_section = static_cast<int>(std::min<int64_t>(two_waves, plan.batch * plan.heads));
-  }
+  if (!plan.in_order && !pairs && call.causal && call.window_left < 0)
+    plan.last_section = std::min(two_waves(plan.tiles * splits), plan.batch * plan.heads);
   const BackwardTensors x = {{call.q, kQueries, kWidth},
                              {call.k, kKeys, kWidth},
                              {call.v, kKeys, kWidth},

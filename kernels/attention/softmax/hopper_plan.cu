@@ -94,9 +94,12 @@ __global__ void plan_kernel(const __grid_constant__ Problem p, const __grid_cons
 
 }  // namespace
 
+int two_waves(int tasks_of_head) {
+  return static_cast<int>(ceil_div(2 * gpu_info().multiprocessors, tasks_of_head));
+}
+
 int section_size(int64_t head_bytes, int tiles) {
-  const int64_t two_waves = ceil_div(2 * gpu_info().multiprocessors, tiles);
-  return static_cast<int>(std::clamp<int64_t>(kSectionBytes / head_bytes, 1, two_waves));
+  return static_cast<int>(std::clamp<int64_t>(kSectionBytes / head_bytes, 1, two_waves(tiles)));
 }
 
 PlanStorage::PlanStorage(const Problem& p, const Tiling& tiling) : plan{} {

@@ -63,6 +63,19 @@ TEST_P(Text, AKeyThatDoesNothingIsNamed) {
             std::string::npos);
 }
 
+// With few tokens the adapters' change is added to a layer's result, and with many to its weight.
+TEST_P(Text, RecomputingChangesNoBitOfTheAdapters) {
+  ASSERT_TRUE(ends_with(box.train({"dir=base", "layers=3", "steps=2"}), 0));
+  for (const char* batch : {"batch=1", "batch=16"}) {
+    const Words common = {"from=base",      "layers=3",           "lora=16", "steps=6",
+                          "precision=auto", "deterministic=true", batch,     "--overwrite"};
+    ASSERT_TRUE(ends_with(box.train(common + Words{"dir=kept"}), 0));
+    ASSERT_TRUE(ends_with(box.train(common + Words{"recompute=true"}), 0));
+    const std::string bytes = box.read("run/last/model.safetensors");
+    EXPECT_TRUE(!bytes.empty() && bytes == box.read("kept/last/model.safetensors")) << batch;
+  }
+}
+
 TEST_P(Text, AnArrayInUtf16IsConvertedOnce) {
   std::string wide = "\xff\xfe";
   for (const char c : std::string("[\r\n{\"prompt\": \"a\",\r\n\"completion\": \"b\"}]")) wide += {c, '\0'};
