@@ -36,7 +36,7 @@ class Case:
     precision: str = "bf16"  # heed's, on a GPU
     keys: dict[str, Any] = field(default_factory=dict)  # further ones for heed
     pairs: float = 1  # the share of the layers' causal pairs of tokens that softmax attention visits
-    fills_gpu: bool = False  # then one contender runs at a time, and heed gets what an 80 GB card has
+    fills_gpu: bool = False  # then one contender runs at a time, and heed's run is cut short
 
     def needed_work(self) -> dict[str, tuple[float, float]]:
         """Operations at bf16's rate, and bytes: a product's input is written once and read twice."""
@@ -131,6 +131,7 @@ CASES = {
         ),
         steps=10,
         peers=("compiled",),
+        keys={"run.memory": "22GiB"},
     ),
     "small": Case(
         "4 layers, width 128, 12 × 64 tokens",
@@ -174,6 +175,7 @@ CASES |= {
             ),
             steps=4,
             peers=(),
+            keys={"run.memory": "76GiB"},
             pairs=2 * 1024 / context / 4,  # Every fourth layer has a window of 1,024.
             fills_gpu=True,
         )
@@ -185,9 +187,9 @@ CASES |= {
         Setting(
             28, 1024, 16, 151936, batch=1, context=2**17, linear_bias=False, qwen=(8, 3072), qkv_bias=False
         ),
-        steps=3,
+        steps=2,
         peers=(),
-        keys={"model.head_size": 128, "model.qk_norm": True},
+        keys={"model.head_size": 128, "model.qk_norm": True, "run.memory": "76GiB"},
         fills_gpu=True,
     ),
 }
@@ -305,8 +307,8 @@ def time_heed(case: Case, device: str, train: Path, overrides: list[str], patien
                 "model.mlp_width": mlp_width,
                 "model.qkv_bias": setting.qkv_bias,
             }
-        if case.fills_gpu:  # The run is cut short, as saving it could take far longer than its steps.
-            keys |= {"run.memory": "76GiB", "train.steps": 2 * case.steps}
+        if case.fills_gpu:  # Saving the run could take far longer than its steps.
+            keys["train.steps"] = 2 * case.steps
         keys |= case.keys
         chosen = {override.partition("=")[0] for override in overrides}
         arguments = [f"{key}={json.dumps(value)}" for key, value in keys.items() if key not in chosen]
