@@ -1,8 +1,16 @@
 #include "kernels/low_rank.h"
 
+#include "kernels/gpu/absent.h"
+#include "kernels/gpu/device.h"
 #include "kernels/matmul.h"
 
 namespace heed {
+
+bool AddLowRank::takes(DType dtype, Device device) {
+  if (dtype != DType::bf16 || device == Device::cpu || plans_for_absent_gpu()) return true;
+  if constexpr (kHasCuda) return usable_arch() >= 80;
+  return false;
+}
 
 Device AddLowRank::check() const {
   require(weight.rank() == 2 && !b.empty() && b.size() <= kMostMatrices && b[0].rank() == 2,

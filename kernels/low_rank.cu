@@ -102,7 +102,7 @@ __global__ void __launch_bounds__(32 * kWarps, 4)
 void AddLowRank::cuda() const {
   with_float(weight.dtype(), [&]<class T>(T) {
     if constexpr (sizeof(T) == 2) {
-      require(std::is_same_v<T, Float16> || usable_arch() >= 80, "low rank: bf16 needs sm_80 or later");
+      require(takes(weight.dtype(), Device::cuda), "low rank: bf16 needs sm_80 or later");
       Factors<T> f = {.a = a.data<T>(),
                       .columns = static_cast<int>(a.size(1)),
                       .rank = static_cast<int>(b[0].size(1)),

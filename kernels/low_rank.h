@@ -17,6 +17,9 @@ struct AddLowRank {
   Tensor a;               // [matrices × rank, columns]
   float scale = 1;
 
+  // All but bf16 on a GPU for which the build has only sm_75's code.
+  static bool takes(DType dtype, Device device);
+
   Device check() const;
   void cpu() const { by_matmuls(); }
   void cuda() const;

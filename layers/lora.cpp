@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "kernels/low_rank.h"
 #include "kernels/map.h"
 
 namespace heed {
@@ -34,7 +35,8 @@ LowRank Adapters::change() const {
 
 bool Adapters::fold_into(const Tensor& weight, const Tensor& x) const {
   constexpr int64_t kFreeRanks = 32;  // Beyond them, arithmetic outlasts the pass over the weight.
-  return rows_of(x) >= std::ranges::min(weight.shape()) * ceil_div(b_[0]->size(1), kFreeRanks);
+  return rows_of(x) >= std::ranges::min(weight.shape()) * ceil_div(b_[0]->size(1), kFreeRanks) &&
+         AddLowRank::takes(weight.dtype(), weight.device());
 }
 
 NamedTensors with_adapters_merged(NamedTensors weights, const TransformerOptions& model) {

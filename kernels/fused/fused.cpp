@@ -45,7 +45,8 @@ bool MatmulActivateBackward::is_fused() const {
 
 bool MatmulCrossEntropy::is_fused() const {
   if (x.device() == Device::cpu) return false;
-  if (plans_for_absent_gpu()) return x.dtype() == DType::bf16;
+  constexpr int64_t kLeastRows = 256;  // a cluster's two tiles
+  if (plans_for_absent_gpu()) return x.dtype() == DType::bf16 && x.size(0) >= kLeastRows;
   if constexpr (kHasCuda) return suits_gpu();
   return false;
 }

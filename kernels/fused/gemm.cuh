@@ -15,8 +15,10 @@
 // Shared   Three stages of 48 KiB, each 128 bytes deep, and 2 × 32 KiB of results in bf16.
 //
 // Over many terms the epilogue is brief, and the matmul's own power sets the pace. A *deep* block therefore
-// has no epilogue warps, which leaves registers for wgmma's widest form. Its consumers take turns at the
-// epilogue, on one tile of results, which leaves room for a fourth stage.
+// has no epilogue warps, which leaves registers for wgmma's widest form: warps 0-7 consume and 8-11 produce.
+// Its consumers take turns at the epilogue, on one tile of results, which leaves room for a fourth stage.
+// They can share `handover[0]` because a tile has more steps than the ring has stages, so neither gets a
+// whole tile ahead.
 #pragma once
 
 #include "kernels/gpu/hopper.cuh"

@@ -58,8 +58,9 @@ Normalized add_norm(const Var& residual, const Var& branch, const Var& weight, c
                     const Dropout& dropout = {}, float epsilon = 1e-5F);
 
 // cross_entropy(linear(x, weight), targets), with the logits of only `chunk_rows` rows at a time.
-// By default those take at most 1.25 GiB on a GPU and 64 MiB on the CPU. A `cap` above 0 first turns each
-// logit into cap · tanh(logit / cap). `row_losses`, fp32 [rows], gets the terms of the sum.
+// By default those take at most 1.25 GiB on a GPU and 64 MiB on the CPU, unless keeping all of them saves
+// memory. A `cap` above 0 first turns each logit into cap · tanh(logit / cap). `row_losses`, fp32 [rows],
+// gets the terms of the sum.
 Var linear_cross_entropy(const Var& x, const Var& weight, const Tensor& targets, int64_t chunk_rows = 0,
                          float cap = 0, const Tensor& row_losses = {});
 

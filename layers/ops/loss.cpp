@@ -51,10 +51,13 @@ Tensor with_padded_rows(const Tensor& weight) {
 // number is a power of two, which cuts the usual batches into whole tiles.
 int64_t rows_per_chunk(int64_t rows, const Tensor& weight, bool is_trained) {
   const int64_t budget = int64_t{weight.device() == Device::cpu ? 64 : 1280} << 20;
-  int64_t least = ceil_div(rows * weight.size(0) * size_of(weight.dtype()), budget);
+  const int64_t bytes = rows * weight.size(0) * size_of(weight.dtype());
+  uint64_t count = std::bit_ceil(static_cast<uint64_t>(ceil_div(bytes, budget)));
   // Without a gradient of the weight to add to, a chunk need only give dx a tile for each multiprocessor.
-  if (!is_trained) least = std::max(least, rows / std::max<int64_t>(1024, (1 << 22) / weight.size(1)));
-  return round_up(ceil_div(rows, static_cast<int64_t>(std::bit_ceil(static_cast<uint64_t>(least)))), 8);
+  // Below 256 MiB, little is left to save.
+  const int64_t most = std::min(rows / std::max<int64_t>(1024, (1 << 22) / weight.size(1)), bytes >> 28);
+  if (!is_trained) count = std::max(count, std::bit_floor(static_cast<uint64_t>(most)));
+  return round_up(ceil_div(rows, static_cast<int64_t>(count)), 8);
 }
 
 }  // namespace
@@ -120,8 +123,8 @@ Var linear_cross_entropy(const Var& x, const Var& weight, const Tensor& targets,
   const bool is_fused = MatmulCrossEntropy{.x = inputs.slice(0, 0, chunk), .weight = padded}.is_fused();
   // But all the logits may be smaller than a chunk and the weight's gradient together. Then they are kept,
   // and backward adds that gradient straight to its total.
-  const bool keeps_logits = weight.grad && is_fused && chunk_rows <= 0 && padded.size(0) == classes &&
-                            rows - chunk <= 2 * x.size(-1);
+  const bool keeps_logits = with_gradients && weight.grad && is_fused && chunk_rows <= 0 &&
+                            padded.size(0) == classes && rows - chunk <= 2 * x.size(-1);
   if (keeps_logits) chunk = rows;
   const Tensor d_weight = with_gradients && weight.grad && !keeps_logits
                               ? Tensor::empty(padded.shape(), DType::f32, device)

@@ -8,7 +8,7 @@ namespace {
 class LowRankSum : public OnEachDevice {
  protected:
   static std::vector<DType> dtypes() {
-    if (device() == Device::cuda && gpu_info().arch < 80) return {DType::f32, DType::f16};
+    if (!AddLowRank::takes(DType::bf16, device())) return {DType::f32, DType::f16};
     return float_dtypes(device());
   }
 };
