@@ -43,7 +43,7 @@ REFUSALS = (
     "not differentiable",
     "on Hopper GPUs produces incorrect results",
 )
-REPLAY_BELOW_MS = 3
+REPLAY_BELOW_MS = 10  # Python can take 4 ms to launch a peer's kernels.
 
 
 def differentiate(out: Tensor, inputs: Inputs, d_out: Tensor) -> dict[str, Tensor]:
