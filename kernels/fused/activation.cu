@@ -172,17 +172,10 @@ struct Backward {
   }
 };
 
-// Only the activations of large models are compiled.
-constexpr bool has_epilogue(ActivationKind kind) {
-  return kind == ActivationKind::gelu || kind == ActivationKind::swiglu || kind == ActivationKind::relu2;
-}
-
-// Warps have no edges to mind.
 bool takes(const Tensor& a, const Tensor& b, const Tensor& x, ActivationKind kind,
            std::initializer_list<Tensor> others) {
-  return has_epilogue(kind) && x.dtype() == DType::bf16 && Operands::suit(a, b) &&
-         x.size(0) % kGroupRows == 0 && x.size(1) % (kPanel * inputs_per_output(kind)) == 0 &&
-         is_aligned(x) && std::ranges::all_of(others, is_aligned);
+  return suits_epilogue(x, kind) && Operands::suit(a, b) && is_aligned(x) &&
+         std::ranges::all_of(others, is_aligned);
 }
 
 Layer layer_of(const Tensor& x, ActivationKind kind, const Tensor& left_unit = {},
@@ -194,8 +187,8 @@ Layer layer_of(const Tensor& x, ActivationKind kind, const Tensor& left_unit = {
 template <Terms kTerms, class Writer>
 void start_forward(const Tensor& a, const Tensor& b, const Tensor& bias, ActivationKind kind,
                    const Layer& layer, const Writer& writer, bool keeps_input = true) {
-  constexpr int64_t kDeepTerms =
-      3072;  // Only swiglu gains, as the others have twice the results to activate.
+  // Only swiglu gains from a deep block, as the others have twice the results to activate.
+  constexpr int64_t kDeepTerms = 3072;
   const Operands operands(a, b, kind == ActivationKind::swiglu);
   with_activation(kind, [&]<ActivationKind kKind>() {
     if constexpr (has_epilogue(kKind)) {

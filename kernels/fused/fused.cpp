@@ -1,5 +1,6 @@
 #include "kernels/fused/fused.h"
 
+#include "kernels/fused/shapes.h"
 #include "kernels/gpu/absent.h"
 #include "kernels/map.h"
 #include "kernels/softmax.h"
@@ -39,14 +40,18 @@ template struct MatmulThen<Matmul, ActivateBackward>;
 template struct MatmulThen<Fp8Matmul, Quantize>;
 
 bool MatmulActivateBackward::is_fused() const {
-  if constexpr (kHasCuda) return next.x.device() == Device::cuda && !plans_for_absent_gpu() && suits_gpu();
+  if (next.x.device() == Device::cpu) return false;
+  if (plans_for_absent_gpu())
+    return fused::suits_epilogue(next.x, next.kind) &&
+           fused::keeps_busy(absent_gpu(), next.x.size(0), matmul.b.size(1));
+  if constexpr (kHasCuda) return suits_gpu();
   return false;
 }
 
 bool MatmulCrossEntropy::is_fused() const {
   if (x.device() == Device::cpu) return false;
-  constexpr int64_t kLeastRows = 256;  // a cluster's two tiles
-  if (plans_for_absent_gpu()) return x.dtype() == DType::bf16 && x.size(0) >= kLeastRows;
+  if (plans_for_absent_gpu())
+    return x.dtype() == DType::bf16 && fused::keeps_busy(absent_gpu(), x.size(0), weight.size(0));
   if constexpr (kHasCuda) return suits_gpu();
   return false;
 }

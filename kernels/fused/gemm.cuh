@@ -21,14 +21,14 @@
 // whole tile ahead.
 #pragma once
 
+#include "kernels/fused/shapes.h"
 #include "kernels/gpu/hopper.cuh"
 
 namespace heed::fused {
 
 using namespace hopper;
 
-inline constexpr int kTileRows = 2 * kGroupRows, kTileColumns = 256;
-inline constexpr int kPanel = 64;  // 16-bit terms of a step, and columns of a panel
+static_assert(kTileRows == 2 * kGroupRows);
 
 // Results rounded to bf16, as a separate matmul would store them.
 using Results = Tile<kGroupRows, kTileColumns>;
@@ -84,8 +84,7 @@ struct Operands {
   // Whether this GPU runs the kernel on such operands, and they keep it busy.
   static bool suit(const Tensor& a, const Tensor& b) {
     return runs_hopper() && is_tileable(a) && (is_tileable(b) || is_tileable(b.transpose(0, 1))) &&
-           std::min(a.size(0), b.size(0)) >= 2 * kTileRows &&
-           a.size(0) * b.size(0) >= gpu_info().multiprocessors * kTileRows * kTileColumns;
+           keeps_busy(gpu_info(), a.size(0), b.size(0));
   }
 
   HEED_HOST_DEVICE int tiles() const { return down * across; }

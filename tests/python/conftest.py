@@ -1,4 +1,5 @@
 import os
+import sys
 
 import pytest
 import torch
@@ -7,6 +8,7 @@ from heed._library import _library
 
 if not _library.heed_has_cuda():
     os.environ["CUDA_VISIBLE_DEVICES"] = ""  # the examples in the docs take a GPU if they see one
+sys.modules["fla"] = None  # or transformers, our reference, would hand its delta rule to that library
 NEEDS_GPU = pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU, or a build without CUDA")
 
 

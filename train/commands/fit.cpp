@@ -137,9 +137,9 @@ int64_t nearest_fit(int64_t none, int64_t too_much, const std::function<bool(int
     (fits(middle) ? best : refused) = middle;
   }
   // The pool rounds its blocks' sizes, so a number may fit just beyond one that does not.
-  constexpr int64_t kLongestGap = 3;
+  const int64_t longest_gap = std::clamp<int64_t>(best / 16, 3, 32);
   const int64_t step = too_much > none ? 1 : -1;
-  for (int64_t next = refused; next != too_much && std::abs(next - best) <= kLongestGap; next += step) {
+  for (int64_t next = refused; next != too_much && std::abs(next - best) <= longest_gap; next += step) {
     if (next != refused && fits(next)) best = next;
   }
   return best;

@@ -177,9 +177,10 @@ TEST_P(Text, ASpecialTokenSpellsNoBytes) {
 
 TEST_P(Text, ALongExampleThatDoesNotFitGoesInPiecesAndChangesNoResult) {
   box.write("corpus.txt", generated_text(5000));
-  const Words settings = {"tiny.yaml",     "context=1001",     "layers=2",
-                          "mlp_width=512", "batch=2",          "steps=3",
-                          "separator=' '", "positions=rotary", "attention=[delta, {window: 9}]"};
+  // The MLP must outweigh cuBLAS's workspace, which pieces cannot shrink.
+  const Words settings = {"tiny.yaml",      "context=1001",     "layers=2",
+                          "mlp_width=2048", "batch=2",          "steps=3",
+                          "separator=' '",  "positions=rotary", "attention=[delta, {window: 9}]"};
   const auto plan = [&](const Words& more) { return box.result(Words{"check"} + settings + more); };
   const json whole = plan({"micro_batch=1", "recompute=true"});
   EXPECT_EQ(whole["pieces"], 1);

@@ -117,6 +117,8 @@ TEST(Advice, LooksBeyondANumberThatDoesNotFitFromAnyStart) {
     EXPECT_EQ(nearest_fit(0, start, is_short_enough), 41) << start;
     EXPECT_EQ(nearest_fit(100, 100 - start, are_enough), 59) << start;
   }
+  for (int64_t start = 401; start < 900; ++start)
+    EXPECT_EQ(nearest_fit(0, start, [](int64_t n) { return n <= 384 || n == 400; }), 400) << start;
   EXPECT_EQ(nearest_fit(0, 39, is_short_enough), 37);
   EXPECT_EQ(nearest_fit(0, 2, [](int64_t length) { return length != 1; }), 0);
 }

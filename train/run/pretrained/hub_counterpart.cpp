@@ -82,8 +82,10 @@ void check_layers(const HubModel& model) {
     }
     const bool is_unscaled_gpt2 = family.is_gpt2 && options.attention[0].scale == 1;
     need(is_unscaled_gpt2 ? attention.scale == 1 : !attention.scale, layer, "its scale");
-    need(is_gated(attention) == family.is_hybrid, layer,
-         family.is_hybrid ? "the lack of a gate, beside delta layers, gates or partial RoPE," : "its gate");
+    require(is_gated(attention) || !family.is_hybrid, "cannot export: ", layer,
+            "the attention needs gate: true. A model with delta layers, gates or partial RoPE exports only "
+            "as Qwen3.5");
+    need(!is_gated(attention) || family.is_hybrid, layer, "its gate");
     need(options.qk_norm == family.has_qk_norm, layer, options.qk_norm ? "" : "the lack of ",
          "model.qk_norm, in a ", family.type, ",");
     need(!family.is_hybrid || (options.rotary_pairs(attention) > 0 &&

@@ -147,7 +147,7 @@ std::vector<std::string> copy_what_fits(const Config& config, const StoredModel&
     target.write(is_cut ? values.slice(0, 0, target.shape[0]) : values);
   }
   if (is_quiet) return fresh;
-  note(fmt::format("{} of {} tensors start from {}", copied, targets.size(), config.from));
+  note(fmt::format("{} of {} tensors start from {}", copied, copied + std::ssize(fresh), config.from));
   if (!fresh.empty()) note(fmt::format("These start fresh: {}", fmt::join(fresh, ", ")));
   if (!unused.empty())
     warn(fmt::format("this model has no place for these of model.from: {}", fmt::join(unused, ", ")));
