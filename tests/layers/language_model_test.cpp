@@ -32,6 +32,16 @@ struct Subject {
     parameters.allocate_gradients();
   }
 
+  // Adapters are then added to their weights without rounding.
+  void round_to_eighths() {
+    const Tensor& master = parameters.master();
+    std::vector<float> weights;
+    for (const double weight : values_of(master))
+      weights.push_back(static_cast<float>(std::round(8 * weight) / 8));
+    copy(master, Tensor::from(weights, master.shape(), device));
+    parameters.refresh_working_copy();
+  }
+
   Score score() const {
     std::mt19937 random(5);
     std::vector<int32_t> tokens(4 * kLength);
@@ -222,12 +232,15 @@ TEST_P(Language, HalfPrecisionFollowsFp32) {
       if (options.activation == ActivationKind::relu) continue;  // Rounding moves inputs across its corner.
       // Ill-conditioned: even in fp32, rounding only this model's weights moves it 1.7 times the bound.
       if (options.attention.back().decay == DecayKind::learned) continue;
-      const Subject of_rounded_weights(options, device());
+      Subject of_rounded_weights(options, device());
+      if (options.lora) of_rounded_weights.round_to_eighths();
       copy(of_rounded_weights.parameters.master(), cast(of_rounded_weights.parameters.master(), dtype));
       const Outcome exact = of_rounded_weights.train();
       for (const char* kind : {"flash", "full"}) {
         if (options.attention[0].kind != "delta") options.attention[0].kind = kind;
-        const Outcome rounded = Subject(options, device(), dtype).train();
+        Subject subject(options, device(), dtype);
+        if (options.lora) subject.round_to_eighths();
+        const Outcome rounded = subject.train();
         EXPECT_NEAR(rounded.loss, exact.loss, rounding_tolerance(dtype) * exact.loss);
         EXPECT_TRUE(is_close(rounded.gradients, exact.gradients, 8 * rounding_tolerance(dtype)))
             << dtype << kind;

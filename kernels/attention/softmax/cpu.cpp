@@ -322,6 +322,9 @@ void AttentionBackward::cpu() const {
   AttentionBackward wide = *this;
   wide.call = in_fp32(call);
   for (Tensor* x : {&wide.out, &wide.d_out}) *x = cast(*x, DType::f32);
+  // A memory key may be the only one of many queries, and would collect all that `out` lost in rounding.
+  if (call.memory_keys && out.dtype() != DType::f32)
+    AttentionForward{wide.out, empty_like(lse), wide.call}.cpu();
   for (Tensor* x : {&wide.dq, &wide.dk, &wide.dv}) *x = fp32_stand_in(*x);
   const Problem p(wide.call);
   const BiasGradientSums bias_sums(wide);

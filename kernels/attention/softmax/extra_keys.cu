@@ -231,6 +231,16 @@ __global__ void __launch_bounds__(kBlock, kResidentBlocks)
     dots[2 * kKeys] = dot_of(pack, d_out);
     sum_across_row(dots);
     walk.find_factors(factors, own.row);
+    if constexpr (sizeof(T) == 2) {
+      // See kFewKeys. If these keys and the sink have all of a row's weight, delta follows without `out`.
+      const float lse = heed::row_terms(own.lse, 0, nullptr).lse;
+      float total = weight_of(walk.sink, lse), dot = 0;
+      unrolled<kKeys>([&](int e) {
+        const float weight = e < walk.keys ? weight_of(p.softcap.of(scores[e] * p.scale), lse) : 0;
+        total += weight, dot += weight * factors[e] * gradients[e];
+      });
+      if (total > 1 - 0x1p-13F) dots[2 * kKeys] = __fdividef(dot, total);
+    }
     const RowTerms terms = heed::row_terms(own.lse, dots[2 * kKeys], &own.d_lse);
     d_sink += d_score_of(weight_of(walk.sink, terms.lse), 0, terms.delta);
     unrolled<kKeys>([&](int e) {

@@ -220,10 +220,27 @@ TEST_P(AttentionSweep, MatchesTheOracle) {
   }
 }
 
+// Most of these queries come before the first token, so a memory key collects all their rounding errors.
+TEST_P(AttentionSweep, QueriesThatSeeOnlyMemoryKeys) {
+  for (const DType dtype : {DType::bf16, DType::f16}) {
+    for (const int64_t count : {1, 2, 6}) {
+      for (const unsigned seed : {1, 2, 3}) {
+        Trial trial({2, 4, 2, 400, 11, 64, 64}, dtype, device(), Layout::bhtd, seed);
+        trial.call.causal = true;
+        trial.set_dropout(0.1F);
+        trial.set_memory(count, DType::f32);
+        if (seed == 2) trial.set_sinks(trial.random({4}, 3));
+        if (seed == 3) trial.d_lse = random_tensor(trial.lse.shape(), DType::f32, device(), seed, 0.01F);
+        EXPECT_TRUE(trial.is_right()) << count << " keys, seed " << seed;
+      }
+    }
+  }
+}
+
 // Rounding the output costs the most with wide heads over three keys, or with dropout on a single key.
 TEST_P(AttentionSweep, GradientsOverVeryFewKeys) {
   for (const bool has_extra_keys : {false, true}) {
-    const DType dtype = device() == Device::cpu ? DType::f32 : DType::bf16;
+    const DType dtype = DType::bf16;
     Trial few({2, 2, 1, 190, 3, 256, 256}, dtype, device());
     Trial padded({2, 2, 1, 190, 150, 64, 64}, dtype, device());
     padded.call.key_lengths = Tensor::from<int32_t>({1, 2}, {2}, device());
