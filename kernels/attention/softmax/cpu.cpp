@@ -5,6 +5,7 @@
 #include "kernels/attention/cpu_tile.h"
 #include "kernels/attention/softmax/extra_keys.h"
 #include "kernels/attention/softmax/problem.h"
+#include "kernels/attention/softmax/tiers.h"
 #include "kernels/map.h"
 
 namespace heed {
@@ -297,6 +298,16 @@ AttentionCall in_fp32(AttentionCall call) {
   return call;
 }
 
+// See kFewKeys. Some queries may see a memory key alone.
+bool is_out_too_coarse(const AttentionCall& call) {
+  if (call.q.dtype() == DType::f32) return false;
+  const Problem p(call);
+  for (int64_t b = 0; b < p.batch; ++b) {
+    if (p.pattern.key_count(b) <= kFewKeys) return true;
+  }
+  return call.memory_keys || needs_exact_output(call);
+}
+
 Tensor fp32_stand_in(const Tensor& out) {
   return !out || out.dtype() == DType::f32 ? out : Tensor::empty(out.shape(), DType::f32, Device::cpu);
 }
@@ -322,9 +333,7 @@ void AttentionBackward::cpu() const {
   AttentionBackward wide = *this;
   wide.call = in_fp32(call);
   for (Tensor* x : {&wide.out, &wide.d_out}) *x = cast(*x, DType::f32);
-  // A memory key may be the only one of many queries, and would collect all that `out` lost in rounding.
-  if (call.memory_keys && out.dtype() != DType::f32)
-    AttentionForward{wide.out, empty_like(lse), wide.call}.cpu();
+  if (is_out_too_coarse(call)) AttentionForward{wide.out, empty_like(lse), wide.call}.cpu();
   for (Tensor* x : {&wide.dq, &wide.dk, &wide.dv}) *x = fp32_stand_in(*x);
   const Problem p(wide.call);
   const BiasGradientSums bias_sums(wide);

@@ -244,8 +244,10 @@ TEST_P(AttentionSweep, GradientsOverVeryFewKeys) {
     Trial few({2, 2, 1, 190, 3, 256, 256}, dtype, device());
     Trial padded({2, 2, 1, 190, 150, 64, 64}, dtype, device());
     padded.call.key_lengths = Tensor::from<int32_t>({1, 2}, {2}, device());
-    padded.set_dropout(0.1F);
-    for (Trial* trial : {&few, &padded}) {
+    Trial lone({1, 2, 1, 400, 1, 64, 64}, dtype, device()), left({1, 2, 1, 400, 20, 64, 64}, dtype, device());
+    left.call.key_lengths = Tensor::from<int32_t>({1}, {1}, device());
+    for (Trial* trial : {&padded, &lone, &left}) trial->set_dropout(0.1F);
+    for (Trial* trial : {&few, &padded, &lone, &left}) {
       if (has_extra_keys) trial->set_sinks(trial->random({2})), trial->set_memory(2, dtype);
       for (const char* tier : {"", "portable", "plain"}) {
         const ScopedVariable first("HEED_ATTENTION", tier);
