@@ -202,6 +202,9 @@ void backward_tile(const QueryTile& tile, const Gradients& g, KeySums& dk, KeySu
   if (dk) dk.pack(q_rows, tile, p.q);
   if (dv) dv.pack(d_out_rows, tile, g.d_out);
 
+  // For a lone key d_out · v and d_out · out cancel. Both are left out, or many queries' roundings would add
+  // up.
+  const bool is_alone = p.pattern.key_count(tile.b) == 1 && !p.extra;
   float lse[kLanes];
   float delta[kLanes] = {};
   std::fill_n(lse, kLanes, kInfinity);
@@ -215,7 +218,7 @@ void backward_tile(const QueryTile& tile, const Gradients& g, KeySums& dk, KeySu
     } else {
       for (int d = 0; d < p.value_dim; ++d) dot += out[d * g.out.stride[3]] * d_out[d][i];
     }
-    const RowTerms terms = row_terms(p, g, tile.b, tile.h, tile.queries.begin + i, dot);
+    const RowTerms terms = row_terms(p, g, tile.b, tile.h, tile.queries.begin + i, is_alone ? 0 : dot);
     lse[i] = terms.lse;
     delta[i] = terms.delta;
   }
@@ -225,6 +228,7 @@ void backward_tile(const QueryTile& tile, const Gradients& g, KeySums& dk, KeySu
     Scores weights, slopes, d_scores, factors;
     tile.score(weights, slopes, keys);
     tile.dot(d_scores, p.v, keys, d_out, p.value_dim);
+    if (is_alone) std::fill_n(d_scores[0], kLanes, 0.0F);
     const bool drops = static_cast<bool>(p.dropout);
     if (drops) tile.draw_dropout(factors, keys);
     if (!drops) std::fill_n(factors[0], kLanes, 1.0F);

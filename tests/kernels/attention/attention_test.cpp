@@ -244,6 +244,16 @@ TEST_P(Attention, ManyQueriesMayShareVeryFewKeys) {
   });
 }
 
+TEST_P(Attention, ALoneKeyGivesItsBiasNoGradient) {
+  for (const bool has_d_lse : {false, true}) {
+    Trial trial({3, 4, 1, 551, 1, 256, 256}, DType::f32, device());
+    trial.set_table(trial.random({4, 1}));
+    trial.set_dropout(0.5F);
+    if (has_d_lse) trial.d_lse = trial.random(trial.lse.shape(), 0.01F);
+    EXPECT_TRUE(trial.is_right()) << has_d_lse;
+  }
+}
+
 TEST_P(Attention, NarrowHeadsMayShareOneKey) {
   Trial trial({2, 4, 1, 128, 40, 8, 8}, float_dtypes(device()).back(), device());
   trial.call.key_lengths = integers({30, 1}, {2});
