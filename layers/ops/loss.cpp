@@ -55,8 +55,10 @@ int64_t rows_per_chunk(int64_t rows, const Tensor& weight, bool is_trained) {
   uint64_t count = std::bit_ceil(static_cast<uint64_t>(ceil_div(bytes, budget)));
   // Without a gradient of the weight to add to, a chunk need only give dx a tile for each multiprocessor.
   // Below 256 MiB, little is left to save.
-  const int64_t most = std::min(rows / std::max<int64_t>(1024, (1 << 22) / weight.size(1)), bytes >> 28);
-  if (!is_trained) count = std::max(count, std::bit_floor(static_cast<uint64_t>(most)));
+  if (!is_trained) {
+    const int64_t most = std::min(rows / std::max<int64_t>(1024, (1 << 22) / weight.size(1)), bytes >> 28);
+    count = std::max(count, std::bit_floor(static_cast<uint64_t>(most)));
+  }
   return round_up(ceil_div(rows, static_cast<int64_t>(count)), 8);
 }
 

@@ -232,9 +232,9 @@ __global__ void __launch_bounds__(kBlock, kResidentBlocks)
     sum_across_row(dots);
     walk.find_factors(factors, own.row);
     if constexpr (sizeof(T) == 2) {
-      // See kFewKeys. If these keys and the sink have all of a row's weight, delta follows without `out`.
+      // See kFewKeys. If these keys have all of a row's weight, delta follows without `out`.
       const float lse = heed::row_terms(own.lse, 0, nullptr).lse;
-      float total = weight_of(walk.sink, lse), dot = 0;
+      float total = 0, dot = 0;
       unrolled<kKeys>([&](int e) {
         const float weight = e < walk.keys ? weight_of(p.softcap.of(scores[e] * p.scale), lse) : 0;
         total += weight, dot += weight * factors[e] * gradients[e];

@@ -245,12 +245,15 @@ TEST_P(Attention, ManyQueriesMayShareVeryFewKeys) {
 }
 
 TEST_P(Attention, ALoneKeyGivesItsBiasNoGradient) {
-  for (const bool has_d_lse : {false, true}) {
-    Trial trial({3, 4, 1, 551, 1, 256, 256}, DType::f32, device());
-    trial.set_table(trial.random({4, 1}));
-    trial.set_dropout(0.5F);
-    if (has_d_lse) trial.d_lse = trial.random(trial.lse.shape(), 0.01F);
-    EXPECT_TRUE(trial.is_right()) << has_d_lse;
+  for (const auto& [dtype, queries, dim] :
+       {std::tuple(DType::f32, 551, 256), {DType::bf16, 551, 64}, {DType::bf16, 40, 64}}) {
+    for (const bool has_d_lse : {false, true}) {
+      Trial trial({3, 4, 1, queries, 1, dim, dim}, dtype, device());
+      trial.set_table(trial.random({4, 1}));
+      trial.set_dropout(0.5F);
+      if (has_d_lse) trial.d_lse = random_tensor(trial.lse.shape(), DType::f32, device(), 1, 0.01F);
+      EXPECT_TRUE(trial.is_right()) << has_d_lse;
+    }
   }
 }
 
