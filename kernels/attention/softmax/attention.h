@@ -59,7 +59,7 @@ struct AttentionForward {
 struct AttentionBackward {
   Tensor dq, dk, dv, d_bias, d_relative_bias;
   Tensor d_out;
-  Tensor d_lse;  // optional
+  Tensor d_lse;     // optional
   Tensor out, lse;  // Other keys may share them, unless this call has at most kFewKeys.
   AttentionCall call;
   Tensor d_sinks, d_memory_keys, d_memory_values;
