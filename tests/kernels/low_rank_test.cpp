@@ -1,5 +1,6 @@
 #include "kernels/low_rank.h"
 
+#include "kernels/gpu/device.h"
 #include "support/tensors.h"
 
 namespace heed::test {
@@ -8,7 +9,9 @@ namespace {
 class LowRankSum : public OnEachDevice {
  protected:
   static std::vector<DType> dtypes() {
-    if (!AddLowRank::takes(DType::bf16, device())) return {DType::f32, DType::f16};
+    if constexpr (kHasCuda) {
+      if (device() == Device::cuda && usable_arch() < 80) return {DType::f32, DType::f16};
+    }
     return float_dtypes(device());
   }
 };

@@ -183,13 +183,6 @@ void AttentionForward::cuda() const {
 void AttentionBackward::cuda() const {
   kTiers.backward(*this);
   differentiate_extra_keys(*this);
-  // A lone key's score changes only lse. d_out cancels, and over many queries its rounding would add up.
-  if (call.k.size(2) == 1 && !call.has_extra_keys() && (d_bias || d_relative_bias)) {
-    AttentionBackward of_lse = *this;
-    of_lse.dq = of_lse.dk = of_lse.dv = {};
-    of_lse.d_out = Tensor::zeros(out.shape(), out.dtype(), out.device());
-    kTiers.backward(of_lse);
-  }
 }
 
 int64_t AttentionBackward::scratch() const {

@@ -202,9 +202,7 @@ void backward_tile(const QueryTile& tile, const Gradients& g, KeySums& dk, KeySu
   if (dk) dk.pack(q_rows, tile, p.q);
   if (dv) dv.pack(d_out_rows, tile, g.d_out);
 
-  // For a lone key d_out · v and d_out · out cancel. Both are left out, or many queries' roundings would add
-  // up.
-  const bool is_alone = p.pattern.key_count(tile.b) == 1 && !p.extra;
+  const bool is_alone = d_out_factor(p, g, tile.b) == 0;
   float lse[kLanes];
   float delta[kLanes] = {};
   std::fill_n(lse, kLanes, kInfinity);

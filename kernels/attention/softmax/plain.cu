@@ -266,6 +266,7 @@ HEED_DEVICE void differentiate(Patch& weights, Patch& d_scores, Patch& d_dots, c
   dot(d_scores, walk.shared, kByKeys ? v : d_out, kByKeys ? d_out : v);
   Patch slopes;
   walk.score(weights, slopes, h, other);
+  const float factor = d_out_factor(p, g, walk.b);
 #pragma unroll
   for (int i = 0; i < kOwn; ++i) {
     const int query = queries.begin + (kByKeys ? column_of(i) : row_of(i));
@@ -274,6 +275,7 @@ HEED_DEVICE void differentiate(Patch& weights, Patch& d_scores, Patch& d_dots, c
     for (int j = 0; j < kOwn; ++j) {
       const int r = kByKeys ? j : i, c = kByKeys ? i : j;
       weights[r][c] = weight_of(weights[r][c], row.lse);
+      d_scores[r][c] *= factor;
       softmax_backward(weights[r][c], d_scores[r][c], walk.factor(r, c), row.delta);
       d_dots[r][c] = d_scores[r][c] * slopes[r][c];
     }

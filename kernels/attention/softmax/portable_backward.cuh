@@ -101,6 +101,7 @@ struct KeyWalk {
   OwnRows<T, S::kWarpRows, kKept, false> k;
   OwnRows<T, S::kWarpRows, kKept, S::kHolds> v;
   TableEnds ends;
+  float factor = kIsFp32<T> ? d_out_factor(p, g, b) : 1;
 
   HEED_DEVICE bool has_d_bias() const { return !S::kIsLean && g.d_bias; }
 
@@ -136,9 +137,7 @@ struct KeyWalk {
     for (int h = key_head * p.group; h < (key_head + 1) * p.group; ++h) visit_head(h, seen, walk);
 
     await_copies();  // k's tile is about to be reused.
-    // A lone key has no gradient, and over many queries the rounding of 3xTF32 would exceed fp32's bound.
-    const bool is_alone = kIsFp32<T> && p.pattern.key_count(b) == 1 && !p.extra && !g.d_lse;
-    dk.for_each([&](float& value, int, int) { value *= is_alone ? 0 : p.scale; });
+    dk.for_each([&](float& value, int, int) { value *= p.scale; });
     const int key = keys.begin + row;
     const auto write = [&](auto& sums, const Strided& x, int dim) {
       if (x)
@@ -260,7 +259,7 @@ struct KeyWalk {
         weights.for_each_draw(p.dropout, [&](int r, int c, uint32_t bits) { kept[r][c] = bits; });
         apply_dropout(d_scores);
       }
-      d_scores.for_each([&](float& value, int, int j) { value -= term(j).delta; });
+      d_scores.for_each([&](float& value, int, int j) { value = value * factor - term(j).delta; });
     };
 
     k.add_dots(plan.matmuls, weights, shared.k, row, from.q, column, feature);

@@ -52,6 +52,12 @@ struct Gradients {
   BiasGradient d_bias;
 };
 
+// The factor of d_out · v and of d_out · out. For a lone key the two cancel, and many queries' roundings
+// would add up past fp32's bound, so kernels with an fp32 `out` leave both out.
+HEED_HOST_DEVICE float d_out_factor(const Problem& p, const Gradients& g, int64_t b) {
+  return g.out.dtype == DType::f32 && p.pattern.key_count(b) == 1 && !p.extra ? 0 : 1;
+}
+
 // `dot` is the row's sum of d_out · out.
 HEED_HOST_DEVICE RowTerms row_terms(const Problem& p, const Gradients& g, int64_t b, int h, int query,
                                     float dot) {

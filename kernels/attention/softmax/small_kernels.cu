@@ -23,7 +23,7 @@ __global__ void row_terms_kernel(const __grid_constant__ Problem p, const __grid
     Pack out, d_out;
     load(out, g.out, g.out.offset(b, h, query, feature), count);
     load(d_out, g.d_out, g.d_out.offset(b, h, query, feature), count);
-    dot = reduce_row(dot_of(out, d_out), Plus());
+    dot = reduce_row(dot_of(out, d_out), Plus()) * d_out_factor(p, g, b);
   }
   if (threadIdx.x == 0 && count > 0) terms[p.row_index(b, h, query)] = row_terms(p, g, b, h, query, dot);
 }

@@ -246,13 +246,19 @@ TEST_P(Attention, ManyQueriesMayShareVeryFewKeys) {
 
 TEST_P(Attention, ALoneKeyGivesItsBiasNoGradient) {
   for (const auto& [dtype, queries, dim] :
-       {std::tuple(DType::f32, 551, 256), {DType::bf16, 551, 64}, {DType::bf16, 40, 64}}) {
+       {std::tuple(DType::f32, 551, 256), {DType::bf16, 551, 64}, {DType::f16, 40, 256}}) {
     for (const bool has_d_lse : {false, true}) {
-      Trial trial({3, 4, 1, queries, 1, dim, dim}, dtype, device());
-      trial.set_table(trial.random({4, 1}));
-      trial.set_dropout(0.5F);
-      if (has_d_lse) trial.d_lse = random_tensor(trial.lse.shape(), DType::f32, device(), 1, 0.01F);
-      EXPECT_TRUE(trial.is_right()) << has_d_lse;
+      for (const int keys : {1, 20}) {
+        Trial trial({3, 4, 1, queries, keys, dim, dim}, dtype, device());
+        if (keys > 1) trial.call.key_lengths = integers({1, 1, 1}, {3});
+        trial.set_table(trial.random({4, 1}));
+        trial.set_dropout(0.5F);
+        if (has_d_lse) trial.d_lse = random_tensor(trial.lse.shape(), DType::f32, device(), 1, 0.01F);
+        for (const char* tier : {"", "plain"}) {
+          const ScopedVariable first("HEED_ATTENTION", tier);
+          EXPECT_TRUE(trial.is_right()) << keys << " keys, d_lse " << has_d_lse;
+        }
+      }
     }
   }
 }
