@@ -22,7 +22,6 @@ PEERS = {
     "flex": Peer("FlexAttention"),
     "flash-attn": Peer("flash-attn", "flash-attn"),
     "flash-attn-4": Peer("FlashAttention-4", "flash-attn-4"),
-    "fla": Peer("FLA", "fla-core"),  # in a record that kept only the faster of the next two
     "fla-chunk": Peer("FLA", "fla-core"),
     "fla-fused": Peer("FLA", "fla-core"),
     "flash-qla": Peer("FlashQLA", "flash-qla"),

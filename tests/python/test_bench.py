@@ -209,7 +209,7 @@ def test_the_report_shows_losses_and_replaces_only_its_sections(tmp_path, monkey
 
 
 def test_the_newest_run_counts_and_the_peers_that_it_lacks_are_marked(tmp_path, monkeypatch):
-    old = {"f1": {"heed": 9.0, "flash-attn-4": 3.0, "sdpa-cudnn": 1.0}, "l1": {"heed": 9.0, "fla": 1.0}}
+    old = {"f1": {"heed": 9.0, "flash-attn-4": 3.0, "sdpa-cudnn": 1.0}, "l1": {"heed": 9.0, "fla-fused": 1.0}}
     stored(tmp_path, "2026-01-01", "NVIDIA H100 80GB HBM3", old, versions={"flash-attn-4": "4.1"})
     new = {
         "f1": {"heed": 2.0, "flash-attn-4": "missing", "sdpa-cudnn": 5.0, "sdpa-flash": 8.0},
