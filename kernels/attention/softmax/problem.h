@@ -53,7 +53,7 @@ struct Gradients {
 };
 
 // The factor of d_out · v and of d_out · out. For a lone key the two cancel, and many queries' roundings
-// would add up past fp32's bound, so kernels with an fp32 `out` leave both out.
+// would add up past fp32's bound, so a kernel with an fp32 `out` can leave both out.
 HEED_HOST_DEVICE float d_out_factor(const Problem& p, const Gradients& g, int64_t b) {
   return g.out.dtype == DType::f32 && p.pattern.key_count(b) == 1 && !p.extra ? 0 : 1;
 }

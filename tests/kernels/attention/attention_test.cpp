@@ -256,7 +256,7 @@ TEST_P(Attention, ALoneKeyGivesItsBiasNoGradient) {
         if (has_d_lse) trial.d_lse = random_tensor(trial.lse.shape(), DType::f32, device(), 1, 0.01F);
         for (const char* tier : {"", "plain"}) {
           const ScopedVariable first("HEED_ATTENTION", tier);
-          EXPECT_TRUE(trial.is_right()) << keys << " keys, d_lse " << has_d_lse;
+          EXPECT_TRUE(trial.is_right()) << message(dtype, ", ", keys, " keys, d_lse ", has_d_lse, " ", tier);
         }
       }
     }
